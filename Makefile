@@ -1,0 +1,36 @@
+# Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
+PYTHON ?= python3
+METADATA := pyproject.toml requirements.txt
+
+.PHONY: demo test lint bench
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python _doc/examples/digits.py
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest -n auto --dist loadfile --no-loadscope-reorder --cov
+
+lint: .venv-lint/ready
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/mypy
+	.venv-lint/bin/lint-imports
+
+bench: .venv-bench/ready .venv-bench-ort-training/ready
+	.venv-bench/bin/python _doc/bench/compare.py --ort-training .venv-bench-ort-training/bin/python $(CASES)
+
+.venv-demo/ready: $(METADATA)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --editable .
+	touch $@
+
+# It replaces onnxruntime, so it cannot share an environment with the other peers.
+.venv-bench-ort-training/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile onnxruntime-training-cpu==1.19.2 onnx==1.16.2 torch==2.13.0
+	touch $@
+
+.venv-%/ready: $(METADATA)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --editable '.[$*]'
+	touch $@

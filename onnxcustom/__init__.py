@@ -1,0 +1,33 @@
+"""Train ONNX models the way scikit-learn trains estimators, on stock onnxruntime."""
+
+from onnxcustom.autodiff import gradient, rule
+from onnxcustom.estimators import (
+    DistilledClassifier,
+    DistilledRegressor,
+    OnnxClassifier,
+    OnnxLearner,
+    OnnxRegressor,
+)
+from onnxcustom.estimators.description import describe
+from onnxcustom.graph import op
+from onnxcustom.integrations.skl2onnx import from_sklearn
+from onnxcustom.models import MLP, Head, LoRA
+from onnxcustom.training.forward_backward import ForwardBackward
+
+__version__ = "0.1.0"
+__all__ = [
+    "MLP",
+    "DistilledClassifier",
+    "DistilledRegressor",
+    "ForwardBackward",
+    "Head",
+    "LoRA",
+    "OnnxClassifier",
+    "OnnxLearner",
+    "OnnxRegressor",
+    "describe",
+    "from_sklearn",
+    "gradient",
+    "op",
+    "rule",
+]
