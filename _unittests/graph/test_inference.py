@@ -1,0 +1,45 @@
+"""Inferred sizes, against those that the runtime gives."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from onnxcustom.graph import op, placeholder
+from onnxcustom.graph.export import to_model
+from onnxcustom.graph.tensors import size, vector
+
+from support import normal, run
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_slice_beside_a_symbolic_bound(step):
+    x = placeholder(np.float32, ["n", 5])
+    bounds = itertools.product([-9, -2, 0, 3, 9], repeat=2)
+    parts = {
+        f"{start}:{end}": op.Slice(x, [0, start], vector(size(x, 0), end), [0, 1], [1, step])
+        for start, end in bounds
+    }
+    found = run(to_model({"x": x}, parts), {"x": normal(2, 5)})
+    for name, part in parts.items():
+        assert part.shape == (x.shape[0], found[name].shape[1]), name
+
+
+def test_resize_keeps_symbols_under_whole_scales():
+    x = placeholder(np.float32, ["n", 3, "h", "w"])
+    n, _, h, w = x.shape
+    y = op.Resize(x, None, np.array([1, 1, 2, 1.5], np.float32))
+    assert y.shape[:3] == (n, 3, 2 * h)
+    assert y.shape[3] != w
+
+
+def test_einsum_broadcasts():
+    a, b = placeholder(np.float32, [1, "n", 3]), placeholder(np.float32, [4, 3, 2])
+    assert op.Einsum(a, b, equation="...ij,...jk").shape == (4, a.shape[1], 2)
+
+
+def test_table_cut_to_the_length_adds_no_new_size():
+    x = placeholder(np.float32, ["n", "length", 2])
+    rows = op.Slice(normal(12, 2), [0], size(x, 1), [0])
+    assert rows.shape[0] != x.shape[1]
+    assert (x + rows).shape == x.shape

@@ -1,0 +1,89 @@
+"""New graphs from old ones. Every pass is a function from a node to its replacement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from onnxcustom.graph.builder import Body, Node, Value, apply, nodes_of
+
+Rewrite = Callable[[Node], Value | Sequence[Value] | None]
+"""Gives the values that replace a node's outputs, or None to keep the node."""
+
+
+def rewrite(
+    outputs: Iterable[Value],
+    function: Rewrite | None,
+    known: Mapping[Value, Value] | None = None,
+    *,
+    copy: bool = False,
+) -> list[Value]:
+    """The outputs, with `function` applied to each node from the inputs on, bodies included.
+
+    The function sees a node whose inputs are rewritten already. The values in `known` are
+    replaced and not looked behind. Untouched nodes are shared with the old graph, unless `copy`.
+    """
+    outputs = list(outputs)
+    new = dict(known or {})
+    for node in nodes_of(outputs, stop=set(new)):
+        results = rebuild(node, new, function, copy=copy)
+        rebuilt = results[0].node
+        if function and rebuilt is not None and (replaced := function(rebuilt)) is not None:
+            results = [replaced] if isinstance(replaced, Value) else replaced
+        for old, result in zip(node.outputs, results):
+            new.setdefault(old, result)
+    return [new.get(value, value) for value in outputs]
+
+
+def substitute(
+    outputs: Iterable[Value], known: Mapping[Value, Value], *, copy: bool = False
+) -> list[Value]:
+    """The outputs, computed from other values."""
+    return rewrite(outputs, None, known, copy=copy)
+
+
+def rebuild(
+    node: Node, new: Mapping[Value, Value], function: Rewrite | None = None, *, copy: bool = False
+) -> Sequence[Value]:
+    """The outputs of a node that reads the `new` version of each of its inputs."""
+    changed = [(old, new[old]) for old in node.inputs if new.get(old, old) is not old]
+    if not (changed or copy or (function and node.bodies)):
+        return node.outputs
+
+    def retraced(body: Any) -> Any:
+        if not isinstance(body, Body):
+            return body
+        outer = {value: new.get(value, value) for value in body.captures}
+        return Body.trace(
+            lambda *args: rewrite(
+                body.results, function, outer | dict(zip(body.parameters, args)), copy=True
+            ),
+            [parameter.type for parameter in body.parameters],
+        )
+
+    # A replacement has the same elements, so what was known about the outputs still holds.
+    return apply(
+        node.operator,
+        [None if value is None else new.get(value, value) for value in node.operands],
+        {key: retraced(value) for key, value in node.attributes.items()},
+        [value.type for value in node.outputs],
+        node.name,
+    )
+
+
+def dependents(outputs: Iterable[Value], sources: Iterable[Value]) -> set[Value]:
+    """The sources, and the values behind the outputs that are computed from any of them."""
+    found = set(sources)
+    for node in nodes_of(outputs, stop=found):
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def consumers(outputs: Iterable[Value]) -> dict[Value, list[Node]]:
+    """The nodes that read each value behind the outputs."""
+    readers: dict[Value, list[Node]] = {}
+    for node in nodes_of(outputs):
+        for value in dict.fromkeys(node.inputs):
+            readers.setdefault(value, []).append(node)
+    return readers

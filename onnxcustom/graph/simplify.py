@@ -1,0 +1,112 @@
+"""Passes that make a finished graph cheaper and leave its results as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.graph import op
+from onnxcustom.graph.builder import Node, Value, apply, nodes_of
+from onnxcustom.graph.inference import BROADCASTING
+from onnxcustom.graph.rewriting import rebuild, rewrite
+from onnxcustom.graph.tensors import assume
+
+ELEMENTWISE = BROADCASTING | {
+    "Abs", "Cast", "Ceil", "Cos", "Erf", "Exp", "Floor", "Identity", "Log", "Neg", "Not",
+    "Reciprocal", "Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh",
+}  # fmt: skip
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+
+
+def simplify(outputs: Iterable[Value]) -> list[Value]:
+    """Drop the nodes that do nothing, and compute each repeated one once."""
+    return _merge_repeats(rewrite(outputs, _shortcut))
+
+
+def is_random(node: Node) -> bool:
+    return node.op_type.startswith(_RANDOM)
+
+
+def _is_number(value: Value, number: float) -> bool:
+    return value.const is not None and value.const.size == 1 and value.const.item() == number
+
+
+def _shortcut(node: Node) -> Value | None:
+    if not node.inputs or node.output.type.shape is None:
+        return None
+    x, y = node.input, node.output
+    same = [v for v in node.inputs if v.type.shape == y.shape]
+    if (
+        node.op_type in ELEMENTWISE - {"Identity"}
+        and (moved := _before_expanding(node)) is not None
+    ):
+        return moved
+    match node.op_type:
+        case "Reshape" | "Expand" if x in same:
+            return x
+        case "Cast" if x.type.dtype == y.type.dtype:
+            return x
+        case "Mul" | "Add" if same:
+            neutral = 1 if node.op_type == "Mul" else 0
+            if any(_is_number(v, neutral) for v in node.inputs if v is not same[0]):
+                return same[0]
+        case "Div" if x in same and _is_number(node.inputs[1], 1):
+            return x
+        case "Neg" if inner := x.made_by("Neg"):
+            return inner.input
+        case "ReduceSum" if inner := x.made_by("Neg"):
+            return -apply(
+                node.operator, [inner.input, node.optional(1)], node.attributes, [y.type]
+            )[0]
+        case "Transpose" if (inner := x.made_by("Transpose")) and node["perm"] and inner["perm"]:
+            perm = [inner["perm"][axis] for axis in node["perm"]]
+            return inner.input if perm == sorted(perm) else op.Transpose(inner.input, perm=perm)
+    return None
+
+
+def _before_expanding(node: Node) -> Value | None:
+    """An elementwise node on what its inputs were expanded from, since it broadcasts anyway."""
+    expansions = {x: inner for x in node.inputs if (inner := _expansion(x)) is not None}
+    if not expansions or node.op_type == "PRelu" or any(x.type.shape is None for x in node.inputs):
+        return None
+    operands = [expansions[x].input if x in expansions else x for x in node.inputs]
+    (y,) = apply(node.operator, operands, node.attributes, name=node.name)
+    if y.type.shape != node.output.shape:
+        for expansion in expansions.values():
+            y = op.Expand(y, expansion.inputs[1])
+    return assume(y, node.output.shape)
+
+
+def _expansion(x: Value) -> Node | None:
+    while node := x.made_by("Identity"):
+        x = node.input
+    return x.made_by("Expand")
+
+
+def _merge_repeats(outputs: Sequence[Value]) -> list[Value]:
+    """Common subexpressions. Bodies are left alone: their values belong to another scope."""
+    new: dict[Value, Value] = {}
+    seen: dict[Hashable, Any] = {}
+    for node in nodes_of(outputs):
+        for value in node.operands:
+            if value is not None and value.const is not None and value.const.size <= 8:
+                new.setdefault(value, seen.setdefault(_key(value.const), value))
+        if is_random(node) or node.bodies:
+            key: Hashable = node
+        else:
+            operands = tuple(None if v is None else new.get(v, v) for v in node.operands)
+            attributes = tuple((name, _key(v)) for name, v in sorted(node.attributes.items()))
+            shape = node.output.type.shape if node.op_type == "Identity" else None
+            key = node.operator, operands, attributes, len(node.outputs), shape
+        if key not in seen:
+            seen[key] = rebuild(node, new)
+        new.update(zip(node.outputs, seen[key]))
+    return [new.get(value, value) for value in outputs]
+
+
+def _key(attribute: Any) -> Hashable:
+    if isinstance(attribute, np.ndarray):
+        return attribute.dtype, attribute.shape, repr(attribute.tolist())
+    return tuple(attribute) if isinstance(attribute, list | tuple) else attribute
