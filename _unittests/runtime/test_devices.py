@@ -1,0 +1,155 @@
+"""Devices. A pretended GPU tests the choice of providers; only the last tests compute on one."""
+
+import pickle
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+
+from onnxcustom import MLP, ForwardBackward, OnnxRegressor
+from onnxcustom.exceptions import ProviderError
+from onnxcustom.runtime import devices, resolve_device
+from onnxcustom.runtime.buffers import download
+from onnxcustom.training import Adam, SquaredError
+
+from support import normal, parse
+
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+X, Y = normal(40, 3), normal(40)
+needs_gpu = pytest.mark.skipif(
+    "cuda:0" not in devices.available_devices(), reason="no CUDA device starts here"
+)
+
+
+def regressor(device):
+    return OnnxRegressor(MLP((4,)), max_iter=3, tol=None, random_state=0, device=device)
+
+
+def layer():
+    text = "g (float[N,3] x) => (float[N,2] y) { z = MatMul(x, w)  y = Tanh(z) }"
+    return parse(text, w=normal(3, 2))
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Pretend that the runtime has these providers, and the machine so many GPUs."""
+
+    def pretend(providers, gpus=0, *, raises=False):
+        class Session:
+            def __init__(self, model, options, asked, **_):
+                self.started = [
+                    name for name, o in asked if name == CPU or int(o.get("device_id", 0)) < gpus
+                ]
+                if raises and len(self.started) < len(asked):
+                    raise RuntimeError("invalid device ordinal")
+
+            def get_providers(self):
+                return self.started
+
+        monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
+        monkeypatch.setattr(ort, "InferenceSession", Session)
+        monkeypatch.setattr(devices, "_start", devices._start.__wrapped__)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", [CPU], [(CPU, {})], ort.OrtDevice.make("cpu", 0), resolve_device("cpu").native()],
+)
+def test_every_spelling_of_the_cpu_trains_clones_and_pickles(device):
+    assert str(resolve_device(device)) == "cpu"
+    fitted = pickle.loads(pickle.dumps(clone(regressor(device)).fit(X, Y)))
+    assert_allclose(fitted.predict(X), regressor("cpu").fit(X, Y).predict(X))
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "first"),
+    [
+        ("cuda", "cuda:0", (CUDA, {"device_id": 0})),
+        ("cuda:1", "cuda:1", (CUDA, {"device_id": 1})),
+        ("auto", "cuda:0", (CUDA, {"device_id": 0})),
+        (ort.OrtDevice.make("cuda", 1), "cuda:1", (CUDA, {"device_id": 1})),
+        ([CUDA, CPU], "cuda:0", CUDA),
+        ([[CUDA, {"device_id": "1"}]], "cuda:1", (CUDA, {"device_id": "1"})),
+        ([TENSORRT, CUDA], "cuda:0", TENSORRT),
+        ([CPU, CUDA], "cpu", CPU),
+    ],
+)
+def test_names_providers_and_back(install, device, name, first):
+    install([TENSORRT, CUDA, CPU], gpus=2)
+    found = resolve_device(device)
+    assert (str(found), found.providers[0]) == (name, first)
+    assert str(resolve_device(name)) == str(resolve_device(found.native())) == name
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_gpu_that_is_listed_but_does_not_start_is_refused(install, raises):
+    install([CUDA, CPU], gpus=2, raises=raises)
+    with pytest.raises(ProviderError, match=r"did not start.*\['cpu', 'cuda:0', 'cuda:1'\]"):
+        resolve_device("cuda:2")
+
+
+@pytest.mark.parametrize(
+    ("providers", "advice"), [([CPU], "install onnxruntime-gpu"), ([CUDA, CPU], "its driver")]
+)
+def test_only_auto_settles_for_the_cpu(install, providers, advice):
+    install(providers)
+    assert str(resolve_device("auto")) == "cpu"
+    for device in ("cuda", ort.OrtDevice.make("cuda", 0), [CUDA, CPU], [CPU, CUDA]):
+        with pytest.raises(ProviderError, match=advice):
+            resolve_device(device)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        "gpu",
+        "cuda:",
+        "cuda:-1",
+        "cuda:999",
+        "",
+        None,
+        0,
+        [],
+        ["Quantum"],
+        [(CUDA, {"device_id": -1})],
+    ],
+)
+def test_an_unknown_device_lists_what_is_there(device):
+    with pytest.raises(ProviderError, match=rf"devices here are \['cpu'.*{CPU}"):
+        regressor(device).fit(X, Y)
+
+
+def test_a_pickle_that_names_an_absent_device_loads_and_moves():
+    fitted = regressor("cpu").fit(X, Y)
+    expected = fitted.predict(X)
+    loaded = pickle.loads(pickle.dumps(fitted.set_params(device="cuda:999")))
+    with pytest.raises(ProviderError, match="cuda:999"):
+        loaded.predict(X)
+    assert_allclose(loaded.set_params(device="cpu").predict(X), expected)
+    assert loaded.partial_fit(X, Y).n_iter_ == 4
+
+
+@needs_gpu
+def test_training_on_a_gpu_equals_the_cpu_and_moves_there():
+    expected, fitted = regressor("cpu").fit(X, Y).predict(X), regressor("cuda").fit(X, Y)
+    assert_allclose(fitted.predict(X), expected, atol=1e-2)
+    moved = pickle.loads(pickle.dumps(fitted)).set_params(device="cpu")
+    assert_allclose(moved.predict(X), expected, atol=1e-2)
+
+
+@needs_gpu
+def test_a_hand_written_step_stays_on_the_gpu():
+    weights = {}
+    for device in ("cpu", "cuda"):
+        passes, adam = ForwardBackward(layer(), device=device), Adam().to(device)
+        y = passes.forward({"x": X})["y"]
+        _, g = SquaredError().to(device)(y, np.zeros((40, 2)))
+        state = adam(adam.start(passes.weights["w"]), passes.backward({"y": g})["w"], 0.1)
+        assert {value.device_name() for value in (y, g, state["weight"])} == {device}
+        passes.set_weights({"w": state["weight"]})
+        weights[device] = download(pickle.loads(pickle.dumps(passes)).weights["w"])
+    assert_allclose(weights["cuda"], weights["cpu"], atol=1e-3)

@@ -1,0 +1,19 @@
+"""Devices, sessions and IO bindings. The only package that imports onnxruntime."""
+
+from onnxruntime import OrtValue
+
+from onnxcustom.runtime.bindings import Binding, Tensor
+from onnxcustom.runtime.devices import Device, DeviceLike, resolve_device
+from onnxcustom.runtime.sessions import Session
+from onnxcustom.runtime.threads import available_threads
+
+__all__ = [
+    "Binding",
+    "Device",
+    "DeviceLike",
+    "OrtValue",
+    "Session",
+    "Tensor",
+    "available_threads",
+    "resolve_device",
+]

@@ -1,0 +1,100 @@
+"""IO bindings that remember what is bound."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnxruntime import OrtValue
+
+from onnxcustom.runtime.buffers import share
+from onnxcustom.runtime.sessions import Session
+
+Tensor: TypeAlias = OrtValue | np.ndarray
+
+
+class Binding:
+    """The buffers that a session reads and writes. Binding one that is bound already is free.
+
+    Every bound buffer is kept alive, so its address cannot be given to another while it is here.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.n_binds = 0
+        """How often a buffer has been bound, as opposed to found in place."""
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of all buffers."""
+        self._native = self.session.native
+        self._io = self._native.io_binding()
+        self._bound: dict[str, tuple[Tensor, OrtValue, tuple[Any, ...]]] = {}
+        self._given_outputs: list[str] = []
+
+    def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, OrtValue] = {}) -> None:
+        """Bind inputs and outputs. No buffer may be both: it would be read half-written."""
+        if self._native is not self.session.native:  # after a fork
+            bound = {name: tensor for name, (tensor, _, _) in self._bound.items()}
+            self.clear()
+            inputs = {k: v for k, v in bound.items() if k in self.session.input_names} | {**inputs}
+            outputs = {k: v for k, v in bound.items() if k not in inputs} | {**outputs}
+        for name, tensor in inputs.items():
+            if (value := self._changed(name, tensor)) is not None:
+                self._io.bind_ortvalue_input(name, value)
+        for name, tensor in outputs.items():
+            if (value := self._changed(name, tensor)) is not None:
+                self._io.bind_ortvalue_output(name, value)
+
+    def _changed(self, name: str, tensor: Tensor) -> OrtValue | None:
+        """The value to bind, or None if the tensor is bound already."""
+        old = self._bound.get(name)
+        if isinstance(tensor, OrtValue):
+            if old is not None and old[0] is tensor:
+                return None
+            identity: tuple[Any, ...] = (object(),)  # a sequence has no address
+            if tensor.is_tensor():
+                identity = tensor.data_ptr(), tensor.shape(), tensor.data_type()
+        elif self.session.device.is_host and tensor.flags.c_contiguous:
+            identity = (tensor.ctypes.data, tensor.shape, tensor.dtype)
+        else:  # a copy is bound, which would miss later changes to the array
+            identity = (object(),)
+        if old is not None and old[2] == identity:
+            return None
+        value = tensor if isinstance(tensor, OrtValue) else share(tensor, self.session.device)
+        self._bound[name] = tensor, value, identity
+        self.n_binds += 1
+        return value
+
+    def run(self, *, interruptible: bool = False) -> None:
+        """Run, with a buffer bound to every output."""
+        self.session.run_bound(self._io, interruptible=interruptible)
+
+    def __call__(
+        self, inputs: Mapping[str, Tensor], out: Mapping[str, OrtValue] = {}
+    ) -> dict[str, OrtValue]:
+        """All outputs: in the buffers of `out`, and otherwise in new ones, the caller's to keep."""
+        names, device = self.session.output_names, self.session.device
+        if list(out) != self._given_outputs:
+            self._io.clear_binding_outputs()
+            self._bound = {k: v for k, v in self._bound.items() if k not in names}
+            self._given_outputs = list(out)
+        self.bind(inputs, out)
+        given = (self._bound[name][1] for name in inputs if out)
+        read = {value.data_ptr() for value in given if value.is_tensor()}
+        for name, value in out.items():
+            if value.data_ptr() in read:
+                raise ValueError(
+                    f"the buffer for {name!r} is also an input or another output, which gives "
+                    "wrong results. Alternate between two sets of buffers."
+                )
+            read.add(value.data_ptr())
+        allocated = [name for name in names if name not in out]
+        for name in allocated:
+            self._io.bind_output(name, device.kind, device.index)
+        self.run()
+        # By index: iterating gives references, which older runtimes overwrite in the next run.
+        made = self._io.get_outputs_as_ortvaluevector()
+        results = {**out, **{k: OrtValue(made[i]) for i, k in enumerate(allocated, len(out))}}
+        return {name: results[name] for name in names}

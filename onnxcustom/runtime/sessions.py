@@ -1,0 +1,156 @@
+"""Inference sessions that keep to a thread limit, survive a fork, and answer Ctrl-C."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxcustom.exceptions import ProviderError, UnsupportedModelError
+from onnxcustom.runtime.buffers import share
+from onnxcustom.runtime.devices import Device
+
+_STATE = ort.capi.onnxruntime_pybind11_state
+RUNTIME_ERRORS = (
+    RuntimeError,
+    *(getattr(_STATE, name) for name in ("Fail", "InvalidArgument", "InvalidGraph")),
+    *(getattr(_STATE, name) for name in ("NotImplemented", "RuntimeException")),
+)
+_FATAL = 4  # the runtime's errors are raised; there is no need for it to print them too
+_alive: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class Session:
+    """A compiled model.
+
+    `external` holds the initializers that the model only declares. They are not copied.
+    """
+
+    def __init__(
+        self,
+        model: bytes,
+        device: Device,
+        n_threads: int = 1,
+        external: Mapping[str, np.ndarray] | None = None,
+        *,
+        optimize: bool = True,
+    ) -> None:
+        self.model, self.device, self.n_threads, self.optimize = model, device, n_threads, optimize
+        self._external = {name: share(array, Device()) for name, array in (external or {}).items()}
+        self._native: ort.InferenceSession | None = self._compile()
+        self.input_names = [item.name for item in self._native.get_inputs()]
+        self.output_names = [item.name for item in self._native.get_outputs()]
+        _alive.add(self)
+
+    @property
+    def native(self) -> ort.InferenceSession:
+        """The runtime's session. A forked child gets one of its own."""
+        if self._native is None:
+            self._native = self._compile()
+        return self._native
+
+    def _compile(self) -> ort.InferenceSession:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = self.n_threads
+        options.log_severity_level = _FATAL
+        # Otherwise the threads of an idle session spin, on the cores that the next one needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not self.optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self._external:
+            options.add_external_initializers(list(self._external), list(self._external.values()))
+        providers = list(self.device.providers)
+        try:
+            native = _load(self.model, options, providers)
+        except RUNTIME_ERRORS as error:
+            message = f"onnxruntime {ort.__version__} cannot load the graph: {_brief(error)}"
+            raise UnsupportedModelError(message) from error
+        native.disable_fallback()
+        wanted = providers[0] if isinstance(providers[0], str) else providers[0][0]
+        if wanted not in native.get_providers():
+            raise ProviderError(f"{wanted} did not start, so {self.device} cannot be used.")
+        return native
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """All outputs as new arrays, from arrays or OrtValues. Threads may call this at once."""
+        try:
+            return dict(zip(self.output_names, self.native.run(None, feeds)))
+        except RUNTIME_ERRORS as error:
+            raise failure(error) from error
+
+    def run_bound(self, binding: ort.IOBinding, *, interruptible: bool = False) -> None:
+        """Run on bound buffers. Python sees Ctrl-C only between runs, unless `interruptible`."""
+        try:
+            if interruptible:
+                self._run_aside(binding)
+            else:
+                self.native.run_with_iobinding(binding)
+        except RUNTIME_ERRORS as error:
+            raise failure(error) from error
+
+    def _run_aside(self, binding: ort.IOBinding) -> None:
+        options, errors, done = ort.RunOptions(), [], threading.Event()
+
+        def work() -> None:
+            try:
+                self.native.run_with_iobinding(binding, options)
+            except Exception as error:
+                errors.append(error)
+            finally:
+                done.set()
+
+        worker = threading.Thread(target=work, name="onnxcustom step")
+        worker.start()
+        try:
+            while not done.wait(0.2):
+                pass
+        finally:
+            options.terminate = True
+            worker.join()
+        if errors:
+            raise errors[0]
+
+
+def _load(model: bytes, options: ort.SessionOptions, providers: list[Any]) -> ort.InferenceSession:
+    def without(*fusions: str) -> ort.InferenceSession:
+        # DivMulFusion only trades a product for a slower quotient, and crashes onnxruntime 1.19.
+        disabled = ["DivMulFusion", *fusions]
+        return ort.InferenceSession(
+            model, options, providers, enable_fallback=False, disabled_optimizers=disabled
+        )
+
+    try:
+        return without()
+    except RUNTIME_ERRORS as error:
+        if "FusedMatMul" not in str(error):
+            raise
+    # Older runtimes fuse float64 products into an operator that they have no float64 kernel for.
+    return without("MatmulTransposeFusion", "MatMulScaleFusion")
+
+
+def failure(error: Exception) -> ValueError:
+    return ValueError(f"the model cannot run on this data: {_brief(error)}")
+
+
+def _brief(error: Exception) -> str:
+    """The runtime's message without its status codes and C++ locations."""
+    text = re.sub(r"^.*?\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    return re.sub(r"/\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)? ", "", text).strip()
+
+
+def _abandon_sessions() -> None:
+    """After a fork: the sessions' threads are gone, so running or freeing one would hang."""
+    for session in _alive:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._native))
+        session._native = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)
