@@ -1,0 +1,140 @@
+"""The gradient of a model, as a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from onnxcustom.autodiff.sweep import Blocked, backward, lower
+from onnxcustom.graph import Value
+from onnxcustom.graph.export import to_model
+from onnxcustom.graph.loading import ModelLike
+from onnxcustom.graph.rewriting import substitute
+from onnxcustom.graph.source import Source
+from onnxcustom.graph.tensors import zeros_like
+from onnxcustom.graph.tracing import Graph, trace
+from onnxcustom.graph.weights import find_weights, hint, select
+
+Names = str | Sequence[str] | None
+
+
+def gradient(model: ModelLike, wrt: Names = None, outputs: Names = None) -> onnx.ModelProto:
+    """Differentiate a model in reverse mode.
+
+    Parameters
+    ----------
+    model : ModelProto, bytes or path
+        It is not changed.
+    wrt : list of str, optional
+        The inputs and stored tensors to differentiate by. By default, the weights.
+    outputs : list of str, optional
+        The outputs that gradients arrive at. By default, the float ones.
+
+    Returns
+    -------
+    ModelProto
+        Its inputs are the model's, then ``<output>_grad`` for each of `outputs`. Its outputs are
+        the model's, then ``<name>_grad`` for each of `wrt`. Symbolic sizes stay symbolic.
+
+    Raises
+    ------
+    UnsupportedModelError
+        If the gradient would have to cross nodes that have none. It lists them all.
+
+    Examples
+    --------
+    >>> import onnx.parser
+    >>> from onnxcustom import gradient
+    >>> model = onnx.parser.parse_model('''
+    ...     <ir_version: 10, opset_import: ["": 21]>
+    ...     line (float[N, 2] x) => (float[N, 1] y) <float[2, 1] w = {1, 2}> { y = MatMul(x, w) }
+    ... ''')
+    >>> graph = gradient(model).graph
+    >>> [i.name for i in graph.input], [o.name for o in graph.output]
+    (['x', 'y_grad'], ['y', 'w_grad'])
+    """
+    found = differentiate(model, wrt, outputs)
+    graph = found.graph
+    taken = {*graph.inputs, *graph.outputs, *graph.stored}
+    seeds = _suffixed(found.seeds, taken)
+    gradients = _suffixed(found.gradients, taken)
+    return to_model(graph.inputs | seeds, found.outputs | gradients, names=graph.stored)
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """A model and its gradient as values, each under the name of the tensor that it belongs to."""
+
+    graph: Graph
+    outputs: dict[str, Value]
+    seeds: dict[str, Value]
+    """Inputs for the gradients that arrive at the outputs."""
+    wrt: dict[str, Value]
+    gradients: dict[str, Value]
+
+
+def differentiate(model: ModelLike, wrt: Names = None, outputs: Names = None) -> Derivative:
+    source = Source.load(model)
+    graph = trace(source)
+    return derive(graph, *choose_names(source, graph, wrt, outputs))
+
+
+def choose_names(
+    source: Source, graph: Graph, wrt: Names, outputs: Names
+) -> tuple[list[str], list[str]]:
+    """`wrt` and `outputs`, checked, or else their defaults."""
+    floats = [name for name, value in graph.outputs.items() if value.type.is_float]
+    seeded = _floats(graph.outputs, floats if outputs is None else outputs, "outputs")
+    if wrt is None:
+        weights = find_weights(graph, seeded.values(), source.structure().producer_name)
+        wrt = select(weights, None, None)
+        if not wrt:
+            raise ValueError("the model has no weights. Name the inputs to differentiate in wrt.")
+    return list(_floats(graph.inputs | graph.stored, wrt, "wrt")), list(seeded)
+
+
+def derive(graph: Graph, wrt: Sequence[str], seeded: Sequence[str]) -> Derivative:
+    known = graph.inputs | graph.stored
+    by = {name: known[name] for name in wrt}
+    # As inputs, stored tensors give rules no numbers to specialise on: the result stays right
+    # when a user overwrites them.
+    free = {name: Value(value.type) for name, value in by.items()}
+    opened = substitute(graph.outputs.values(), dict(zip(by.values(), free.values())))
+    results = dict(zip(graph.outputs, lower(opened, free.values())))
+    seeds = {name: Value(results[name].type) for name in seeded}
+    try:
+        found = backward([(results[name], g) for name, g in seeds.items()], list(free.values()))
+    except Blocked as blocked:
+        raise blocked.explained(free, "Leave {} out of wrt, or register a rule.") from None
+    gradients = [zeros_like(x) if g is None else g for x, g in zip(free.values(), found)]
+    closed = substitute([*results.values(), *gradients], dict(zip(free.values(), by.values())))
+    return Derivative(
+        graph, dict(zip(results, closed)), seeds, by, dict(zip(by, closed[len(results) :]))
+    )
+
+
+def _floats(known: Mapping[str, Value], names: str | Sequence[str], what: str) -> dict[str, Value]:
+    names = [names] if isinstance(names, str) else names
+    if not names:
+        raise ValueError(f"{what}: there is no float tensor to differentiate.")
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{what}: the model has no {name!r}. {hint(name, known)}")
+        if not known[name].type.is_float:
+            raise ValueError(f"{what}: {name!r} is {known[name].type}; only floats have gradients.")
+    return {name: known[name] for name in names}
+
+
+def _suffixed(values: Mapping[str, Value], taken: set[str]) -> dict[str, Value]:
+    """``<name>_grad``; or, in a model that has that already, ``<name>_grad2`` and so on."""
+    named = {}
+    for name, value in values.items():
+        unique, count = f"{name}_grad", 1
+        while unique in taken:
+            count += 1
+            unique = f"{name}_grad{count}"
+        taken.add(unique)
+        named[unique] = value
+    return named

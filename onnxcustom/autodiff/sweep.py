@@ -1,0 +1,182 @@
+"""Reverse mode: one walk from the outputs back to the values that they are differentiated by."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import reduce
+
+from onnxcustom.autodiff.expansion import expand
+from onnxcustom.autodiff.registry import FLAT, LOWERINGS, RULES, NoGradient, key
+from onnxcustom.autodiff.tangents import add, fitted, stand_in
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph import Node, Value
+from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of
+from onnxcustom.graph.rewriting import rebuild
+from onnxcustom.graph.tensors import assume
+
+_REARRANGING = frozenset({
+    "Clip", "Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
+    "Unsqueeze",
+})  # fmt: skip
+"""The operators whose rules hold for quantized tensors too."""
+
+
+class Blocked(Exception):
+    """Nodes that a gradient has to cross and cannot, each with the reason, if there is one."""
+
+    def __init__(self, nodes: Mapping[Node, str]) -> None:
+        super().__init__("; ".join(_describe(node, why) for node, why in nodes.items()))
+        self.nodes = dict(nodes)
+
+    def explained(self, weights: Mapping[str, Value], advice: str) -> UnsupportedModelError:
+        """The error for the user. `advice` has a ``{}`` for the weights behind the nodes."""
+        lines, stuck = [], {}
+        for node, why in self.nodes.items():
+            live = carrying(node.inputs, weights.values(), only_reaching=True)
+            behind = [name for name, value in weights.items() if value in live]
+            stuck.update(dict.fromkeys(behind))
+            more = f" and {len(behind) - 1} more" if len(behind) > 1 else ""
+            place = f", which the gradient of {behind[0]!r}{more} must cross" if behind else ""
+            lines.append(f"no gradient for {_describe(node, why)}{place}.")
+        return UnsupportedModelError("\n".join([*lines, advice.format(list(stuck))]))
+
+
+def _describe(node: Node, why: str) -> str:
+    return f"{node} [{why}]" if why else str(node)
+
+
+def _is_differentiable(value: Value) -> bool:
+    return value.type.is_float or value.type.container is not None
+
+
+def _is_narrow_integer(value: Value) -> bool:
+    dtype = value.type.dtype
+    return dtype is not None and dtype.itemsize < 8 and "int" in dtype.name
+
+
+def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
+    """The outputs that pass a gradient on to a node's varying inputs.
+
+    Integers pass none, except quantized ones, which stand for real numbers and have float
+    gradients. So a gradient goes straight through quantization, or is refused, but is not lost.
+    """
+    if node.op_type == "QuantizeLinear":
+        return [node.output]
+    is_quantized = any(x in varying and not _is_differentiable(x) for x in node.inputs)
+    return [
+        y for y in node.outputs if _is_differentiable(y) or (is_quantized and _is_narrow_integer(y))
+    ]
+
+
+def _is_integer_arithmetic(node: Node) -> bool:
+    has_rule = node.op_type == "QuantizeLinear" or node.op_type in _REARRANGING
+    return not has_rule and not any(map(_is_differentiable, node.outputs))
+
+
+def carrying(
+    outputs: Iterable[Value], wrt: Iterable[Value], *, only_reaching: bool = False
+) -> set[Value]:
+    """The values that vary smoothly with `wrt`; if asked, only those that the outputs vary with."""
+    outputs, varying = list(outputs), set(wrt)
+    nodes = [node for node in nodes_of(outputs) if key(node) not in FLAT]
+    for node in nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.update(_varying_outputs(node, varying))
+    if not only_reaching:
+        return varying
+    reached = varying.intersection(outputs)
+    for node in reversed(nodes):
+        if not reached.isdisjoint(node.outputs):
+            reached |= varying.intersection(node.inputs)
+    return reached
+
+
+def lower(outputs: Sequence[Value], wrt: Iterable[Value]) -> list[Value]:
+    """The outputs, with the nodes that vary with `wrt` restated in operators that have rules.
+
+    What cannot be restated is left for `backward` to report, should a gradient really reach it.
+    """
+    return _lower(outputs, carrying(outputs, wrt), ())
+
+
+def _lower(outputs: Sequence[Value], varying: set[Value], stop: Container[Value]) -> list[Value]:
+    new: dict[Value, Value] = {}
+    for node in nodes_of(outputs, stop):
+        results = rebuild(node, new)
+        if not varying.isdisjoint(node.outputs) and (current := results[0].node) is not None:
+            older = Existing()
+            try:
+                restated = _restate(current)
+            except (NoGradient, UnknownShapeError):
+                restated = None
+            if restated is not None:
+                results = _lower_again(current, restated, older)
+        new.update(zip(node.outputs, results))
+    return [new.get(value, value) for value in outputs]
+
+
+def _restate(node: Node) -> Sequence[Value] | None:
+    if _is_integer_arithmetic(node):
+        raise NoGradient("it computes on quantized integers")
+    if key(node) in LOWERINGS:
+        restated = LOWERINGS[key(node)](node)
+        return [restated] if isinstance(restated, Value) else restated
+    return None if key(node) in RULES else expand(node)
+
+
+def _lower_again(node: Node, restated: Sequence[Value], older: Existing) -> list[Value]:
+    """A lowering may use operators that need lowering in their turn."""
+    made = nodes_of(restated, older)
+    for inner in made:
+        inner.name = inner.name or node.name
+    floats = {v for inner in made if key(inner) not in FLAT for v in inner.outputs}
+    results = _lower(restated, set(filter(_is_differentiable, floats)), older)
+    known = (old.type.shape for old in node.outputs)
+    return [assume(new, shape) for new, shape in zip(results, known)]
+
+
+def backward(seeds: Iterable[tuple[Value, Value]], wrt: Sequence[Value]) -> list[Value | None]:
+    """The gradient of each of `wrt`, or None where it is zero, from pairs (output, its gradient).
+
+    The outputs must have been through `lower`. Raises `Blocked`.
+    """
+    seeds = list(seeds)
+    outputs = [output for output, _ in seeds]
+    live = carrying(outputs, wrt, only_reaching=True)
+    shares: dict[Value, list[Value]] = {}
+    for output, g in seeds:
+        shares.setdefault(output, []).append(assume(g, output.type.shape))
+    blocked: dict[Node, str] = {}
+
+    def gathered(value: Value) -> Value | None:
+        return reduce(add, shares[value]) if value in shares else None
+
+    for node in reversed(nodes_of(outputs)):
+        if live.isdisjoint(node.outputs) or live.isdisjoint(node.inputs) or key(node) in FLAT:
+            continue
+        arriving = [gathered(value) if value in live else None for value in node.outputs]
+        if all(g is None for g in arriving):
+            continue
+        inputs = [*node.operands, *node.captures]
+        try:
+            found = _gradients(node, arriving, inputs, live)
+        except (NoGradient, UnknownShapeError, Blocked) as error:
+            blocked[node] = str(error)
+            # Go on with stand-ins, to report every blocking node at once.
+            found = [(x, stand_in(x)) for x in node.inputs if x in live]
+        for x, g in found:
+            shares.setdefault(x, []).append(g)
+    if blocked:
+        raise Blocked(dict(reversed(blocked.items())))
+    return [gathered(value) for value in wrt]
+
+
+def _gradients(
+    node: Node, arriving: list[Value | None], inputs: list[Value | None], live: set[Value]
+) -> list[tuple[Value, Value]]:
+    _restate(node)  # a lowering that failed says why
+    if key(node) not in RULES:
+        raise NoGradient
+    found = RULES[key(node)](node, *arriving, **({"live": live} if node.bodies else {}))
+    pairs = zip(inputs, [found] if found is None or isinstance(found, Value) else found)
+    return [(x, fitted(g, x)) for x, g in pairs if x in live and g is not None]
