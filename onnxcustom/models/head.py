@@ -1,0 +1,213 @@
+"""A new last layer on a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph import Value, constant, op
+from onnxcustom.graph.builder import nodes_of
+from onnxcustom.graph.export import to_model
+from onnxcustom.graph.grafting import graft
+from onnxcustom.graph.loading import ModelLike
+from onnxcustom.graph.logits import find_scores
+from onnxcustom.graph.outputs import feature_axis, float_tensors
+from onnxcustom.graph.precision import widened
+from onnxcustom.graph.source import Source
+from onnxcustom.graph.tensors import cast, mean, transpose
+from onnxcustom.graph.tracing import Graph, trace
+from onnxcustom.graph.types import Type
+from onnxcustom.graph.weights import hint
+from onnxcustom.models.recipe import Problem, Recipe, glorot, source_of
+
+WEIGHTS = ("head.weight", "head.bias")
+_POOLINGS = (None, "mean", "first", "average")
+_AROUND_A_LAYER = ("Add", "Cast", "Flatten", "Reshape", "Squeeze")
+
+
+@dataclass(repr=False, eq=False)
+class Head(Recipe):
+    """A model with a new last layer, sized from y.
+
+    The layer's weights are ``head.weight`` and ``head.bias``, and its outputs are those of `MLP`.
+    What it does not need of the model is removed. The rest is trained with it, unless the
+    estimator has ``trainable="head.*"``.
+
+    Parameters
+    ----------
+    model : ModelProto, bytes, path or recipe
+    output : str, optional
+        The tensor that the layer reads, which may be an inner one. By default it is the model's
+        float output; or, where that holds class probabilities, the input of the old last layer.
+    pooling : {"mean", "first", "average"}, optional
+        How positions become one vector for each row: the mean of the tokens, the first token, or
+        the average of each channel of an image, with the channels on axis 1. Without pooling,
+        each position gets its own prediction.
+    mask : str or False, optional
+        For the mean, the input that is 1 at tokens and 0 at padding. By default it is
+        ``attention_mask``, if the model has that. False says that there is no padding.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from onnxcustom import Head, OnnxClassifier
+    >>> X, y = load_digits(return_X_y=True)
+    >>> digits = OnnxClassifier(max_iter=10, tol=None, random_state=0).fit(X, y).to_onnx()
+    >>> parity = OnnxClassifier(Head(digits), trainable="head.*", max_iter=10, tol=None)
+    >>> parity.fit(X, y % 2).weights_["head.weight"].shape
+    (100, 1)
+    """
+
+    model: Recipe | ModelLike
+    output: str | None = None
+    pooling: str | None = None
+    mask: str | Literal[False] | None = None
+
+    def build(self, problem: Problem) -> Source:
+        if self.pooling not in _POOLINGS:
+            raise ValueError(f"pooling must be in {list(_POOLINGS)}, not {self.pooling!r}.")
+        source = source_of(self.model, problem)
+        graph = trace(source)
+        joints = {"features": self._features(graph)}
+        inputs = {"features": Value(_type_of(joints["features"], graph, source))}
+        x = cast(inputs["features"], widened(inputs["features"].dtype))
+        if self.pooling == "average" or feature_axis(graph.tensors[joints["features"]]) == 1:
+            x = transpose(x, [0, *range(2, x.rank), 1][: x.rank])
+        self._check_shape(x, joints["features"], inputs["features"].type)
+        if (mask := self._mask(graph, x)) is not None:
+            joints["mask"] = mask
+            inputs["mask"] = Value(graph.inputs[mask].type.with_shape(x.shape[:-1]))
+        x = self._pooled(x, inputs.get("mask"))
+        ending, width = problem.ending(x.rank), x.shape[-1]
+        assert isinstance(width, int)
+        weight, bias = map(constant, glorot(problem.rng, width, ending.width, x.dtype))
+        z = op.Gemm(x, weight, bias) if x.rank == 2 else x @ weight + bias
+        layer = to_model(inputs, ending.outputs(z), names=dict(zip(WEIGHTS, (weight, bias))))
+        return graft(source, layer, joints, "head")
+
+    def _features(self, graph: Graph) -> str:
+        """The name of the tensor that the layer reads."""
+        if self.output is None:
+            return _default_features(graph)
+        if not isinstance(self.output, str):
+            raise ValueError(f"Head: output is the name of one tensor, not {self.output!r}.")
+        return float_tensors(graph, self.output)[0]
+
+    def _check_shape(self, x: Value, name: str, known: Type) -> None:
+        if self.pooling is not None and x.rank < 3:
+            raise ValueError(
+                f"Head: {name!r} is {known}, which has no positions to pool. Leave out pooling, "
+                "or choose an earlier tensor with output=."
+            )
+        if x.rank == 0 or (x.rank > 1 and not isinstance(x.shape[-1], int)):
+            raise UnsupportedModelError(
+                f"Head: {name!r} is {known}, so its number of features is not fixed. Choose "
+                "another tensor or pooling, or declare the sizes of the model's inputs."
+            )
+
+    def _mask(self, graph: Graph, x: Value) -> str | None:
+        """The name of the input that marks the padding, if the pooling has to leave some out."""
+        name = self.mask
+        if name is None and self.pooling in ("mean", "average"):
+            found = [k for k, v in graph.inputs.items() if _is_mask(k, v, x)]
+            if self.pooling == "mean" and "attention_mask" in found:
+                name = "attention_mask"
+            elif found:  # by its name alone, a mask may as well be 1 at the padding
+                raise ValueError(
+                    f"Head: the model has the input {found[0]!r}, so there may be padding. Pass "
+                    f"pooling='mean', mask={found[0]!r} if it is 1 at tokens and 0 at padding, "
+                    "or mask=False to average all positions."
+                )
+        if name is None or name is False:
+            return None
+        if self.pooling != "mean":
+            raise ValueError(f"Head: mask is only for pooling='mean', not {self.pooling!r}.")
+        if name not in graph.inputs:
+            raise ValueError(f"Head: the model has no input {name!r}. {hint(name, graph.inputs)}")
+        if not _covers(graph.inputs[name], x):
+            raise ValueError(
+                f"Head: the mask {name!r} is {graph.inputs[name].type}, but it needs one value for "
+                f"each position, in the shape {x.shape[:-1]}."
+            )
+        return name
+
+    def _pooled(self, x: Value, mask: Value | None) -> Value:
+        positions = range(1, x.rank - 1)
+        if self.pooling is None:
+            is_single = x.rank != 2 and all(x.shape[axis] == 1 for axis in positions)
+            return op.Flatten(x) if is_single else x
+        if self.pooling == "first":
+            for _ in positions:
+                x = op.Gather(x, 0, axis=1)
+            return x
+        if mask is None:
+            return mean(x, positions)
+        shares = op.Reshape(cast(mask, x.dtype), [0] * mask.rank + [1])
+        return mean(x * shares, positions) / op.Max(mean(shares, positions), 1e-12)
+
+
+def _is_mask(name: str, value: Value, x: Value) -> bool:
+    """Whether an input looks like a mask of padding, for a tensor of this rank."""
+    shape = value.type.shape
+    return "mask" in name.lower() and (shape is None or len(shape) >= x.rank - 1)
+
+
+def _covers(mask: Value, x: Value) -> bool:
+    """Whether a tensor may have one element for each position of `x`."""
+    shape = mask.type.shape
+    return shape is None or (
+        len(shape) == x.rank - 1
+        and all(m == n for m, n in zip(shape, x.shape) if isinstance(m, int) and isinstance(n, int))
+    )
+
+
+def _default_features(graph: Graph) -> str:
+    names = {value: name for name, value in graph.tensors.items()}
+    found: dict[Value, str] = {}
+    for name in float_tensors(graph):
+        x = _classified(graph.outputs[name])
+        while x not in names and x.node is not None:  # it is inside a function or a restated node
+            x = x.node.input
+        found.setdefault(x, name if x is graph.outputs[name] else names.get(x, name))
+    if len(found) == 1:
+        return next(iter(found.values()))
+    layers = [n.input for n in nodes_of(graph.outputs.values()) if n.op_type in ("Gemm", "MatMul")]
+    choices = list(found.values()) or [names[x] for x in layers[-1:] if x in names]
+    raise ValueError(
+        f"Head: the model has {len(found)} float outputs. Choose the tensor to read with output="
+        + (f", such as one of {choices}." if choices else ".")
+    )
+
+
+def _classified(output: Value) -> Value:
+    """What a classifier's last layer reads; or the output itself, if it is no classifier's."""
+    scores = find_scores(output)
+    if scores.link != "softmax" and scores.probabilities is None:
+        return output
+    x = scores.logits
+    while node := x.made_by(*_AROUND_A_LAYER):
+        computed = [value for value in node.inputs if value.const is None and value.type.is_float]
+        if len(computed) != 1:
+            break
+        x = computed[0]
+    layer = x.made_by("Gemm", "MatMul")
+    return layer.input if layer is not None and layer.input.const is None else scores.logits
+
+
+def _type_of(name: str, graph: Graph, source: Source) -> Type:
+    """A tensor's inferred type. Only where that leaves sizes open is its declaration believed."""
+    known, body = graph.tensors[name].type, source.structure().graph
+    declared = [Type.from_proto(i.type) for i in (*body.output, *body.value_info) if i.name == name]
+    shape = declared[0].shape if declared else None
+    if known.shape is None and shape is None:
+        raise UnsupportedModelError(
+            f"Head: the shape of {name!r} is not known. Declare it, or those of the model's inputs."
+        )
+    if known.shape is None:
+        return known.with_shape(shape)
+    if shape is None or len(shape) != len(known.shape):
+        return known
+    pairs = zip(known.shape[1:], shape[1:])
+    filled = [n if isinstance(n, int) and not isinstance(m, int) else m for m, n in pairs]
+    return known.with_shape([*known.shape[:1], *filled])

@@ -1,0 +1,73 @@
+"""Recipes: models that can only be made once the data has been seen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from onnxcustom.graph import Value, constant, op
+from onnxcustom.graph.loading import ModelLike
+from onnxcustom.graph.source import Source
+from onnxcustom.graph.tensors import cast
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the last layer of a new model has to give."""
+
+    width: int
+    link: str = "identity"
+    """"identity", "exp", "softmax", "sigmoid" for two classes, or "multilabel"."""
+    labels: np.ndarray | None = None
+
+    def outputs(self, z: Value) -> dict[str, Value]:
+        """The model's outputs from its last layer, in operators that every opset has alike."""
+        axis = z.rank - 1
+        if self.link in ("identity", "exp"):
+            return {"prediction": op.Exp(z) if self.link == "exp" else z}
+        if self.link == "multilabel":
+            return {"label": cast(z > 0, np.int64), "probabilities": op.Sigmoid(z)}
+        if self.link == "sigmoid":
+            p = op.Sigmoid(z)
+            probabilities = op.Concat(1 - p, p, axis=axis)
+        else:
+            probabilities = op.Softmax(z, axis=axis)
+        column = op.ArgMax(probabilities, axis=axis, keepdims=0)
+        assert self.labels is not None
+        label = op.Gather(constant(self.labels.tolist()), column)
+        return {"label": label, "probabilities": probabilities}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a recipe may ask about the data. Asking checks it, so only what is needed is asked."""
+
+    features: Callable[[], tuple[int, np.dtype[Any]]]
+    """The width and the float type of X, as a matrix."""
+    ending: Callable[[int], Ending]
+    """The ending that y calls for, if the last layer's output has this rank."""
+    rng: np.random.Generator
+
+
+class Recipe(BaseEstimator):
+    """Settings from which a model is built at the start of each ``fit``."""
+
+    def build(self, problem: Problem) -> Source:
+        raise NotImplementedError
+
+
+def source_of(model: Recipe | ModelLike, problem: Problem) -> Source:
+    return model.build(problem) if isinstance(model, Recipe) else Source.load(model)
+
+
+def glorot(
+    rng: np.random.Generator, fan_in: int, fan_out: int, dtype: Any, gain: float = 6
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first weight and bias of a dense layer, drawn as scikit-learn's MLP draws them."""
+    bound = np.sqrt(gain / (fan_in + fan_out))
+    weight, bias = (rng.uniform(-bound, bound, shape) for shape in ((fan_in, fan_out), fan_out))
+    return weight.astype(dtype), bias.astype(dtype)
