@@ -1,0 +1,77 @@
+"""Averages of the weights over training. They agree with ``torch.optim.swa_utils``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+
+from onnxcustom.graph import Value, op, placeholder
+from onnxcustom.graph.tensors import cast, mask
+from onnxcustom.runtime import OrtValue, Tensor
+from onnxcustom.training.base import BaseLearningOnnx, as_tensor, check_number
+
+
+class BaseLearningAverage(BaseLearningOnnx):
+    """An average. A subclass writes `share`.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import SWA
+    >>> SWA()(average=[1.0], weight=[4.0], count=2).numpy().tolist()
+    [2.0]
+    """
+
+    start_epoch: int | None = None
+    """If set, weights are taken after each epoch from this one on; otherwise after each step."""
+
+    def share(self, count: Value) -> Value:
+        """How much of the average the newest weights make up, after `count` earlier ones."""
+        raise NotImplementedError
+
+    def apply(self, average: Value, weight: Value, count: Value) -> Value:
+        share = self.share(cast(count, float))
+        return average * cast(1 - share, weight.dtype) + weight * cast(share, weight.dtype)
+
+    def __call__(
+        self, average: Tensor, weight: Tensor, count: Tensor | int, *, out: OrtValue | None = None
+    ) -> OrtValue:
+        """The average of `count` weights, with one more taken in."""
+        inputs = {"average": as_tensor(average), "weight": as_tensor(weight)}
+        buffers = None if out is None else {"average_next": out}
+        counted = inputs | {"count": as_tensor(count, np.int64)}
+        return self._run(self.graph, counted, buffers)["average_next"]
+
+    def graph(self, **inputs: Value) -> Mapping[str, Value]:
+        return {"average_next": self.apply(**inputs)}
+
+    def example_inputs(self, dtype: Any) -> dict[str, Value]:
+        tensors = {name: placeholder(dtype, ["N"]) for name in ("average", "weight")}
+        return tensors | {"count": placeholder(np.int64)}
+
+
+@dataclass(repr=False, eq=False)
+class EMA(BaseLearningAverage):
+    """An exponential moving average, taken after each step."""
+
+    decay: float = 0.999
+    limits: ClassVar = {"decay": "[0, 1)"}
+
+    def share(self, count: Value) -> Value:
+        return op.Max(mask(count < 1, count), 1 - self.decay)
+
+
+@dataclass(repr=False, eq=False)
+class SWA(BaseLearningAverage):
+    """The plain mean of the weights after each epoch from ``start_epoch`` on, counted from 1."""
+
+    start_epoch: int = 1
+
+    def check(self) -> None:
+        check_number("SWA's start_epoch", self.start_epoch, "[1, inf)", Integral)
+
+    def share(self, count: Value) -> Value:
+        return 1 / (count + 1)

@@ -1,0 +1,154 @@
+"""A folder of checkpoints: which files it has, and who may write to it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from sklearn.base import BaseEstimator
+
+from onnxcustom.exceptions import CheckpointError
+from onnxcustom.training import archive
+from onnxcustom.training.base import check_number
+from onnxcustom.training.locking import lock
+
+logger = logging.getLogger("onnxcustom")
+Document = dict[str, Any]
+_EPOCH = re.compile(r"epoch-(\d{6}|[1-9]\d{6,})\.checkpoint")
+
+
+@dataclass(repr=False, eq=False)
+class Checkpoint(BaseEstimator):
+    """Where and how often ``fit`` saves its run, to resume it from there.
+
+    Parameters
+    ----------
+    folder : str or path
+        It is made if it does not exist, and holds one run.
+    every : int, default=1
+        Save after each epoch whose number is a multiple of this, and after the last.
+    keep : int or None, default=2
+        How many of the latest checkpoints to keep; None keeps all. With 1 there is none to fall
+        back on if that one is damaged.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from onnxcustom import OnnxRegressor
+    >>> from onnxcustom.training import Checkpoint
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     checkpoint = Checkpoint(folder, every=2, keep=None)
+    ...     learner = OnnxRegressor(max_iter=5, tol=None, checkpoint=checkpoint)
+    ...     _ = learner.fit([[0.0], [1.0]], [0.0, 1.0])
+    ...     checkpoint.epochs()
+    [2, 4, 5]
+    """
+
+    folder: str | os.PathLike[str]
+    every: int = 1
+    keep: int | None = 2
+
+    def epochs(self) -> list[int]:
+        """The epochs that the folder has a checkpoint of, in order."""
+        files = Path(self.folder).expanduser().glob("epoch-*")
+        names = (_EPOCH.fullmatch(path.name) for path in files)
+        return sorted(int(name[1]) for name in names if name)
+
+
+class Folder:
+    """Reads and writes the files of a `Checkpoint`, or of a path."""
+
+    def __init__(self, given: Any) -> None:
+        checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given)
+        if not isinstance(checkpoint.folder, str | os.PathLike) or checkpoint.folder == "":
+            raise ValueError(f"checkpoint must be a folder's path or a Checkpoint, not {given!r}.")
+        check_number("Checkpoint's every", checkpoint.every, "[1, inf)", Integral)
+        if checkpoint.keep is not None:
+            check_number("Checkpoint's keep", checkpoint.keep, "[1, inf)", Integral)
+        self.path = Path(checkpoint.folder).expanduser().absolute()
+        self.every, self._keep = checkpoint.every, checkpoint.keep
+        self.epochs = Checkpoint(self.path).epochs
+        self._model = self.path / "model.checkpoint"
+        self._damaged: list[int] = []
+
+    def _file(self, epoch: int) -> Path:
+        return self.path / f"epoch-{epoch:06d}.checkpoint"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. Readers need no lock, since files appear whole."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held = lock(self.path / "lock")
+        except OSError as error:
+            message = f"cannot keep checkpoints in {self.path}: {error.strerror}."
+            raise CheckpointError(message) from error
+        if held is None:
+            raise CheckpointError(
+                f"another run is writing to {self.path}. Wait for it to end, or give each run a "
+                "folder of its own."
+            )
+        with held:
+            for path in self.path.glob(f"*.checkpoint{archive.UNFINISHED}"):
+                _remove(path)
+            yield
+
+    def read(self, epoch: int) -> Document:
+        if epoch not in (epochs := self.epochs()):
+            raise CheckpointError(f"{self.path} has no checkpoint of epoch {epoch}, only {epochs}.")
+        return dict(archive.read(self._file(epoch)))
+
+    def latest(self) -> Document | None:
+        """The last checkpoint that is whole, with a warning if there were later ones."""
+        faults: list[str] = []
+        for epoch in reversed(epochs := self.epochs()):
+            try:
+                document = self.read(epoch)
+            except archive.Damaged as error:
+                faults.append(str(error))
+                self._damaged.append(epoch)
+                continue
+            except CheckpointError:
+                if self.epochs() == epochs:
+                    raise
+                return self.latest()  # a run that is under way has replaced it
+            if faults:
+                warnings.warn(f"{' '.join(faults)} Falling back to epoch {epoch}.", stacklevel=2)
+            return document
+        if faults:
+            raise CheckpointError(
+                f"{' '.join(faults)} There is no earlier checkpoint. To start again, empty the "
+                "folder or choose another."
+            )
+        return None
+
+    def write(self, epoch: int, document: Document) -> None:
+        """Save a checkpoint, and only then remove those that are too old or damaged."""
+        archive.write(self._file(epoch), document)
+        logger.info("saved epoch %d in %s", epoch, self.path)
+        damaged, self._damaged = set(self._damaged) - {epoch}, []
+        whole = [n for n in self.epochs() if n not in damaged]
+        for old in (*damaged, *(whole[: -self._keep] if self._keep else ())):
+            _remove(self._file(old))
+
+    def read_model(self) -> Document:
+        """What the epochs have in common."""
+        return dict(archive.read(self._model))
+
+    def write_model(self, document: Document) -> None:
+        archive.write(self._model, document)
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:  # on Windows, a reader has it open; the next save tries again
+        logger.warning("cannot remove %s: %s", path, error.strerror)

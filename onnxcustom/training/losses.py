@@ -1,0 +1,344 @@
+"""Losses. Each is a formula for single rows; weighting and averaging are done for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from onnxcustom.autodiff.rules.arithmetic import nonzero
+from onnxcustom.autodiff.sweep import backward, lower
+from onnxcustom.graph import Value, constant, op, placeholder
+from onnxcustom.graph.loading import ModelLike
+from onnxcustom.graph.logits import find_scores
+from onnxcustom.graph.source import Source
+from onnxcustom.graph.tensors import cast, mask, mean, size, softplus, total, zeros_like
+from onnxcustom.graph.tracing import declared_inputs, trace
+from onnxcustom.graph.types import Shape, Type
+from onnxcustom.runtime import OrtValue, Tensor
+from onnxcustom.runtime.buffers import dtype_of, shape_of
+from onnxcustom.training.base import BaseLearningOnnx, as_tensor
+
+
+class BaseLearningLoss(BaseLearningOnnx):
+    """A loss. A subclass writes `loss`.
+
+    Examples
+    --------
+    >>> from onnxcustom import op
+    >>> from onnxcustom.training import BaseLearningLoss
+    >>> class Cauchy(BaseLearningLoss):
+    ...     def loss(self, prediction, target):
+    ...         error = prediction - target
+    ...         return op.Log(1 + error * error)
+    >>> value, gradient = Cauchy()([[1.0], [3.0]], [[1.0], [2.0]])
+    >>> gradient.numpy().tolist()
+    [[0.0], [0.5]]
+    """
+
+    takes_labels: ClassVar[bool] = False
+    """Whether the target holds class numbers, and lacks the last axis of the prediction."""
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        """The loss of each row, or of each element of each row, which are then averaged."""
+        raise NotImplementedError
+
+    def check_target(self, target: np.ndarray) -> None:
+        """Raise ``ValueError`` for targets that the loss has no meaning for."""
+
+    def target_shape(self, prediction: Shape) -> Shape:
+        """The shape of the target that goes with a prediction of this shape."""
+        return prediction[:-1] if self.takes_labels else prediction
+
+    def __call__(
+        self,
+        prediction: Tensor,
+        target: Tensor,
+        sample_weight: Tensor | None = None,
+        *,
+        out: tuple[OrtValue, OrtValue] | None = None,
+    ) -> tuple[OrtValue, OrtValue]:
+        """The weighted mean loss, and its gradient by the prediction."""
+        inputs = {"prediction": as_tensor(prediction)}
+        dtype, shape = dtype_of(inputs["prediction"]), shape_of(inputs["prediction"])
+        inputs["target"] = as_tensor(target, None if self.takes_labels else dtype)
+        expected = self.target_shape(shape)
+        if (found := shape_of(inputs["target"])) != expected:
+            raise ValueError(
+                f"a prediction of shape {shape} needs a target {expected}, not {found}."
+            )
+        if sample_weight is not None:
+            inputs["sample_weight"] = as_tensor(sample_weight, dtype)
+            if (found := shape_of(inputs["sample_weight"])) != shape[:1]:
+                raise ValueError(f"sample_weight must have the shape {shape[:1]}, not {found}.")
+        labels, count = inputs["target"], max((2, *shape[-1:]))
+        on_host = self.takes_labels and isinstance(labels, np.ndarray)
+        if on_host and not np.isin(labels, range(count)).all():
+            raise ValueError(f"labels must be numbers from 0 to {count - 1}.")
+        results = self._run(self.graph, inputs, dict(zip(("loss", "gradient"), out or ())))
+        return results["loss"], results["gradient"]
+
+    def graph(self, **inputs: Value) -> Mapping[str, Value]:
+        prediction = inputs["prediction"]
+        losses = self.loss(prediction, inputs["target"])
+        weights = inputs.get("sample_weight")
+        if weights is not None and losses.shape[:1] != prediction.shape[:1]:
+            raise ValueError("the loss is one number for the batch, so rows cannot be weighted.")
+        value = mean(losses) if weights is None else weighted_mean(losses, weights)[0]
+        (value,) = lower([value], [prediction])
+        (g,) = backward([(value, constant(1, value.dtype))], [prediction])
+        return {"loss": value, "gradient": zeros_like(prediction) if g is None else g}
+
+    def example_inputs(self, dtype: Any) -> dict[str, Value]:
+        prediction = placeholder(dtype, ["N", "K"])
+        target = placeholder(np.int64, ["N"]) if self.takes_labels else Value(prediction.type)
+        return {"prediction": prediction, "target": target}
+
+
+def weighted_mean(losses: Value, weights: Value | None) -> tuple[Value, Value]:
+    """The mean of the losses, and the total weight behind it. Weights go with the first axes."""
+    if weights is None:
+        return mean(losses), cast(op.Squeeze(op.Shape(losses, end=1)), losses.dtype)
+    weights = cast(weights, losses.dtype)
+    mass = total(weights)
+    return total(mean(losses, range(weights.rank, losses.rank)) * (weights / nonzero(mass))), mass
+
+
+def one_hot(labels: Value, like: Value) -> Value:
+    """Class numbers as rows of zeros and a one, in the shape of the scores `like`."""
+    count = size(like, -1)
+    classes = np.arange(count) if isinstance(count, int) else op.Range(0, op.Squeeze(count), 1)
+    return mask(op.Equal(op.Unsqueeze(cast(labels, np.int64), [-1]), classes), like)
+
+
+def two_columns(logits: Value) -> Value:
+    """Logits with a column for each class, where a single one is the log-odds of class 1."""
+    return op.Concat(-0.5 * logits, 0.5 * logits, axis=-1) if logits.shape[-1] == 1 else logits
+
+
+def _xlogy(x: Value, y: Value) -> Value:
+    return x * op.Log(nonzero(y, beside=x))
+
+
+@dataclass(repr=False, eq=False)
+class SquaredError(BaseLearningLoss):
+    """The squared difference, as ``sklearn.metrics.mean_squared_error``."""
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        error = prediction - target
+        return error * error
+
+
+@dataclass(repr=False, eq=False)
+class AbsoluteError(BaseLearningLoss):
+    """The absolute difference, as ``sklearn.metrics.mean_absolute_error``."""
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        return abs(prediction - target)
+
+
+@dataclass(repr=False, eq=False)
+class ElasticError(BaseLearningLoss):
+    """``l1_ratio`` of the absolute error, plus the rest of the squared error."""
+
+    l1_ratio: float = 0.5
+    limits: ClassVar = {"l1_ratio": "[0, 1]"}
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        error = prediction - target
+        return self.l1_ratio * abs(error) + (1 - self.l1_ratio) * (error * error)
+
+
+@dataclass(repr=False, eq=False)
+class Huber(BaseLearningLoss):
+    """Half the squared error up to ``delta``, and linear beyond it."""
+
+    delta: float = 1.0
+    limits: ClassVar = {"delta": "(0, inf)"}
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        error = prediction - target
+        clipped = op.Min(op.Max(error, -self.delta), self.delta)
+        return clipped * (error - 0.5 * clipped)
+
+
+@dataclass(repr=False, eq=False)
+class Quantile(BaseLearningLoss):
+    """The pinball loss, as ``sklearn.metrics.mean_pinball_loss``."""
+
+    quantile: float = 0.5
+    limits: ClassVar = {"quantile": "(0, 1)"}
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        error = target - prediction
+        return 0.5 * abs(error) + (self.quantile - 0.5) * error
+
+
+@dataclass(repr=False, eq=False)
+class Poisson(BaseLearningLoss):
+    """The deviance of positive predictions, as ``sklearn.metrics.mean_poisson_deviance``."""
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        return 2 * (_xlogy(target, target) - _xlogy(target, prediction) + prediction - target)
+
+    def check_target(self, target: np.ndarray) -> None:
+        if target.min() < 0:
+            raise ValueError("the Poisson loss is for counts, but y has negative values.")
+
+
+@dataclass(repr=False, eq=False)
+class LogLoss(BaseLearningLoss):
+    """The cross-entropy of logits, as ``sklearn.metrics.log_loss`` of their softmax.
+
+    A single logit is the log-odds of class 1. With ``label_smoothing``, that share of the target
+    is spread evenly over the classes.
+    """
+
+    label_smoothing: float = 0.0
+    limits: ClassVar = {"label_smoothing": "[0, 1]"}
+    takes_labels = True
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        smoothing = self.label_smoothing
+        if prediction.shape[-1] == 1:
+            z = op.Squeeze(prediction, [-1])
+            return softplus(z) - z * (cast(target, z.dtype) * (1 - smoothing) + smoothing / 2)
+        log_p = op.LogSoftmax(prediction)
+        losses = total(log_p * -one_hot(target, log_p), [-1])
+        return (1 - smoothing) * losses - smoothing * mean(log_p, [-1]) if smoothing else losses
+
+
+@dataclass(repr=False, eq=False)
+class Hinge(BaseLearningLoss):
+    """The shortfall of the margin from 1, as ``sklearn.metrics.hinge_loss``."""
+
+    takes_labels = True
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        if prediction.shape[-1] == 1:
+            z = op.Squeeze(prediction, [-1])
+            return op.Relu(1 - z * (2 * cast(target, z.dtype) - 1))
+        right = one_hot(target, prediction)
+        rival = op.ReduceMax(prediction - 1e30 * right, [-1], keepdims=0)
+        return op.Relu(1 + rival - total(prediction * right, [-1]))
+
+
+@dataclass(repr=False, eq=False)
+class KLDivergence(BaseLearningLoss):
+    """The divergence of the softmax of the prediction from target probabilities.
+
+    A model that ends in that softmax already does not get a second one.
+    """
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        scores = find_scores(prediction)
+        if scores.link == "softmax" and scores.axis in (None, -1, prediction.rank - 1):
+            prediction = scores.logits
+        return total(_xlogy(target, target) - target * op.LogSoftmax(prediction), [-1])
+
+    def check_target(self, target: np.ndarray) -> None:
+        if target.min() < 0 or not np.allclose(target.sum(axis=-1), 1, atol=1e-3):
+            raise ValueError("KLDivergence needs rows of probabilities in y, each adding up to 1.")
+
+
+@dataclass(repr=False, eq=False)
+class Cosine(BaseLearningLoss):
+    """One minus the cosine between the prediction and the target, along the last axis."""
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        a, b = (op.Sqrt(nonzero(total(v * v, [-1]))) for v in (prediction, target))
+        return 1 - total(prediction * target, [-1]) / (a * b)
+
+
+@dataclass(repr=False, eq=False)
+class OnnxLoss(BaseLearningLoss):
+    """A loss of your own, as an ONNX model, whose stored tensors are never trained.
+
+    Its two inputs are the prediction and the target, in that order. Its first output holds the
+    loss of each row, or one number for the batch, which rules out sample weights. If it declares
+    an integer target, it gets logits and class numbers, as `LogLoss` does. The target has the
+    shape of the prediction, unless the model declares another.
+    """
+
+    model: ModelLike | None = None
+
+    def check(self) -> None:
+        types = [] if self.model is None else self._declared()
+        if len(types) != 2 or not types[0].is_float or types[1].dtype is None:
+            raise ValueError(
+                "OnnxLoss needs a model with two inputs: a float prediction, then a numeric "
+                f"target. It got {types}."
+            )
+
+    @property
+    def takes_labels(self) -> bool:  # type: ignore[override]
+        self.check()
+        return not self._declared()[1].is_float
+
+    def target_shape(self, prediction: Shape) -> Shape:
+        declared = self._declared()[1].shape
+        if self.takes_labels or not declared:
+            return super().target_shape(prediction)
+        row = declared[1:] or (1,) * (len(prediction) > 1)
+        return (prediction[0], *row) if all(isinstance(d, int) for d in row) else prediction
+
+    def loss(self, prediction: Value, target: Value) -> Value:
+        source = self._source()
+        (first, scores), (second, truth) = declared_inputs(source.structure()).items()
+        takes_one_logit = scores.shape and (len(scores.shape) == 1 or scores.shape[-1] == 1)
+        if self.takes_labels and not takes_one_logit:
+            prediction = two_columns(prediction)
+        inputs = {
+            first: _as_declared(prediction, scores, first),
+            second: _as_declared(target, truth, second),
+        }
+        name, losses = next(iter(trace(source, inputs).outputs.items()))
+        if not losses.type.is_float:
+            raise ValueError(f"OnnxLoss's first output must be a float loss, but {name!r} is not.")
+        return cast(losses, prediction.dtype)
+
+    def example_inputs(self, dtype: Any) -> dict[str, Value]:
+        inputs = super().example_inputs(dtype)
+        for (name, usual), known in zip(inputs.items(), self._declared()):
+            if known.shape:
+                inputs[name] = placeholder(usual.dtype, ["N", *known.shape[1:]])
+        return inputs
+
+    def _declared(self) -> list[Type]:
+        return list(declared_inputs(self._source().structure()).values())
+
+    def _source(self) -> Source:
+        """The model as it is now; or, if its file has gone, as it last was."""
+        assert self.model is not None
+        try:
+            self._last = self.model, Source.load(self.model)
+        except FileNotFoundError:
+            if not hasattr(self, "_last") or self._last[0] != self.model:
+                raise
+        return self._last[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["settings"].pop("_last", None)
+        if self.model is not None and not isinstance(self.model, bytes):  # a file may go away
+            state["settings"]["model"] = self._source().to_onnx({}).SerializeToString()
+        return state
+
+
+def _as_declared(given: Value, known: Type, name: str) -> Value:
+    """A value as an input of a user's loss. Any other shape might be broadcast without a word."""
+    if known.shape is not None:
+        if len(known.shape) == given.rank - 1 and given.shape[-1] == 1:
+            given = op.Squeeze(given, [-1])
+        elif len(known.shape) == given.rank + 1 and known.shape[-1] == 1:
+            given = op.Unsqueeze(given, [-1])
+        pairs = zip(known.shape[1:], given.shape[1:])
+        differs = any(isinstance(m, int) and isinstance(n, int) and m != n for m, n in pairs)
+        if differs or len(known.shape) != given.rank:
+            raise ValueError(
+                f"OnnxLoss's input {name!r} is declared as {known}, but gets the shape "
+                f"{given.shape}. Declare that shape; for class numbers, declare an integer target."
+            )
+    return cast(given, known.dtype)

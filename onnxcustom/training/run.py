@@ -1,0 +1,83 @@
+"""All that training has produced so far, as plain data. Pickles and checkpoints hold this."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import onnx
+
+from onnxcustom.graph.modes import switch_to_inference
+from onnxcustom.graph.source import Source
+from onnxcustom.training.objective import Task
+from onnxcustom.training.rows import Arrays, Field
+from onnxcustom.training.step import AVERAGE, AVERAGE_COUNT, RANDOM_KEY, Step
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Patience:
+    """The progress of the loss that decides when to stop, within one call of ``fit``."""
+
+    best_loss: float = math.inf
+    stale_epochs: int = 0
+    best_state: Arrays | None = None
+    """With early stopping, the learned tensors and their averages at the best epoch."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A moment in a training run. Its arrays are never written to."""
+
+    source: Source
+    task: Task
+    seed: int
+    fields: dict[str, Field]
+    state: Arrays = field(default_factory=dict)
+    """The step's state by tensor. Learned tensors have the model's own names."""
+    weights: tuple[str, ...] = ()
+    """The names of the weights that have been trained."""
+    optimizer: tuple[Any, ...] = ()
+    """What the rest of the state belongs to; it starts afresh when that changes."""
+    history: list[Record] = field(default_factory=list)
+    patience: Patience = Patience()
+
+    @cached_property
+    def raw(self) -> Arrays:
+        """The model's tensors that training has changed: weights and running statistics."""
+        return {name: array for name, array in self.state.items() if name in self.source.arrays}
+
+    @cached_property
+    def learned(self) -> Arrays:
+        """Those tensors as predictions use them: averaged, once an average has started."""
+        if not self.state.get(AVERAGE_COUNT):
+            return self.raw
+        return {name: self.state.get(f"{name}.{AVERAGE}", a) for name, a in self.raw.items()}
+
+    def prepared_for(self, step: Step) -> Run:
+        """The run with the whole of a step's state."""
+        settings, weights = step.settings, tuple(step.gradient.weights)
+        optimizer: tuple[str, ...] = (
+            type(settings.update).__name__,
+            type(settings.average).__name__,
+        )
+        optimizer += tuple(sorted(weights))
+        kept = self.state
+        if optimizer != self.optimizer:
+            kept = self.raw | {name: array for name, array in kept.items() if name == RANDOM_KEY}
+        trained = tuple(dict.fromkeys(self.weights + weights))
+        return replace(
+            self, state=self.raw | step.start(kept), weights=trained, optimizer=optimizer
+        )
+
+    def ended(self, best: Arrays | None) -> Run:
+        """The run as ``fit`` leaves it, with the `best` tensors put back if there are any."""
+        return replace(self, state=self.state | best if best else self.state, patience=Patience())
+
+    def to_onnx(self) -> onnx.ModelProto:
+        model = self.source.to_onnx(self.learned)
+        switch_to_inference(model)
+        return model

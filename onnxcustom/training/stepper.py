@@ -1,0 +1,149 @@
+"""A compiled step, with the state in the device's memory and its bindings made once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from onnxcustom.graph import Value, op
+from onnxcustom.graph.cost import seconds
+from onnxcustom.graph.hoisting import hoisted_scan
+from onnxcustom.graph.precision import with_explicit_rounding
+from onnxcustom.graph.rewriting import substitute
+from onnxcustom.graph.simplify import simplify
+from onnxcustom.graph.tensors import cast, reshape, total
+from onnxcustom.runtime import Binding, OrtValue
+from onnxcustom.runtime.buffers import allocate, download, overwrite, peek
+from onnxcustom.training.compiling import compile_graph, threads_for
+from onnxcustom.training.rows import BATCH, Arrays, Rows
+from onnxcustom.training.sparse import with_sparse_inputs
+from onnxcustom.training.step import APPLY, STEP, Step, Values
+from onnxcustom.training.trunk import find_trunk
+
+_RUN_SECONDS, _RUN_BYTES = 0.02, 1 << 20
+"""A run takes as many steps as fit in these, which saves Python's overhead on small models."""
+_SLOW_SECONDS = 0.1
+
+
+class Stepper:
+    """Takes steps on stacks of batches.
+
+    There are two sets of state buffers, each with its own binding, and runs alternate between
+    them: the runtime gives wrong results if one buffer is both read and written. So a run that
+    fails or is interrupted also leaves the state whole.
+    """
+
+    def __init__(self, step: Step, rows: Rows) -> None:
+        self.step, settings = step, step.settings
+        data, results = self._feed(step.data, [*step.next.values(), *step.metrics.values()], rows)
+        self._seconds = seconds(results, {str(BATCH): min(settings.batch_size, len(rows))})
+        inputs, outputs, self._totals = _scanned(step, data, results)
+        threads = threads_for(self._seconds, settings.n_threads)
+        session = compile_graph(inputs, outputs, settings.device, threads)
+        self._data = list(data)
+        self._summary = allocate([len(self._totals)], np.float64, settings.device)
+        self._buffers = [
+            {name: allocate(g.shape, g.dtype, settings.device) for name, g in step.groups.items()}
+            for _ in range(2)
+        ]
+        self._bindings = [Binding(session), Binding(session)]
+        for binding, read, written in zip(self._bindings, self._buffers, self._buffers[::-1]):
+            binding.bind(
+                {f"state.{name}": buffer for name, buffer in read.items()},
+                {f"next.{name}": buffer for name, buffer in written.items()}
+                | {"summary": self._summary},
+            )
+        self._turn = 0
+        self.holds: Arrays | None = None
+        """The arrays that the state is known to equal, which spares writing them again."""
+
+    def _feed(self, data: Values, results: list[Value], rows: Rows) -> tuple[Values, list[Value]]:
+        """Choose what `prepared` makes of the rows. Gives its columns, and the results on them."""
+        settings = self.step.settings
+        results = simplify(results)
+        if settings.mixed_precision and settings.device.is_host:
+            results = with_explicit_rounding(results)
+        flags = {key: value for key, value in data.items() if key == APPLY}
+        self.trunk = find_trunk(results, {k: data[k] for k in data if k != APPLY}, rows, settings)
+        if self.trunk is None:
+            data, results, self._packings = with_sparse_inputs(data, results, rows.sparse_keys)
+            return data, results
+        cut = {value: Value(value.type) for value in self.trunk.outputs.values()}
+        return {k: cut[v] for k, v in self.trunk.outputs.items()} | flags, substitute(results, cut)
+
+    def prepared(self, rows: Rows) -> Rows:
+        """The rows as the step reads them."""
+        if self.trunk is not None:
+            return self.trunk(rows)
+        return replace(rows, packings=self._packings) if self._packings else rows
+
+    def steps_per_run(self, rows: Rows) -> int:
+        batch_bytes = rows.row_bytes * self.step.settings.batch_size
+        return max(1, int(min(_RUN_SECONDS / self._seconds, _RUN_BYTES / max(batch_bytes, 1))))
+
+    def run(self, batches: Arrays) -> dict[str, float]:
+        """Take a step on each batch of a stack. Gives the totals that `_scanned` describes."""
+        binding = self._bindings[self._turn]
+        binding.bind({key: batches[key] for key in self._data})
+        binding.run(interruptible=self._seconds > _SLOW_SECONDS)
+        self._turn = 1 - self._turn
+        return dict(zip(self._totals, peek(self._summary).tolist()))
+
+    def read(self, names: Iterable[str] | None = None) -> Arrays:
+        """A copy of the state by tensor; or at least of the tensors with these names."""
+        wanted = None if names is None else set(names)
+        arrays: Arrays = {}
+        for name, group in self.step.groups.items():
+            if wanted is None or not wanted.isdisjoint(group.shapes):
+                arrays |= group.unpack(download(self._state[name]))
+        return arrays
+
+    def write(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Overwrite the buffers that these tensors make up."""
+        for name, group in self.step.groups.items():
+            if name in arrays:
+                overwrite(self._state[name], group.pack(arrays))
+
+    def retire(self) -> None:
+        """Free the session and the spare buffers. The state can still be read."""
+        self._bindings.clear()
+        self._buffers[1 - self._turn].clear()
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(peek(buffer)).all() for buffer in self._state.values())
+
+    @property
+    def _state(self) -> dict[str, OrtValue]:
+        return self._buffers[self._turn]
+
+
+def _scanned(step: Step, data: Values, results: list[Value]) -> tuple[Values, Values, list[str]]:
+    """The inputs and outputs of a Scan over steps, and the names of the numbers in its summary.
+
+    Those are the sums over the steps of each mass, and of each loss times its mass; the
+    "first loss"; and the "learning_rate" of the last update.
+    """
+    state = {name: Value(value.type) for name, value in step.state.items()}
+    stacks = {key: Value(v.type.with_shape(["steps", *v.shape])) for key, v in data.items()}
+    lasts, stacked = hoisted_scan(
+        dict(zip(step.state.values(), state.values())),
+        dict(zip(data.values(), stacks.values())),
+        results[: len(state)],
+        results[len(state) :],
+    )
+    following = dict(zip(state, lasts))
+    series = {name: cast(value, float) for name, value in zip(step.metrics, stacked)}
+    masses = {name: v for name, v in series.items() if name.startswith("mass.")}
+    totals = {name: total(mass) for name, mass in masses.items()}
+    for name, mass in masses.items():
+        mean = name.replace("mass.", "mean.", 1)
+        totals[mean] = total(series[mean] * mass)
+    totals["loss"] = total(series["loss"] * next(iter(masses.values())))
+    totals["first loss"] = op.Gather(series["loss"], 0)
+    totals["learning_rate"] = step.rate(following | {STEP: op.Max(following[STEP] - 1, 0)})
+    summary = op.Concat(*(reshape(value, 1) for value in totals.values()), axis=0)
+    inputs = {f"state.{name}": value for name, value in state.items()} | stacks
+    outputs = {f"next.{name}": value for name, value in following.items()} | {"summary": summary}
+    return inputs, outputs, list(totals)
