@@ -1,0 +1,106 @@
+"""What was released stays: the public names and their arguments, and the stored pickles.
+
+Run as a script, this records the present API, and a fixture for a pickle format that has none yet.
+"""
+
+import importlib
+import inspect
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression, Ridge
+
+import onnxcustom as oc
+from onnxcustom import training as t
+from onnxcustom.estimators.pickling import FORMAT
+
+from support import normal
+from support.twins import network
+
+DATA = Path(__file__).parent / "data"
+MODULES = ["", ".training", ".exceptions", ".testing"]
+MODULES += [f".integrations.{name}" for name in ("mpi", "skl2onnx", "tensorboard", "torch")]
+
+
+def public_api():
+    """Each name and method, with the position and the default of each of its arguments."""
+    for module in (importlib.import_module(f"onnxcustom{suffix}") for suffix in MODULES):
+        for name in module.__all__:
+            thing, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield from signatures(path, thing)
+            for member in dir(thing) if inspect.isclass(thing) else ():
+                owner = next(cls for cls in thing.__mro__ if member in vars(cls))
+                ours = owner.__module__.startswith("onnxcustom")
+                if ours and not member.startswith(("_", "set_", "onnx_")):
+                    yield from signatures(f"{path}.{member}", getattr(thing, member))
+
+
+def signatures(path, thing):
+    is_ours = inspect.isfunction(thing.__init__ if inspect.isclass(thing) else thing)
+    parameters = inspect.signature(thing).parameters.values() if is_ours else ()
+    words = [
+        ("*" if p.kind == p.KEYWORD_ONLY else f"{i}:") + str(p.replace(annotation=p.empty))
+        for i, p in enumerate(parameters)
+        if p.name != "self"
+    ]
+    yield path, words
+
+
+def test_the_public_api_has_only_grown():
+    present = dict(public_api())
+    for line in (DATA / "public_api.txt").read_text().splitlines():
+        path, *words = line.split("\t")
+        assert set(words) <= set(present[path]), path
+
+
+def fitted_learners():
+    X = normal(12, 4)
+    labels, numbers = np.array(["a", "b", "c"] * 4), normal(12, 3)
+    rate = t.Warmup(t.ReduceOnPlateau(0.1), 2)
+    quick = {"max_iter": 2, "tol": None, "batch_size": 5, "random_state": 0}
+    student = oc.OnnxClassifier(oc.MLP((3,)), **quick)
+    linear = LogisticRegression().fit(X, labels == "a")
+    teacher = oc.from_sklearn(Ridge().fit(X, numbers), X).model
+    for learner, y in (
+        (oc.OnnxClassifier(oc.MLP((3,)), learning_rate=rate, average=t.EMA(0.5), **quick), labels),
+        (oc.OnnxClassifier(oc.Head(oc.LoRA(network(), 2)), penalty=t.L2(), **quick), labels),
+        (oc.from_sklearn(linear, X, optimizer=t.SGD(0.9), **quick), labels == "a"),
+        (oc.OnnxRegressor(network(), loss=t.Huber(0.5), precision="mixed", **quick), numbers),
+        (oc.OnnxLearner(network(), loss={"y": (t.Quantile(), 2.0)}, **quick), {"y": numbers}),
+        (oc.DistilledClassifier(student, [network()]), np.arange(12) % 3),
+        (oc.DistilledRegressor(oc.OnnxRegressor(network(), **quick), [teacher]), numbers),
+    ):
+        yield learner.fit(X, y), X, y
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_pickle_predicts_and_trains_on(version):
+    for stored, X, y, before, after in pickle.loads((DATA / f"pickles_{version}.pkl").read_bytes()):
+        learner = pickle.loads(stored)
+        np.testing.assert_allclose(answer(learner, X), before, atol=1e-5)
+        assert learner.n_iter_ == 2 and learner.to_onnx().graph.node
+        np.testing.assert_allclose(answer(learner.partial_fit(X, y), X), after, atol=1e-4)
+
+
+def answer(learner, X):
+    found = getattr(learner, "predict_proba", learner.predict)(X)
+    return found["y"] if isinstance(found, dict) else found
+
+
+@pytest.mark.parametrize("thing", [oc.OnnxRegressor(), t.Adam()], ids=repr)
+def test_a_newer_format_is_refused(thing):
+    with pytest.raises(ValueError, match="format 99 by a newer onnxcustom"):
+        thing.__setstate__(thing.__getstate__() | {"format": 99})
+
+
+if __name__ == "__main__":
+    lines = ("\t".join([path, *words]) + "\n" for path, words in public_api())
+    (DATA / "public_api.txt").write_text("".join(lines))
+    if not (fixture := DATA / f"pickles_{FORMAT}.pkl").exists():
+        cases = [
+            (pickle.dumps(m), X, y, answer(m, X), answer(m.partial_fit(X, y), X))
+            for m, X, y in fitted_learners()
+        ]
+        fixture.write_bytes(pickle.dumps(cases))

@@ -1,0 +1,14 @@
+"""scikit-learn's contract, over the training loop."""
+
+from onnxcustom.estimators.classifier import OnnxClassifier
+from onnxcustom.estimators.distillation import DistilledClassifier, DistilledRegressor
+from onnxcustom.estimators.learner import OnnxLearner
+from onnxcustom.estimators.regressor import OnnxRegressor
+
+__all__ = [
+    "DistilledClassifier",
+    "DistilledRegressor",
+    "OnnxClassifier",
+    "OnnxLearner",
+    "OnnxRegressor",
+]

@@ -1,0 +1,279 @@
+"""The classifier."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import copy
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
+from sklearn.utils.class_weight import compute_class_weight
+
+from onnxcustom.estimators import labels
+from onnxcustom.estimators.base import OnnxEstimator, require_target
+from onnxcustom.estimators.batches import parts
+from onnxcustom.estimators.classification import Classification
+from onnxcustom.estimators.conversion import label_outputs
+from onnxcustom.graph import Value
+from onnxcustom.models.recipe import Ending
+from onnxcustom.training import BaseLearningLoss, Poisson
+from onnxcustom.training.base import choose
+from onnxcustom.training.network import Network
+from onnxcustom.training.rows import Arrays, Rows, target_key
+from onnxcustom.training.stream import Stream
+
+
+class OnnxClassifier(ClassifierMixin, OnnxEstimator):
+    """Train an ONNX model to predict classes: two, many, several at once, or one for each token.
+
+    It trains on the logits behind a final Softmax, LogSoftmax or Sigmoid.
+
+    Parameters
+    ----------
+    model : ModelProto, bytes, path or recipe, default=None
+        The model, with the weights to start from. It is never changed. None is ``MLP()``.
+    output : str, optional
+        The tensor to train on, which may be an inner one. Needed if there is no obvious one.
+    trainable, frozen : list of str, optional
+        The weights to train and those to leave alone. Each entry is a weight's name, or a glob
+        pattern for that or for the name of a node that uses it. By default all are trained.
+    loss : str or BaseLearningLoss, default="auto"
+        "auto" is "log_loss".
+    penalty : str or BaseLearningPenalty, optional
+        Added to the mean loss. Biases are not penalised.
+    optimizer : str or BaseLearningUpdate, default="adam"
+        "lbfgs" is SciPy's L-BFGS on all the rows, which suits small data and linear models. An
+        epoch is then one iteration, ``learning_rate``, ``batch_size`` and ``shuffle`` play no
+        part, and a settled loss ends training only if the gradient is well within ``tol`` too.
+    learning_rate : float or BaseLearningRate, default=1e-3
+    clip_norm : float, optional
+        Scales the gradient down, where its norm over all weights is larger than this.
+    average : str or BaseLearningAverage, optional
+        Predict with an average of the weights over training.
+    precision : {"full", "mixed"}, default="full"
+        "mixed" computes matrix products and convolutions in float16. It is for GPUs.
+    max_iter : int, default=200
+        The largest number of epochs.
+    batch_size : int or "auto", default="auto"
+        "auto" is 200. The last batch of an epoch may be shorter.
+    accumulate : int, default=1
+        The number of batches whose gradients make one update, as if they were one batch.
+    shuffle : bool, default=True
+        Whether each epoch takes the rows in a new order.
+    tol : float or None, default=1e-4
+    n_iter_no_change : int, default=10
+        Training stops after more than ``n_iter_no_change`` epochs in a row that have not beaten
+        the best loss by ``tol``. With ``tol=None`` it runs for all of ``max_iter``.
+    early_stopping : bool, default=False
+        Stop by the validation loss instead of the training loss, and restore the best weights.
+    validation_fraction : float, default=0.1
+        The share of the rows that early stopping sets aside, unless ``fit`` is given ``X_val``.
+    class_weight : dict or "balanced", optional
+        Multiplies the weight of each row by that of its class.
+    checkpoint : path or Checkpoint, optional
+        A folder to save the run in after each epoch, and to resume it from. ``max_iter`` then
+        counts the epochs that it already holds.
+    warm_start : bool, default=False
+        Whether ``fit`` goes on from the last fit, optimizer and schedule included.
+    device : str, default="cpu"
+        "cpu", "cuda", "cuda:1" or "auto"; or a list of execution providers.
+    n_threads : int, optional
+        By default one for a small model, and otherwise as many as the process may use.
+    random_state : int or RandomState, optional
+        Seeds new weights, the order of the rows, the validation split and dropout.
+    verbose : int, default=0
+        Whether to show a progress bar.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        The class of each column of `predict_proba`.
+    n_features_in_ : int
+    feature_names_in_ : ndarray
+        As in scikit-learn; neither is set when X is a dict.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from onnxcustom import OnnxClassifier
+    >>> X, y = load_digits(return_X_y=True)
+    >>> digits = OnnxClassifier(max_iter=20, tol=None, random_state=0).fit(X, y)
+    >>> digits.score(X, y) > 0.95
+    True
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        output: Any = None,
+        trainable: Any = None,
+        frozen: Any = None,
+        loss: Any = "auto",
+        penalty: Any = None,
+        optimizer: Any = "adam",
+        learning_rate: Any = 1e-3,
+        clip_norm: float | None = None,
+        average: Any = None,
+        precision: str = "full",
+        max_iter: int = 200,
+        batch_size: int | str = "auto",
+        accumulate: int = 1,
+        shuffle: bool = True,
+        tol: float | None = 1e-4,
+        n_iter_no_change: int = 10,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        class_weight: Any = None,
+        checkpoint: Any = None,
+        warm_start: bool = False,
+        device: Any = "cpu",
+        n_threads: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        # scikit-learn reads the parameters from this signature, so it has to list them again.
+        params = {name: value for name, value in locals().items() if name != "self"}
+        self.class_weight = params.pop("class_weight")
+        OnnxEstimator.__init__(self, **params)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        return np.asarray(self._task.classes)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        classes: Any = None,
+    ) -> Self:
+        """Train from the weights in the model, or with ``warm_start`` from the last ones.
+
+        The arguments are those of `OnnxRegressor.fit`, and `classes`: all the labels. Without
+        them, batches are read one more time to find them; or, if they can be read only once, the
+        first batch or the model has to show them.
+        """
+        if classes is not None and self.warm_start and self.__sklearn_is_fitted__():
+            self._check_same_classes(classes)
+        return self._fit(X, y, sample_weight, X_val, y_val, classes)
+
+    def partial_fit(
+        self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
+    ) -> Self:
+        """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
+
+        The first call needs all the `classes`, unless y or the model shows what they are.
+        """
+        if isinstance(self.class_weight, str):
+            raise ValueError(
+                f"partial_fit cannot be combined with class_weight={self.class_weight!r}, since it "
+                "sees only part of y. Pass a dict, such as one from compute_class_weight."
+            )
+        if classes is not None and self.__sklearn_is_fitted__():
+            self._check_same_classes(classes)
+        return self._partial_fit(X, y, sample_weight, classes)
+
+    def _check_same_classes(self, classes: Any) -> None:
+        if not self._task.multilabel and not {*np.ravel(classes).tolist()} <= {
+            *self.classes_.tolist()
+        }:
+            raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}.")
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row or token; or, if multilabel, a 0 or 1 for each label."""
+        logits = self._predict(X, "logits")["logits"]
+        return np.asarray(self._task.decide(logits))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`, along the last axis.
+
+        They are only calibrated if the loss is the log loss.
+        """
+        return self._predict(X, "probabilities")["probabilities"]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy; over the tokens that have a label, if each has its own."""
+        predicted = self.predict(X)
+        if not self._task.per_item:
+            return float(accuracy_score(y, predicted, sample_weight=sample_weight))
+        y = labels.read_labels(y)
+        weights = (labels.labelled(y).T * (1 if sample_weight is None else sample_weight)).T
+        return float(np.average(predicted == y, weights=weights))
+
+    def _read_target(self, y: Any) -> np.ndarray:
+        require_target(self, y)
+        return labels.read_labels(y)
+
+    def _loss(self) -> BaseLearningLoss:
+        loss = choose("loss", "log_loss" if self.loss == "auto" else self.loss, BaseLearningLoss)
+        if isinstance(loss, Poisson):
+            raise ValueError("the Poisson loss is for counts. Use it with OnnxRegressor.")
+        return copy(loss)
+
+    def _ending(self, y: np.ndarray, classes: Any, rank: int) -> Ending:
+        if rank == 2 and labels.is_multilabel(y, rank):
+            return Ending(y.shape[-1], "multilabel")
+        seen = labels.seen_classes(y.ravel() if rank == 2 else y, classes)
+        if len(seen) < 2:
+            raise ValueError(
+                f"y has only one class, {seen.tolist()}, and a classifier needs two. With "
+                "partial_fit, pass all of them as classes= in the first call."
+            )
+        return Ending(1, "sigmoid", seen) if len(seen) == 2 else Ending(len(seen), "softmax", seen)
+
+    def _new_task(self, network: Network, y: np.ndarray, classes: Any) -> Classification:
+        return Classification.of(network, self.output, self._loss(), y, classes)
+
+    def _classes_in(self, stream: Stream) -> np.ndarray | None:
+        if not stream.is_repeatable or parts(stream.peek())[1] is None:
+            return None
+        targets = (labels.read_labels(parts(batch)[1]) for batch in stream.given())
+        return reduce(np.union1d, (labels.seen_classes(y, None) for y in targets))
+
+    def _class_weights(self, targets: Arrays, weights: np.ndarray | None) -> np.ndarray | None:
+        if self.class_weight is None:
+            return None
+        if self._task.multilabel:
+            raise ValueError(
+                "class_weight cannot be combined with multilabel y. Use sample_weight."
+            )
+        balance, classes = np.ones(len(self.classes_)), self.classes_.tolist()
+        if isinstance(self.class_weight, dict):
+            for label, weight in self.class_weight.items():
+                if label not in classes:
+                    raise ValueError(
+                        f"class_weight has {label!r}, which is not among the classes {classes}."
+                    )
+                balance[classes.index(label)] = weight
+        else:
+            y = targets[target_key()]
+            counted = y >= 0
+            if weights is not None:
+                counted &= (weights > 0).reshape(-1, *[1] * (y.ndim - 1))
+                weights = np.broadcast_to(weights, y.T.shape).T[counted]
+            present = np.unique(y[counted])
+            balance[present] = compute_class_weight(
+                self.class_weight, classes=present, y=y[counted], sample_weight=weights
+            )
+        if not (np.isfinite(balance) & (balance >= 0)).all():
+            raise ValueError(f"class_weight must be finite and not negative: {self.class_weight}.")
+        return balance
+
+    def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
+        return label_outputs(predictions, None if self._task.multilabel else self.classes_)
+
+    def _strata(self, rows: Rows) -> np.ndarray | None:
+        y = rows.columns[target_key()]
+        return y if y.ndim == 1 else None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags

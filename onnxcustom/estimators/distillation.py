@@ -1,0 +1,249 @@
+"""Training a small model on what larger ones predict."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import fields, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.classification import Classification
+from onnxcustom.estimators.classifier import OnnxClassifier
+from onnxcustom.estimators.lessons import (
+    Lesson,
+    TaughtClassification,
+    TaughtRegression,
+    all_classes,
+    warn_of_untaught,
+)
+from onnxcustom.estimators.regression import Regression
+from onnxcustom.estimators.regressor import OnnxRegressor
+from onnxcustom.estimators.teachers import Teacher, read_teachers
+from onnxcustom.models.recipe import Ending, Recipe
+from onnxcustom.runtime import resolve_device
+from onnxcustom.training.base import check_number
+from onnxcustom.training.engine import Engine
+from onnxcustom.training.network import Network
+from onnxcustom.training.portable import TrainingStep
+from onnxcustom.training.rows import Arrays, Rows, target_key
+
+_SETTINGS = frozenset(inspect.signature(OnnxClassifier).parameters)
+
+
+class _Distilled(OnnxEstimator):
+    """An estimator that takes its settings from ``student``, and adds ``teachers`` to y."""
+
+    student: Any
+    teachers: Any
+    alpha: float
+    _plain: ClassVar[type[OnnxEstimator]]
+    _plain_task: ClassVar[Any]
+    _loaded: tuple[list[Any], list[Teacher]]
+    """The entries of the ``teachers`` parameter, and what was read from them."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SETTINGS:
+            return getattr(self._settings_holder(), name)
+        return object.__getattribute__(self, name)  # raises the error of a property, if it is one
+
+    def _settings_holder(self) -> OnnxEstimator:
+        if isinstance(self.student, self._plain):
+            return self.student
+        if isinstance(self.student, BaseEstimator) and not isinstance(self.student, Recipe):
+            raise ValueError(
+                f"student must be an {self._plain.__name__}, an ONNX model or a recipe, not "
+                f"{type(self.student).__name__}."
+            )
+        return self._plain(self.student)
+
+    def _fit(self, *args: Any) -> Self:
+        self.__dict__.pop("_loaded", None)  # a teacher's file may have changed
+        return super()._fit(*args)
+
+    def training_step(self, X: Any, y: Any = None) -> TrainingStep:
+        """One whole step as a plain ONNX model. The teachers' answers are ``target.teachers``."""
+        return super().training_step(X, y)
+
+    @property
+    def student_(self) -> OnnxEstimator:
+        """A copy of the trained student as a plain estimator, to ship or to train further."""
+        run, holder = self._require_fit(), self._settings_holder()
+        task = {field.name: getattr(run.task, field.name) for field in fields(self._plain_task)}
+        student = self._plain(**holder.get_params(deep=False))
+        student.__dict__.update({k: v for k, v in vars(self).items() if k.endswith("_")})
+        student._run = replace(run, task=self._plain_task(**task), history=self.history_)
+        student._inputs, student._origin, student._engine = self._inputs, self._origin, Engine()
+        return student
+
+    def _mix(self) -> dict[str, Any]:
+        """The fields that the task has beside those of a plain one."""
+        check_number("alpha", self.alpha, "[0, 1]")
+        return {"alpha": float(self.alpha)}
+
+    def _prepare(self, X: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+        mix = self._mix()
+        if y is None and not self.alpha:
+            raise ValueError("alpha=0 cannot be combined with y=None: nothing is left to learn.")
+        if hasattr(self.student, "_skl_callbacks"):
+            raise ValueError(f"call set_callbacks on the {type(self).__name__}, not its student.")
+        if self.__sklearn_is_fitted__() and not mix.items() <= vars(self._task).items():
+            self._run = replace(self._run, task=replace(self._task, **mix))
+        return super()._prepare(X, Lesson(y, self._answers(X)), *args, **kwargs)
+
+    def _split(self, rows: Rows, X_val: Any, y_val: Any, *args: Any) -> tuple[Rows, Rows | None]:
+        held_out = y_val if X_val is None else Lesson(y_val, self._answers(X_val))
+        return super()._split(rows, X_val, held_out, *args)
+
+    def _read_target(self, y: Lesson) -> Any:
+        return y if y.y is None else replace(y, y=super()._read_target(y.y))
+
+    def _answers(self, X: Any) -> Any:
+        raise NotImplementedError
+
+    def _teachers(self) -> list[Teacher]:
+        """They are read again only when they change, so that `partial_fit` keeps their sessions."""
+        given = list(self.teachers) if isinstance(self.teachers, list | tuple) else [self.teachers]
+        if "_loaded" not in vars(self) or [*map(id, given)] != [*map(id, self._loaded[0])]:
+            self._loaded = given, read_teachers(self.teachers)
+        return self._loaded[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["attributes"].pop("_loaded", None)
+        return state
+
+
+class DistilledClassifier(_Distilled, OnnxClassifier):
+    """Train a student on the class probabilities of one or more teachers, and on the labels.
+
+    The loss is ``alpha * T**2 * KL(teachers, student) + (1 - alpha) * the student's own loss``,
+    where both sides of the divergence are softened by the temperature T. ``fit`` runs the teachers
+    once on X. With ``y=None`` the student learns from them alone, and so it is for the validation
+    loss with ``y_val=None``.
+
+    Parameters
+    ----------
+    student : OnnxClassifier, model or recipe
+        The model to train, with its training settings. It is never changed.
+    teachers : teacher or list of teachers
+        Each is an ONNX model (a proto, bytes or a path) or a fitted scikit-learn classifier; wrap
+        that in ``FrozenEstimator`` to keep it fitted through ``clone``. Their softened
+        probabilities are matched by label and averaged.
+    temperature : float, default=2.0
+        Divides the logits. The higher, the more the unlikely classes count.
+    alpha : float, default=0.5
+        The teachers' share of the loss. With ``y=None`` they have all of it.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.ensemble import RandomForestClassifier
+    >>> from onnxcustom import MLP, DistilledClassifier, OnnxClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> forest = RandomForestClassifier(10, random_state=0).fit(X, y)
+    >>> student = OnnxClassifier(MLP((8,)), learning_rate=0.05, tol=None, random_state=0)
+    >>> DistilledClassifier(student, forest).fit(X).score(X, y) > 0.95
+    True
+    """
+
+    _plain, _plain_task = OnnxClassifier, Classification
+
+    def __init__(
+        self, student: Any, teachers: Any, *, temperature: float = 2.0, alpha: float = 0.5
+    ) -> None:
+        self.student = student
+        self.teachers = teachers
+        self.temperature = temperature
+        self.alpha = alpha
+
+    def partial_fit(
+        self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
+    ) -> Self:
+        """Train for one more epoch. `classes` is only needed if the teachers do not name them."""
+        return super().partial_fit(X, y, classes, sample_weight)
+
+    def _mix(self) -> dict[str, Any]:
+        check_number("temperature", self.temperature, "(0, inf)")
+        return super()._mix() | {"temperature": float(self.temperature)}
+
+    def _answers(self, X: Any) -> Any:
+        device = resolve_device(self.device)
+        return [teacher.opinion(X, device, self.n_threads) for teacher in self._teachers()]
+
+    def _ending(self, y: Any, classes: Any, rank: int) -> Ending:
+        known = all_classes(y, classes)
+        return super()._ending(known, known, rank)
+
+    def _new_task(self, network: Network, y: Any, classes: Any) -> TaughtClassification:
+        known = all_classes(y, classes)
+        warn_of_untaught(y, known)
+        task = super()._new_task(network, known, known)
+        dtype = task.predictions(network)["logits"].dtype.str
+        return TaughtClassification(**vars(task), dtype=dtype, **self._mix())
+
+    def _class_weights(self, targets: Arrays, weights: np.ndarray | None) -> np.ndarray | None:
+        if self.class_weight is not None and target_key() not in targets:
+            raise ValueError("class_weight cannot be combined with y=None. Use sample_weight.")
+        return super()._class_weights(targets, weights)
+
+    def _strata(self, rows: Rows) -> np.ndarray | None:
+        return super()._strata(rows) if target_key() in rows.columns else None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = tags.target_tags.required = False
+        return tags
+
+
+class DistilledRegressor(_Distilled, OnnxRegressor):
+    """Train a student on the mean prediction of one or more teachers, and on y.
+
+    The student's own loss is taken against each of the two, and they are mixed by ``alpha``. The
+    parameters are those of `DistilledClassifier`, with regressors, and without a temperature.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_regression
+    >>> from sklearn.linear_model import Ridge
+    >>> from onnxcustom import MLP, DistilledRegressor, OnnxRegressor
+    >>> X, y = make_regression(n_features=3, random_state=0)
+    >>> student = OnnxRegressor(MLP(()), optimizer="sgd", learning_rate=0.1, random_state=0)
+    >>> round(DistilledRegressor(student, Ridge().fit(X, y)).fit(X).score(X, y), 2)
+    1.0
+    """
+
+    _plain, _plain_task = OnnxRegressor, Regression
+
+    def __init__(self, student: Any, teachers: Any, *, alpha: float = 0.5) -> None:
+        self.student = student
+        self.teachers = teachers
+        self.alpha = alpha
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Train for one more epoch, on these rows. The optimizer and the schedule carry on."""
+        return super().partial_fit(X, y, sample_weight)
+
+    def _answers(self, X: Any) -> Any:
+        device = resolve_device(self.device)
+        answers = [teacher.numbers(X, device, self.n_threads) for teacher in self._teachers()]
+        answers = [a.ravel() if a.size == len(a) else a for a in answers]
+        if len(shapes := {a.shape for a in answers}) > 1:
+            raise ValueError(f"the teachers' predictions differ in shape: {sorted(shapes)}.")
+        if not np.isfinite(mean := np.mean(answers, axis=0)).all():
+            raise ValueError("a teacher predicts NaN or infinity for some rows of X.")
+        return mean
+
+    def _ending(self, y: Any, classes: None, rank: int) -> Ending:
+        return super()._ending(y.answers, classes, rank)
+
+    def _new_task(self, network: Network, y: Any, classes: None) -> TaughtRegression:
+        task = super()._new_task(network, y.answers if y.y is None else y.y, classes)
+        return TaughtRegression(**vars(task), **self._mix())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = False
+        return tags

@@ -1,0 +1,178 @@
+"""The estimator for models with several inputs and outputs, or with a loss of their own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+
+from onnxcustom.estimators.arrays import read_sample_weight
+from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.classification import Classification
+from onnxcustom.estimators.classifier import OnnxClassifier
+from onnxcustom.estimators.inputs import is_by_name
+from onnxcustom.estimators.planning import NO_TARGET, plan
+from onnxcustom.estimators.regressor import OnnxRegressor
+from onnxcustom.estimators.tasks import (
+    AUTO,
+    Losses,
+    SeveralTasks,
+    holds_names,
+    loss_of,
+    named_targets,
+    read_losses,
+)
+from onnxcustom.graph import Value
+from onnxcustom.graph.tensors import reshape
+from onnxcustom.models.recipe import Ending
+from onnxcustom.training.network import Network
+from onnxcustom.training.portable import TrainingStep
+from onnxcustom.training.rows import Arrays, input_key
+from onnxcustom.training.settings import Settings
+
+
+class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimator):
+    """Train an ONNX model on several targets at once, or on a loss that it computes itself.
+
+    y is a dict by output name, a structured array, a DataFrame with a column for each output, or
+    a plain array if only one output needs a target. The parameters are those of `OnnxClassifier`,
+    without ``class_weight``, and these two take more:
+
+    Parameters
+    ----------
+    output : str or list of str, optional
+        The tensors to train on, where neither y nor ``loss`` names them.
+    loss : loss, or dict by output name of losses or (loss, weight) pairs, default="auto"
+        Each is a name, a `BaseLearningLoss`, or None for an output that is a loss already. "auto"
+        is the log loss for class labels and the squared error for numbers.
+
+    Examples
+    --------
+    >>> import numpy as np, onnx.parser
+    >>> from onnxcustom import OnnxLearner
+    >>> model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+    ...     two (float[N,1] x) => (float[N,1] size, float[N,2] sign)
+    ...     <float[1,1] a = {0}, float[1,2] b = {0, 0}>
+    ...     { size = MatMul(x, a)  sign = MatMul(x, b) }''')
+    >>> x = np.array([[-2.0], [-1.0], [1.0], [2.0]])
+    >>> y = {"size": 3 * x, "sign": ["minus", "minus", "plus", "plus"]}
+    >>> loss = {"size": "squared_error", "sign": ("log_loss", 0.5)}
+    >>> learner = OnnxLearner(model, loss=loss, learning_rate=0.1, tol=None).fit(x, y)
+    >>> outputs = learner.predict([[5.0]])
+    >>> outputs["size"].round(1).item(), str(learner.classes_["sign"][outputs["sign"].argmax()])
+    (15.0, 'plus')
+    """
+
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, classes: Any = None
+    ) -> Self:
+        """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
+
+        `classes` is a dict by output name. It is read in the first call, for outputs whose
+        classes neither y nor the model shows.
+        """
+        return self._partial_fit(X, y, sample_weight, classes)
+
+    def training_step(self, X: Any, y: Any = None) -> TrainingStep:
+        """One whole step as a plain ONNX model. Several targets are called ``target.<output>``."""
+        return super().training_step(X, y)
+
+    def predict(self, X: Any) -> Arrays:
+        """The model's outputs by name, but for losses. Inputs that only those read are optional."""
+        if not self._task.outputs:
+            raise ValueError("the model has no output to predict, only losses. Use score.")
+        return self._predict(self._completed(X))
+
+    def transform(self, X: Any) -> np.ndarray:
+        """One output, as a matrix: the only one, or else the one that the trained are made from."""
+        name = self._encoding()
+        encoded = self._predict(self._completed(X), name)[name]
+        return encoded.reshape(len(encoded), -1)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the weighted sum of the losses, without the penalty. Greater is better."""
+        run, rows = self._require_fit(), self._read(X)
+        weights = read_sample_weight(sample_weight, len(rows))
+        rows = self._labelled(rows, self._task.encode(y), weights, None)
+        settings = vars(self).get("_settings") or Settings.from_params(self.get_params(deep=False))
+        return -self._engine.losses(run, settings, rows)[""]
+
+    @property
+    def classes_(self) -> Arrays:
+        """For each output that is trained on labels, the class of each of its columns."""
+        tasks = self._task.supervised.items()
+        return {name: t.classes.copy() for name, t in tasks if isinstance(t, Classification)}
+
+    def _encoding(self) -> str:
+        if self._task.encoding is None:
+            raise ValueError(
+                f"transform needs one float output, but the model has {list(self._task.outputs)}. "
+                "Use predict, which gives them all by name."
+            )
+        return str(self._task.encoding)
+
+    @property
+    def _n_features_out(self) -> int:
+        if self._task.encoding is None:
+            raise AttributeError("transform has no output")
+        return math.prod(self._task.outputs[self._task.encoding])
+
+    def _completed(self, X: Any) -> Any:
+        """X with zeros for the inputs that only a loss reads."""
+        absent, types = self._task.loss_inputs, self._inputs.types
+        needed = [name for name in types if name not in absent]
+        if not absent:
+            return X
+        if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
+            names = self.feature_names_in_.tolist()
+            lacks_them = list(X.columns) == [name for name in names if name not in absent]
+            return X.reindex(columns=names, fill_value=0) if lacks_them else X
+        if not is_by_name(X):
+            if len(needed) > 1 or np.shape(X)[1:] == (vars(self).get("n_features_in_"),):
+                return X
+            X = dict.fromkeys(needed, X)
+        if any(name not in X for name in needed):
+            return X
+        shapes = {name: np.shape(X[name]) for name in needed}
+        sizes = {d: n for name in needed for d, n in zip(types[name].shape or (), shapes[name])}
+        return {**X, **{name: self._blank(name, shapes[needed[0]][:1], sizes) for name in absent}}
+
+    def _blank(self, name: str, rows: tuple[int, ...], sizes: Mapping[Any, int]) -> np.ndarray:
+        """Zeros for an input. An axis that it shares with another input follows that one."""
+        known, seen = self._inputs.types[name], self._run.fields[input_key(name)].shape
+        row = [n if isinstance(n, int) else 1 for n in seen]
+        for axis, dim in enumerate((known.shape or ())[1:]):
+            if dim is not None and not isinstance(dim, int):
+                row[axis] = sizes.get(dim, row[axis])
+        zero = np.array("" if known.dtype == object else 0, known.dtype)
+        return np.broadcast_to(zero, (*rows, *row))
+
+    def _read_target(self, y: Any) -> Any:
+        return y  # only the task knows which of its parts are labels
+
+    def _loss(self) -> Losses:
+        return read_losses(self.loss)
+
+    def _ending(self, y: Any, classes: Any, rank: int) -> Ending:
+        if y is None:
+            raise ValueError(NO_TARGET)
+        losses, targets = self._loss(), named_targets(y, ()) or {"": y}
+        names = list(losses if isinstance(losses, dict) else targets)
+        if max(len(names), len(targets)) > 1:
+            raise ValueError("a recipe makes one output. For several, pass a model of your own.")
+        (y,), (loss, _) = targets.values(), loss_of(losses, names[0])
+        is_for_labels = holds_names(y) if loss in (AUTO, None) else loss.takes_labels
+        single = (OnnxClassifier if is_for_labels else OnnxRegressor)(loss=loss)
+        declared = next(iter(classes.values())) if isinstance(classes, Mapping) else classes
+        return single._ending(single._read_target(y), declared, rank)
+
+    def _new_task(self, network: Network, y: Any, classes: Any) -> SeveralTasks:
+        return plan(network, self.output, self._loss(), y, classes)
+
+    def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
+        if self._task.encoding is None:
+            return dict(predictions)
+        return {"variable": reshape(predictions[self._task.encoding], -1, self._n_features_out)}

@@ -1,0 +1,118 @@
+"""The parameters that all the estimators have, and the settings that they stand for."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any, Self
+
+from sklearn.base import BaseEstimator
+
+from onnxcustom.models import MLP
+from onnxcustom.training import (
+    BaseLearningAverage,
+    BaseLearningLoss,
+    BaseLearningPenalty,
+    BaseLearningUpdate,
+)
+from onnxcustom.training.base import check_number, choose, settings_of
+from onnxcustom.training.settings import Settings, is_lbfgs
+
+_NAMED: dict[str, Any] = {
+    "loss": BaseLearningLoss,
+    "optimizer": BaseLearningUpdate,
+    "penalty": BaseLearningPenalty,
+    "average": BaseLearningAverage,
+}
+_NOT_COMPILED = ("model", "max_iter", "warm_start", "verbose", "random_state", "checkpoint")
+
+
+class Parameters(BaseEstimator):
+    """`OnnxClassifier` says what each means."""
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        output: Any = None,
+        trainable: Any = None,
+        frozen: Any = None,
+        loss: Any = "auto",
+        penalty: Any = None,
+        optimizer: Any = "adam",
+        learning_rate: Any = 1e-3,
+        clip_norm: float | None = None,
+        average: Any = None,
+        precision: str = "full",
+        max_iter: int = 200,
+        batch_size: int | str = "auto",
+        accumulate: int = 1,
+        shuffle: bool = True,
+        tol: float | None = 1e-4,
+        n_iter_no_change: int = 10,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        checkpoint: Any = None,
+        warm_start: bool = False,
+        device: Any = "cpu",
+        n_threads: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.model = model
+        self.output = output
+        self.trainable = trainable
+        self.frozen = frozen
+        self.loss = loss
+        self.penalty = penalty
+        self.optimizer = optimizer
+        self.learning_rate = learning_rate
+        self.clip_norm = clip_norm
+        self.average = average
+        self.precision = precision
+        self.max_iter = max_iter
+        self.batch_size = batch_size
+        self.accumulate = accumulate
+        self.shuffle = shuffle
+        self.tol = tol
+        self.n_iter_no_change = n_iter_no_change
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.checkpoint = checkpoint
+        self.warm_start = warm_start
+        self.device = device
+        self.n_threads = n_threads
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. One such as ``optimizer__momentum`` turns a name into its component."""
+        for owner in {key.partition("__")[0] for key in params if "__" in key}:
+            value = params.get(owner, vars(self).get(owner))
+            if owner == "model" and value is None:
+                params[owner] = MLP()
+            elif owner in _NAMED and isinstance(value, str) and value != "auto":
+                params[owner] = choose(owner, value, _NAMED[owner])
+        super().set_params(**params)
+        return self
+
+    def _settings_holder(self) -> Parameters:
+        """The estimator whose parameters say how to train."""
+        return self
+
+    def _configure(self) -> bool:
+        """Check the parameters. Returns whether any that shape the step are new."""
+        params = {
+            k: v for k, v in vars(self._settings_holder()).items() if k[0] != "_" and k[-1] != "_"
+        }
+        key = settings_of({k: v for k, v in params.items() if k not in _NOT_COMPILED})
+        check_number("max_iter", self.max_iter, "[1, inf)", Integral)
+        if changed := key != vars(self).get("_settings_key"):
+            self._settings, self._settings_key = Settings.from_params(params), key
+        return changed
+
+    def _refuse_lbfgs(self, method: str) -> None:
+        if is_lbfgs(self.optimizer):
+            raise ValueError(
+                f"{method} cannot be combined with optimizer='lbfgs', which takes no steps on "
+                "batches. Use fit, or another optimizer."
+            )

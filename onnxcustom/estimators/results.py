@@ -1,0 +1,63 @@
+"""What a fitted estimator shows of its run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx
+from sklearn.utils.validation import check_is_fitted
+
+from onnxcustom.training.rows import Arrays
+from onnxcustom.training.run import Record, Run
+
+
+class ResultsMixin:
+    """The fitted attributes. They are views of the run, so they cannot fall out of step with it."""
+
+    _run: Run
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """The inference model with the trained weights.
+
+        A model that you gave comes back with the same nodes, names, opsets and metadata.
+        """
+        return self._require_fit().to_onnx()
+
+    def _require_fit(self) -> Run:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        return self._run
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_run" in vars(self)
+
+    @property
+    def _task(self) -> Any:
+        return self._require_fit().task
+
+    @property
+    def weights_(self) -> Arrays:
+        """Copies of the trained weights, or of their averages, under the model's own names."""
+        run = self._require_fit()
+        return {name: run.learned[name].copy() for name in run.weights}
+
+    @property
+    def raw_weights_(self) -> Arrays:
+        """`weights_` before averaging: those that training goes on from."""
+        run = self._require_fit()
+        return {name: run.raw[name].copy() for name in run.weights}
+
+    @property
+    def history_(self) -> list[Record]:
+        """A dict for each epoch, which ``pandas.DataFrame`` takes."""
+        return [dict(record) for record in self._require_fit().history]
+
+    @property
+    def loss_curve_(self) -> list[float]:
+        """The mean of the objective over each epoch's steps."""
+        return [record["loss"] for record in self._require_fit().history]
+
+    @property
+    def n_iter_(self) -> int:
+        """The number of epochs behind the weights."""
+        return len(self._require_fit().history)

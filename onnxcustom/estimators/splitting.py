@@ -1,0 +1,29 @@
+"""Setting rows aside for early stopping."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+
+import numpy as np
+from sklearn.model_selection import train_test_split
+
+from onnxcustom.training.rows import Rows
+
+_AT_ONCE = 1 << 17
+"""Rows. scikit-learn takes some 80 bytes for each, so more are split a stretch at a time."""
+
+
+def hold_out(rows: Rows, share: float, seed: int, strata: np.ndarray | None) -> tuple[Rows, Rows]:
+    """The rows to train on and those to validate on, each in their own order."""
+    is_held = np.zeros(len(rows), bool)
+    edges = np.linspace(0, len(rows), math.ceil(len(rows) / _AT_ONCE) + 1).astype(int)
+    for start, stop in pairwise(edges):
+        numbers, settings = np.arange(start, stop), {"test_size": share, "random_state": seed}
+        try:
+            classes = None if strata is None else strata[start:stop]
+            _, held = train_test_split(numbers, stratify=classes, **settings)
+        except ValueError:  # a class is too rare to be in both parts
+            _, held = train_test_split(numbers, **settings)
+        is_held[held] = True
+    return rows.select(np.flatnonzero(~is_held)), rows.select(np.flatnonzero(is_held))
