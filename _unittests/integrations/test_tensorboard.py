@@ -1,0 +1,70 @@
+"""The TensorBoard callback, read back by TensorBoard."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+from onnxcustom import MLP, OnnxRegressor
+from onnxcustom.integrations.tensorboard import TensorBoard
+
+from support import normal
+from support.listening import Listener
+
+X, Y = normal(40, 3), normal(40)
+
+
+def learner():
+    return OnnxRegressor(MLP((4,)), max_iter=3, tol=None, batch_size=16, random_state=0)
+
+
+def curves(folder):
+    reader = EventAccumulator(str(folder)).Reload()
+    return {
+        tag: [(event.step, event.value) for event in reader.Scalars(tag)]
+        for tag in reader.Tags()["scalars"]
+    }
+
+
+def expected(records, axis):
+    return {
+        f"{axis}/{name}": [(record[axis], np.float32(record[name])) for record in records]
+        for name in records[0].keys() - {"epoch", "step"}
+    }
+
+
+def test_the_curves_are_the_history(tmp_path):
+    fitted = learner().set_callbacks(TensorBoard(tmp_path / "logs")).fit(X, Y, X_val=X, y_val=Y)
+    assert curves(tmp_path / "logs") == expected(fitted.history_, "epoch")
+
+
+def test_steps_and_partial_fit_share_one_file(tmp_path):
+    listener = Listener(per_step=True)
+    fitted = learner().set_callbacks(TensorBoard(tmp_path, per_step=True), listener)
+    fitted.fit(X, Y).partial_fit(X, Y)
+    assert curves(tmp_path) == expected(fitted.history_, "epoch") | expected(listener.steps, "step")
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_each_fit_of_a_search_is_a_run(tmp_path):
+    watched = learner().set_callbacks(TensorBoard(tmp_path))
+    GridSearchCV(make_pipeline(watched), {"onnxregressor__max_iter": [1, 2]}, cv=2).fit(X, Y)
+    reader = EventMultiplexer().AddRunsFromDirectory(str(tmp_path)).Reload()
+    lengths = sorted(len(reader.Scalars(run, "epoch/loss")) for run in reader.Runs())
+    assert lengths in ([1, 1, 1, 2, 2], [1, 1, 2, 2, 2])
+
+
+def test_it_is_refused_on_a_pipeline(tmp_path):
+    with pytest.raises(TypeError, match="on the onnxcustom estimator inside"):
+        make_pipeline(learner()).set_callbacks(TensorBoard(tmp_path)).fit(X, Y)
+
+
+def test_it_imports_neither_pytorch_nor_tensorflow():
+    code = "import sys, onnxcustom.integrations.tensorboard; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"torch", "tensorflow"}.isdisjoint(modules)

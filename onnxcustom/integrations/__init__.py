@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Each module is imported only by those who use it."""

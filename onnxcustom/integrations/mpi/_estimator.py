@@ -1,0 +1,88 @@
+"""The public face of data-parallel training."""
+
+from __future__ import annotations
+
+from copy import copy
+from typing import Any, Self
+
+from sklearn.base import BaseEstimator, clone
+
+from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.batches import is_batches
+from onnxcustom.integrations.mpi._learner import fit_as_rank
+from onnxcustom.integrations.mpi._ranks import together
+
+
+class DataParallel(BaseEstimator):
+    """Train one model on the rows of all the ranks of an MPI job.
+
+    Every rank calls `fit` with its own rows. In each step it takes ``batch_size`` of them, and the
+    update is that of one process on all those batches joined.
+
+    Parameters
+    ----------
+    learner : OnnxClassifier, OnnxRegressor or OnnxLearner
+        The same on every rank. ``random_state``, ``checkpoint``, ``verbose`` and the callbacks are
+        those of rank 0; ``device`` and ``n_threads`` are each rank's own.
+    comm : mpi4py.MPI.Intracomm, optional
+        By default ``COMM_WORLD``.
+
+    Attributes
+    ----------
+    estimator_
+        A fitted copy of `learner`, with the same weights on every rank. It does not need MPI.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from mpi4py import MPI
+    >>> from onnxcustom import MLP, OnnxRegressor
+    >>> from onnxcustom.integrations.mpi import DataParallel
+    >>> X = np.random.default_rng(MPI.COMM_WORLD.rank).normal(size=(100, 1))
+    >>> learner = OnnxRegressor(MLP(()), optimizer="sgd", learning_rate=0.1, max_iter=50, tol=None)
+    >>> DataParallel(learner).fit(X, 3 * X[:, 0]).estimator_.predict([[2.0]]).round(2)
+    array([6.])
+    """
+
+    estimator_: Any
+
+    def __init__(self, learner: Any, comm: Any = None) -> None:
+        self.learner = learner
+        self.comm = comm
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+    ) -> Self:
+        """Train as the learner's ``fit`` does. An error on one rank is raised on all of them.
+
+        The arguments hold this rank's rows, of which there must be at least one.
+        """
+        with together(self.comm) as ranks:
+            if is_batches(X, y) or is_batches(X_val, y_val):
+                raise ValueError(
+                    "DataParallel cannot be combined with an iterable of batches, whose length is "
+                    "not known. Pass arrays, which may be memory-mapped."
+                )
+            callbacks = getattr(self.learner, "_skl_callbacks", ()) if ranks.rank == 0 else ()
+            learner = self._fresh().set_callbacks(*callbacks)
+            fit_as_rank(learner, ranks, X, y, sample_weight, X_val=X_val, y_val=y_val)
+        self.estimator_ = learner
+        return self
+
+    def _fresh(self) -> Any:
+        if not isinstance(self.learner, OnnxEstimator) or hasattr(self.learner, "teachers"):
+            raise ValueError(
+                "learner must be an OnnxClassifier, an OnnxRegressor or an OnnxLearner, not "
+                f"{type(self.learner).__name__}."
+            )
+        learner = clone(self.learner)
+        if not learner.warm_start:
+            return learner
+        last: Any = getattr(self, "estimator_", self.learner)
+        return copy(last).set_params(**learner.get_params(deep=False))
