@@ -1,0 +1,47 @@
+"""The fine-tuning examples, and the script for a model over 2 GiB, run at a small size."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+DOC = Path(__file__).parents[1] / "_doc"
+
+
+@pytest.fixture
+def output_of(monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(DOC / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def scores(output):
+    return map(float, re.findall(r"^(?:before|after): (.*)$", output, re.MULTILINE))
+
+
+def test_a_cnn_learns_digits(output_of):
+    before, after = scores(output_of("examples/mnist_cnn.py", "--rows=320"))
+    assert before < 0.3 < 0.75 < after
+
+
+def test_minilm_learns_libraries_without_pytorch(output_of, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)  # importing it raises
+    before, after = scores(output_of("examples/minilm_lora.py", "--rows=96"))
+    assert min(before, after) > 1 / 4
+
+
+def test_resnet50_learns_digits(output_of):
+    before, after = scores(output_of("examples/resnet50_head.py", "--rows=60"))
+    assert min(before, after) > 0.3
+
+
+@pytest.mark.parametrize("options", [(), ("--full",)], ids=["lora", "full"])
+def test_external_data_trains_pickles_and_exports(output_of, options):
+    output = output_of("bench/large_model.py", "--layers=3", "--width=200", *options)
+    losses = [float(number) for number in re.findall(r"\d\.\d{4}", output)]
+    assert losses[0] > losses[1] > losses[2] > losses[3]
