@@ -1,10 +1,28 @@
 from collections import Counter
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from onnxcustom.autodiff import registry
 
+# A property sizes itself as a share of `settings().max_examples`, so that "long" scales it.
+settings.register_profile(
+    "quick",
+    max_examples=100,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "long", settings.get_profile("quick"), max_examples=10_000, derandomize=False, print_blob=True
+)
+
 BUILT_IN = [(table, table.copy()) for table in (registry.RULES, registry.LOWERINGS, registry.FLAT)]
+
+
+def pytest_configure(config):
+    settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
 
 
 @pytest.fixture(autouse=True)
