@@ -12,6 +12,7 @@ from sklearn import metrics
 from sklearn.base import clone
 from sklearn.linear_model import SGDRegressor
 
+from onnxcustom import MLP, OnnxRegressor, op
 from onnxcustom import training as t
 from onnxcustom.runtime import sessions
 
@@ -93,6 +94,59 @@ def test_a_loss_refuses_what_it_would_broadcast():
         t.LogLoss()(P, LABELS + 1)
     with pytest.raises(ValueError, match="the gradient has the shape"):
         t.SGD()(t.SGD().start(P), Y[:1], 0.1)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: t.L2()(P[:, :1], Y[:, 0]), "the gradient has the shape"),
+        (lambda: t.SWA()(P, Y[:1], 1), "the average has the shape"),
+        (lambda: t.L2()(OrtValue.ortvalue_from_numpy(LABELS)), "must hold floats, not int64"),
+        (lambda: t.LogLoss()(P, OrtValue.ortvalue_from_numpy(LABELS + 1)), "from 0 to 2"),
+        (lambda: t.Poisson()(np.exp(P), Y), "negative values"),
+        (lambda: t.KLDivergence()(P, abs(Y)), "adding up to 1"),
+        (lambda: t.SquaredError()(P, Y, WEIGHTS - 1), "must not be negative"),
+        (lambda: t.Adam()(t.SGD().start(P), Y, 0.1), r"not from Adam\(\).start"),
+    ],
+)
+def test_arguments_that_have_no_right_result_are_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_whole_numbers_count_as_floats():
+    assert t.SquaredError()([1, 2], [1.5, 2])[0].numpy() == 0.125
+    assert t.L2(0.5)([2, -4])[0].numpy() == 5
+    assert t.SWA()([1], [4], 1).numpy() == 2.5
+    assert t.SGD()(t.SGD().start([1]), [0.5], 0.5)["weight"].numpy() == 0.75
+
+
+@pytest.mark.parametrize("slots", [("average",), ("accumulated",), ("gradient",), "m", ("m", "m")])
+def test_a_slot_cannot_share_another_tensor(slots):
+    update = type("Mine", (t.BaseLearningUpdate,), {"slots": slots})()
+    with pytest.raises(ValueError, match="Mine's slots must be a tuple of different names"):
+        OnnxRegressor(optimizer=update).fit(P, Y)
+
+
+def test_an_update_must_keep_the_shape():
+    class Summed(t.BaseLearningUpdate):
+        def update(self, weight, g, rate):
+            return op.ReduceSum(weight - rate * g, keepdims=0)
+
+    with pytest.raises(TypeError, match="in the weight's shape"):
+        OnnxRegressor(optimizer=Summed()).fit(P, Y)
+
+
+def test_the_elements_of_a_penalty_are_added_up():
+    class Squares(t.BaseLearningPenalty):
+        def penalty(self, weight):
+            return weight * weight
+
+    ours, built_in = (
+        OnnxRegressor(MLP(()), penalty=penalty, max_iter=2, tol=None, random_state=0).fit(P, Y)
+        for penalty in (Squares(), t.L2(2))
+    )
+    np.testing.assert_allclose(ours.loss_curve_, built_in.loss_curve_)
 
 
 @pytest.mark.parametrize(

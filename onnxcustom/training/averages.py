@@ -13,6 +13,7 @@ from onnxcustom.graph import Value, op, placeholder
 from onnxcustom.graph.tensors import cast, mask
 from onnxcustom.runtime import OrtValue, Tensor
 from onnxcustom.training.base import BaseLearningOnnx, as_tensor, check_number
+from onnxcustom.training.operands import as_floats, like_weight
 
 
 class BaseLearningAverage(BaseLearningOnnx):
@@ -20,9 +21,12 @@ class BaseLearningAverage(BaseLearningOnnx):
 
     Examples
     --------
-    >>> from onnxcustom.training import SWA
-    >>> SWA()(average=[1.0], weight=[4.0], count=2).numpy().tolist()
-    [2.0]
+    >>> from onnxcustom.training import BaseLearningAverage
+    >>> class Linear(BaseLearningAverage):  # the n-th weights count n times
+    ...     def share(self, count):
+    ...         return 2 / (count + 2)
+    >>> Linear()(average=[1.0], weight=[4.0], count=1).numpy().round(3).tolist()
+    [3.0]
     """
 
     start_epoch: int | None = None
@@ -39,11 +43,29 @@ class BaseLearningAverage(BaseLearningOnnx):
     def __call__(
         self, average: Tensor, weight: Tensor, count: Tensor | int, *, out: OrtValue | None = None
     ) -> OrtValue:
-        """The average of `count` weights, with one more taken in."""
-        inputs = {"average": as_tensor(average), "weight": as_tensor(weight)}
+        """The average, with one more weight taken in.
+
+        Parameters
+        ----------
+        average : array or OrtValue
+        weight : array or OrtValue
+        count : int or OrtValue
+            How many weights the average holds so far.
+        out : OrtValue, optional
+            The buffer to write the result into.
+
+        Returns
+        -------
+        OrtValue
+        """
+        weight = as_floats("weight", weight)
+        inputs = {
+            "average": like_weight("average", average, weight),
+            "weight": weight,
+            "count": as_tensor(count, np.int64),
+        }
         buffers = None if out is None else {"average_next": out}
-        counted = inputs | {"count": as_tensor(count, np.int64)}
-        return self._run(self.graph, counted, buffers)["average_next"]
+        return self._run(self.graph, inputs, buffers)["average_next"]
 
     def graph(self, **inputs: Value) -> Mapping[str, Value]:
         return {"average_next": self.apply(**inputs)}
@@ -55,7 +77,21 @@ class BaseLearningAverage(BaseLearningOnnx):
 
 @dataclass(repr=False, eq=False)
 class EMA(BaseLearningAverage):
-    """An exponential moving average, taken after each step."""
+    """An exponential moving average, taken after each step.
+
+    It starts as a copy of the weights after the first step.
+
+    Parameters
+    ----------
+    decay : float in [0, 1), default=0.999
+        The share of the average that each step keeps.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import EMA
+    >>> EMA(decay=0.75)(average=[1.0], weight=[5.0], count=10).numpy().tolist()
+    [2.0]
+    """
 
     decay: float = 0.999
     limits: ClassVar = {"decay": "[0, 1)"}
@@ -66,7 +102,19 @@ class EMA(BaseLearningAverage):
 
 @dataclass(repr=False, eq=False)
 class SWA(BaseLearningAverage):
-    """The plain mean of the weights after each epoch from ``start_epoch`` on, counted from 1."""
+    """The plain mean of the weights after each epoch.
+
+    Parameters
+    ----------
+    start_epoch : int, default=1
+        The first epoch to be taken in, counted from 1.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import SWA
+    >>> SWA()(average=[1.0], weight=[4.0], count=2).numpy().tolist()
+    [2.0]
+    """
 
     start_epoch: int = 1
 

@@ -20,6 +20,7 @@ from onnxcustom.graph.types import Shape, Type
 from onnxcustom.runtime import OrtValue, Tensor
 from onnxcustom.runtime.buffers import dtype_of, shape_of
 from onnxcustom.training.base import BaseLearningOnnx, as_tensor
+from onnxcustom.training.operands import as_floats, on_host
 
 
 class BaseLearningLoss(BaseLearningOnnx):
@@ -42,7 +43,20 @@ class BaseLearningLoss(BaseLearningOnnx):
     """Whether the target holds class numbers, and lacks the last axis of the prediction."""
 
     def loss(self, prediction: Value, target: Value) -> Value:
-        """The loss of each row, or of each element of each row, which are then averaged."""
+        """The loss of each row, or of each element of each row, which are then averaged.
+
+        Parameters
+        ----------
+        prediction : Value
+            A batch, with the rows on the first axis. In a classifier it holds the logits.
+        target : Value
+            In the prediction's shape; or class numbers, if `takes_labels` is set.
+
+        Returns
+        -------
+        Value
+            A formula of the two, in arithmetic and the functions of `onnxcustom.op`.
+        """
         raise NotImplementedError
 
     def check_target(self, target: np.ndarray) -> None:
@@ -60,25 +74,41 @@ class BaseLearningLoss(BaseLearningOnnx):
         *,
         out: tuple[OrtValue, OrtValue] | None = None,
     ) -> tuple[OrtValue, OrtValue]:
-        """The weighted mean loss, and its gradient by the prediction."""
-        inputs = {"prediction": as_tensor(prediction)}
-        dtype, shape = dtype_of(inputs["prediction"]), shape_of(inputs["prediction"])
-        inputs["target"] = as_tensor(target, None if self.takes_labels else dtype)
-        expected = self.target_shape(shape)
-        if (found := shape_of(inputs["target"])) != expected:
+        """The weighted mean loss, and its gradient by the prediction.
+
+        Parameters
+        ----------
+        prediction : array or OrtValue
+        target : array or OrtValue
+            Of the shape that `target_shape` gives. Its values are checked, unless it is on a GPU.
+        sample_weight : array or OrtValue of shape (n_rows,), optional
+        out : pair of OrtValue, optional
+            The buffers to write the results into.
+
+        Returns
+        -------
+        loss, gradient : OrtValue
+        """
+        prediction = as_floats("prediction", prediction)
+        inputs = {"prediction": prediction, "target": self._as_target(target, prediction)}
+        if sample_weight is not None:
+            inputs["sample_weight"] = _as_sample_weight(sample_weight, prediction)
+        results = self._run(self.graph, inputs, dict(zip(("loss", "gradient"), out or ())))
+        return results["loss"], results["gradient"]
+
+    def _as_target(self, data: Any, prediction: Tensor) -> Tensor:
+        target = as_tensor(data, None if self.takes_labels else dtype_of(prediction))
+        shape = shape_of(prediction)
+        if (found := shape_of(target)) != (expected := self.target_shape(shape)):
             raise ValueError(
                 f"a prediction of shape {shape} needs a target {expected}, not {found}."
             )
-        if sample_weight is not None:
-            inputs["sample_weight"] = as_tensor(sample_weight, dtype)
-            if (found := shape_of(inputs["sample_weight"])) != shape[:1]:
-                raise ValueError(f"sample_weight must have the shape {shape[:1]}, not {found}.")
-        labels, count = inputs["target"], max((2, *shape[-1:]))
-        on_host = self.takes_labels and isinstance(labels, np.ndarray)
-        if on_host and not np.isin(labels, range(count)).all():
-            raise ValueError(f"labels must be numbers from 0 to {count - 1}.")
-        results = self._run(self.graph, inputs, dict(zip(("loss", "gradient"), out or ())))
-        return results["loss"], results["gradient"]
+        if (elements := on_host(target)) is not None:
+            count = max((2, *shape[-1:]))
+            if self.takes_labels and not np.isin(elements, range(count)).all():
+                raise ValueError(f"labels must be numbers from 0 to {count - 1}.")
+            self.check_target(elements)
+        return target
 
     def graph(self, **inputs: Value) -> Mapping[str, Value]:
         prediction = inputs["prediction"]
@@ -95,6 +125,15 @@ class BaseLearningLoss(BaseLearningOnnx):
         prediction = placeholder(dtype, ["N", "K"])
         target = placeholder(np.int64, ["N"]) if self.takes_labels else Value(prediction.type)
         return {"prediction": prediction, "target": target}
+
+
+def _as_sample_weight(data: Any, prediction: Tensor) -> Tensor:
+    weights, rows = as_tensor(data, dtype_of(prediction)), shape_of(prediction)[:1]
+    if (found := shape_of(weights)) != rows:
+        raise ValueError(f"sample_weight must have the shape {rows}, not {found}.")
+    if (elements := on_host(weights)) is not None and (elements < 0).any():
+        raise ValueError("sample_weight must not be negative.")
+    return weights
 
 
 def weighted_mean(losses: Value, weights: Value | None) -> tuple[Value, Value]:
@@ -124,7 +163,15 @@ def _xlogy(x: Value, y: Value) -> Value:
 
 @dataclass(repr=False, eq=False)
 class SquaredError(BaseLearningLoss):
-    """The squared difference, as ``sklearn.metrics.mean_squared_error``."""
+    """The squared difference, as ``sklearn.metrics.mean_squared_error``.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import SquaredError
+    >>> loss, gradient = SquaredError()([1.0, 4.0], [1.0, 1.0])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (4.5, [0.0, 3.0])
+    """
 
     def loss(self, prediction: Value, target: Value) -> Value:
         error = prediction - target
@@ -133,7 +180,15 @@ class SquaredError(BaseLearningLoss):
 
 @dataclass(repr=False, eq=False)
 class AbsoluteError(BaseLearningLoss):
-    """The absolute difference, as ``sklearn.metrics.mean_absolute_error``."""
+    """The absolute difference, as ``sklearn.metrics.mean_absolute_error``.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import AbsoluteError
+    >>> loss, gradient = AbsoluteError()([0.0, 4.0], [1.0, 1.0])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (2.0, [-0.5, 0.5])
+    """
 
     def loss(self, prediction: Value, target: Value) -> Value:
         return abs(prediction - target)
@@ -141,7 +196,19 @@ class AbsoluteError(BaseLearningLoss):
 
 @dataclass(repr=False, eq=False)
 class ElasticError(BaseLearningLoss):
-    """``l1_ratio`` of the absolute error, plus the rest of the squared error."""
+    """``l1_ratio`` of the absolute error, plus the rest of the squared error.
+
+    Parameters
+    ----------
+    l1_ratio : float in [0, 1], default=0.5
+
+    Examples
+    --------
+    >>> from onnxcustom.training import ElasticError
+    >>> loss, gradient = ElasticError(l1_ratio=0.5)([4.0], [1.0])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (6.0, [3.5])
+    """
 
     l1_ratio: float = 0.5
     limits: ClassVar = {"l1_ratio": "[0, 1]"}
@@ -153,7 +220,20 @@ class ElasticError(BaseLearningLoss):
 
 @dataclass(repr=False, eq=False)
 class Huber(BaseLearningLoss):
-    """Half the squared error up to ``delta``, and linear beyond it."""
+    """Half the squared error up to ``delta``, and linear beyond it.
+
+    Parameters
+    ----------
+    delta : float, default=1.0
+        Positive. It is also the steepest slope.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Huber
+    >>> loss, gradient = Huber(delta=2.0)([1.0, 10.0], [0.0, 0.0])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (9.25, [0.5, 1.0])
+    """
 
     delta: float = 1.0
     limits: ClassVar = {"delta": "(0, inf)"}
@@ -166,7 +246,20 @@ class Huber(BaseLearningLoss):
 
 @dataclass(repr=False, eq=False)
 class Quantile(BaseLearningLoss):
-    """The pinball loss, as ``sklearn.metrics.mean_pinball_loss``."""
+    """The pinball loss, as ``sklearn.metrics.mean_pinball_loss``.
+
+    Parameters
+    ----------
+    quantile : float in (0, 1), default=0.5
+        The quantile of the target that the model learns to predict.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Quantile
+    >>> loss, gradient = Quantile(0.9)([0.0, 2.0], [1.0, 1.0])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (0.5, [-0.45, 0.05])
+    """
 
     quantile: float = 0.5
     limits: ClassVar = {"quantile": "(0, 1)"}
@@ -178,13 +271,23 @@ class Quantile(BaseLearningLoss):
 
 @dataclass(repr=False, eq=False)
 class Poisson(BaseLearningLoss):
-    """The deviance of positive predictions, as ``sklearn.metrics.mean_poisson_deviance``."""
+    """The deviance of positive predictions, as ``sklearn.metrics.mean_poisson_deviance``.
+
+    A recipe's model ends in ``Exp`` for it. The target must not be negative.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Poisson
+    >>> loss, gradient = Poisson()([1.0, 3.0], [0.0, 3.0])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (1.0, [1.0, 0.0])
+    """
 
     def loss(self, prediction: Value, target: Value) -> Value:
         return 2 * (_xlogy(target, target) - _xlogy(target, prediction) + prediction - target)
 
     def check_target(self, target: np.ndarray) -> None:
-        if target.min() < 0:
+        if (target < 0).any():
             raise ValueError("the Poisson loss is for counts, but y has negative values.")
 
 
@@ -192,8 +295,19 @@ class Poisson(BaseLearningLoss):
 class LogLoss(BaseLearningLoss):
     """The cross-entropy of logits, as ``sklearn.metrics.log_loss`` of their softmax.
 
-    A single logit is the log-odds of class 1. With ``label_smoothing``, that share of the target
-    is spread evenly over the classes.
+    The target holds class numbers. A single logit is the log-odds of class 1.
+
+    Parameters
+    ----------
+    label_smoothing : float in [0, 1], default=0.0
+        The share of the target that is spread evenly over the classes.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import LogLoss
+    >>> loss, gradient = LogLoss()([[0.0, 0.0]], [1])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (0.693, [[0.5, -0.5]])
     """
 
     label_smoothing: float = 0.0
@@ -212,7 +326,18 @@ class LogLoss(BaseLearningLoss):
 
 @dataclass(repr=False, eq=False)
 class Hinge(BaseLearningLoss):
-    """The shortfall of the margin from 1, as ``sklearn.metrics.hinge_loss``."""
+    """The shortfall of the margin from 1, as ``sklearn.metrics.hinge_loss``.
+
+    The target holds class numbers. The margin is over the best other class; a single score is
+    the margin of class 1.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Hinge
+    >>> loss, gradient = Hinge()([[2.0, 1.5, -1.0]], [0])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (0.5, [[-1.0, 1.0, 0.0]])
+    """
 
     takes_labels = True
 
@@ -230,6 +355,13 @@ class KLDivergence(BaseLearningLoss):
     """The divergence of the softmax of the prediction from target probabilities.
 
     A model that ends in that softmax already does not get a second one.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import KLDivergence
+    >>> loss, gradient = KLDivergence()([[0.0, 0.0]], [[0.75, 0.25]])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (0.131, [[-0.25, 0.25]])
     """
 
     def loss(self, prediction: Value, target: Value) -> Value:
@@ -239,13 +371,21 @@ class KLDivergence(BaseLearningLoss):
         return total(_xlogy(target, target) - target * op.LogSoftmax(prediction), [-1])
 
     def check_target(self, target: np.ndarray) -> None:
-        if target.min() < 0 or not np.allclose(target.sum(axis=-1), 1, atol=1e-3):
+        if (target < 0).any() or not np.allclose(target.sum(axis=-1), 1, atol=1e-3):
             raise ValueError("KLDivergence needs rows of probabilities in y, each adding up to 1.")
 
 
 @dataclass(repr=False, eq=False)
 class Cosine(BaseLearningLoss):
-    """One minus the cosine between the prediction and the target, along the last axis."""
+    """One minus the cosine between the prediction and the target, along the last axis.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Cosine
+    >>> loss, gradient = Cosine()([[3.0, 4.0]], [[1.0, 0.0]])
+    >>> loss.numpy().round(3).item(), gradient.numpy().round(3).tolist()
+    (0.4, [[-0.128, 0.096]])
+    """
 
     def loss(self, prediction: Value, target: Value) -> Value:
         a, b = (op.Sqrt(nonzero(total(v * v, [-1]))) for v in (prediction, target))
@@ -260,6 +400,22 @@ class OnnxLoss(BaseLearningLoss):
     loss of each row, or one number for the batch, which rules out sample weights. If it declares
     an integer target, it gets logits and class numbers, as `LogLoss` does. The target has the
     shape of the prediction, unless the model declares another.
+
+    Parameters
+    ----------
+    model : ModelProto, bytes or path
+
+    Examples
+    --------
+    >>> import onnx.parser
+    >>> from onnxcustom.training import OnnxLoss
+    >>> model = onnx.parser.parse_model('''
+    ...     <ir_version: 10, opset_import: ["": 21]>
+    ...     g (float[N] p, float[N] t) => (float[N] l) { e = Sub(p, t)  l = Mul(e, e) }
+    ... ''')
+    >>> loss, gradient = OnnxLoss(model)([1.0, 4.0], [1.0, 1.0])
+    >>> loss.numpy().item(), gradient.numpy().tolist()
+    (4.5, [0.0, 3.0])
     """
 
     model: ModelLike | None = None

@@ -10,7 +10,8 @@ from onnxcustom.autodiff.sweep import backward, lower
 from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.tensors import total, zeros_like
 from onnxcustom.runtime import OrtValue, Tensor
-from onnxcustom.training.base import BaseLearningOnnx, as_tensor
+from onnxcustom.training.base import BaseLearningOnnx
+from onnxcustom.training.operands import as_floats, like_weight
 
 
 class BaseLearningPenalty(BaseLearningOnnx):
@@ -18,14 +19,18 @@ class BaseLearningPenalty(BaseLearningOnnx):
 
     Examples
     --------
-    >>> from onnxcustom.training import L2
-    >>> value, gradient = L2(alpha=0.5)([2.0, -4.0])
-    >>> float(value.numpy()), gradient.numpy().tolist()
-    (5.0, [1.0, -2.0])
+    >>> from onnxcustom import op
+    >>> from onnxcustom.training import BaseLearningPenalty
+    >>> class NonNegative(BaseLearningPenalty):
+    ...     def penalty(self, weight):
+    ...         return op.Relu(-weight)
+    >>> penalty, gradient = NonNegative()([2.0, -4.0])
+    >>> penalty.numpy().item(), gradient.numpy()[1].item()
+    (4.0, -1.0)
     """
 
     def penalty(self, weight: Value) -> Value:
-        """What one weight tensor adds to the objective, as a scalar."""
+        """What one weight tensor adds to the objective: a scalar, or elements to add up."""
         raise NotImplementedError
 
     def __call__(
@@ -35,16 +40,30 @@ class BaseLearningPenalty(BaseLearningOnnx):
         *,
         out: tuple[OrtValue, OrtValue] | None = None,
     ) -> tuple[OrtValue, OrtValue]:
-        """The penalty, and its gradient, which is added to the loss's `gradient` if given."""
-        inputs = {"weight": as_tensor(weight)}
+        """The penalty on one weight, and its gradient.
+
+        Parameters
+        ----------
+        weight : array or OrtValue
+        gradient : array or OrtValue, optional
+            The loss's gradient by the weight, which is added to the penalty's.
+        out : pair of OrtValue, optional
+            The buffers to write the results into.
+
+        Returns
+        -------
+        penalty, gradient : OrtValue
+        """
+        inputs = {"weight": as_floats("weight", weight)}
         if gradient is not None:
-            inputs["loss_gradient"] = as_tensor(gradient)
+            inputs["loss_gradient"] = like_weight("gradient", gradient, inputs["weight"])
         results = self._run(self.graph, inputs, dict(zip(("penalty", "gradient"), out or ())))
         return results["penalty"], results["gradient"]
 
     def graph(self, **inputs: Value) -> Mapping[str, Value]:
         weight = inputs["weight"]
-        (value,) = lower([self.penalty(weight)], [weight])
+        value = self.penalty(weight)
+        (value,) = lower([value if value.type.shape == () else total(value)], [weight])
         (g,) = backward([(value, constant(1, value.dtype))], [weight])
         g = zeros_like(weight) if g is None else g
         if "loss_gradient" in inputs:
@@ -57,7 +76,21 @@ class BaseLearningPenalty(BaseLearningOnnx):
 
 @dataclass(repr=False, eq=False)
 class L1(BaseLearningPenalty):
-    """``alpha`` times the sum of absolute values."""
+    """``alpha`` times the sum of absolute values.
+
+    It acts through its gradient, so weights come near zero but do not stay exactly there.
+
+    Parameters
+    ----------
+    alpha : float, default=1e-4
+
+    Examples
+    --------
+    >>> from onnxcustom.training import L1
+    >>> penalty, gradient = L1(alpha=0.5)([2.0, -4.0])
+    >>> penalty.numpy().item(), gradient.numpy().tolist()
+    (3.0, [0.5, -0.5])
+    """
 
     alpha: float = 1e-4
     limits: ClassVar = {"alpha": "[0, inf)"}
@@ -68,7 +101,19 @@ class L1(BaseLearningPenalty):
 
 @dataclass(repr=False, eq=False)
 class L2(BaseLearningPenalty):
-    """``alpha`` times half the sum of squares."""
+    """``alpha`` times half the sum of squares.
+
+    Parameters
+    ----------
+    alpha : float, default=1e-4
+
+    Examples
+    --------
+    >>> from onnxcustom.training import L2
+    >>> penalty, gradient = L2(alpha=0.5)([2.0, -4.0])
+    >>> penalty.numpy().item(), gradient.numpy().tolist()
+    (5.0, [1.0, -2.0])
+    """
 
     alpha: float = 1e-4
     limits: ClassVar = {"alpha": "[0, inf)"}
@@ -79,7 +124,20 @@ class L2(BaseLearningPenalty):
 
 @dataclass(repr=False, eq=False)
 class ElasticNet(BaseLearningPenalty):
-    """``l1_ratio`` of `L1`, plus the rest of `L2`."""
+    """``l1_ratio`` of `L1`, plus the rest of `L2`.
+
+    Parameters
+    ----------
+    alpha : float, default=1e-4
+    l1_ratio : float in [0, 1], default=0.15
+
+    Examples
+    --------
+    >>> from onnxcustom.training import ElasticNet
+    >>> penalty, gradient = ElasticNet(alpha=0.5, l1_ratio=0.5)([2.0, -4.0])
+    >>> penalty.numpy().item(), gradient.numpy().tolist()
+    (4.0, [0.75, -1.25])
+    """
 
     alpha: float = 1e-4
     l1_ratio: float = 0.15

@@ -21,12 +21,18 @@ _RATE = {"rate": "[0, inf)"}
 class BaseLearningRate(BaseLearningOnnx):
     """A schedule. A subclass writes `rate_at`.
 
+    A step is one update of the weights, and steps count from 0. A schedule that watches the loss
+    also writes `start` and `next_state`.
+
     Examples
     --------
-    >>> from onnxcustom.training import Step
-    >>> halving = Step(rate=1.0, steps=10, gamma=0.5)
-    >>> [float(halving(step).numpy()) for step in (0, 9, 10, 25)]
-    [1.0, 1.0, 0.5, 0.25]
+    >>> from onnxcustom import op
+    >>> from onnxcustom.training import BaseLearningRate
+    >>> class Linear(BaseLearningRate):
+    ...     def rate_at(self, step):
+    ...         return op.Max(1 - step / 100, 0)
+    >>> [Linear()(step).numpy().item() for step in (0, 50, 200)]
+    [1.0, 0.5, 0.0]
     """
 
     def rate_at(self, step: Value, **state: Value) -> Value:
@@ -48,12 +54,26 @@ class BaseLearningRate(BaseLearningOnnx):
         *,
         out: OrtValue | None = None,
     ) -> OrtValue:
-        """The rate after `step` updates."""
+        """The rate after `step` updates.
+
+        Parameters
+        ----------
+        step : int or OrtValue
+        state : dict, optional
+            From `start` or `observe`. By default the first state.
+        out : OrtValue, optional
+            The buffer to write the result into.
+
+        Returns
+        -------
+        OrtValue
+            A float64 scalar.
+        """
         inputs = {"step": as_tensor(step, np.int64), **(self.start() if state is None else state)}
         return self._run(self.graph, inputs, None if out is None else {"rate": out})["rate"]
 
     def observe(self, loss: Tensor | float, state: Mapping[str, Tensor]) -> dict[str, OrtValue]:
-        """Run `next_state`."""
+        """Run `next_state`: the state after an epoch with this loss, from the one before it."""
         results = self._run(self._observing, {"loss": as_tensor(loss), **state}) if state else {}
         return {name: results[f"{name}_next"] for name in state}
 
@@ -81,7 +101,21 @@ def as_schedule(setting: str, value: Any) -> BaseLearningRate:
 
 @dataclass(repr=False, eq=False)
 class Constant(BaseLearningRate):
-    """The same rate at every step."""
+    """The same rate at every step.
+
+    A plain number as ``learning_rate`` stands for this.
+
+    Parameters
+    ----------
+    rate : float, default=1e-3
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Constant
+    >>> schedule = Constant(0.1)
+    >>> [schedule(step).numpy().round(3).item() for step in (0, 1000)]
+    [0.1, 0.1]
+    """
 
     rate: float = 1e-3
     limits: ClassVar = _RATE
@@ -92,7 +126,21 @@ class Constant(BaseLearningRate):
 
 @dataclass(repr=False, eq=False)
 class InverseScaling(BaseLearningRate):
-    """``rate / (step + 1) ** power``, as scikit-learn's "invscaling"."""
+    """``rate / (step + 1) ** power``, as scikit-learn's "invscaling".
+
+    Parameters
+    ----------
+    rate : float, default=1e-2
+        The rate of the first step.
+    power : float, default=0.25
+
+    Examples
+    --------
+    >>> from onnxcustom.training import InverseScaling
+    >>> schedule = InverseScaling(rate=1.0, power=0.5)
+    >>> [schedule(step).numpy().round(3).item() for step in (0, 3, 99)]
+    [1.0, 0.5, 0.1]
+    """
 
     rate: float = 1e-2
     power: float = 0.25
@@ -106,7 +154,19 @@ class InverseScaling(BaseLearningRate):
 class Optimal(BaseLearningRate):
     """``1 / (alpha * (t0 + step))``, as scikit-learn's "optimal".
 
-    By default ``t0`` is ``alpha ** -0.75``, which ``SGDClassifier`` takes for the hinge loss.
+    Parameters
+    ----------
+    alpha : float, default=1e-4
+        scikit-learn takes that of the penalty; here it is set apart from it.
+    t0 : float, optional
+        By default ``alpha ** -0.75``, which ``SGDClassifier`` takes for the hinge loss.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Optimal
+    >>> schedule = Optimal(alpha=0.5, t0=1)
+    >>> [schedule(step).numpy().round(3).item() for step in (0, 3, 99)]
+    [2.0, 0.5, 0.02]
     """
 
     alpha: float = 1e-4
@@ -124,7 +184,22 @@ class Optimal(BaseLearningRate):
 
 @dataclass(repr=False, eq=False)
 class Exponential(BaseLearningRate):
-    """``rate * gamma ** step``."""
+    """``rate * gamma ** step``.
+
+    Parameters
+    ----------
+    rate : float, default=1e-3
+        The rate of the first step.
+    gamma : float in (0, 1], default=0.999
+        The factor of each step, not of each epoch.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Exponential
+    >>> schedule = Exponential(rate=1.0, gamma=0.5)
+    >>> [schedule(step).numpy().round(3).item() for step in (0, 1, 2)]
+    [1.0, 0.5, 0.25]
+    """
 
     rate: float = 1e-3
     gamma: float = 0.999
@@ -136,7 +211,22 @@ class Exponential(BaseLearningRate):
 
 @dataclass(repr=False, eq=False)
 class Step(BaseLearningRate):
-    """Multiply the rate by ``gamma`` after every ``steps`` steps."""
+    """Multiply the rate by ``gamma`` after every ``steps`` steps.
+
+    Parameters
+    ----------
+    rate : float, default=1e-3
+        The rate of the first step.
+    steps : int, default=1000
+    gamma : float in (0, 1], default=0.1
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Step
+    >>> schedule = Step(rate=1.0, steps=10, gamma=0.5)
+    >>> [schedule(step).numpy().round(3).item() for step in (0, 9, 10, 25)]
+    [1.0, 1.0, 0.5, 0.25]
+    """
 
     rate: float = 1e-3
     steps: int = 1000
@@ -149,7 +239,23 @@ class Step(BaseLearningRate):
 
 @dataclass(repr=False, eq=False)
 class CosineDecay(BaseLearningRate):
-    """Half a cosine from ``rate`` to ``final_rate`` over ``steps`` steps, where it stays."""
+    """Half a cosine from ``rate`` to ``final_rate`` over ``steps`` steps, where it stays.
+
+    Parameters
+    ----------
+    rate : float, default=1e-3
+        The rate of the first step.
+    steps : int, default=1000
+        For a whole fit, the epochs times the updates in each.
+    final_rate : float, default=0.0
+
+    Examples
+    --------
+    >>> from onnxcustom.training import CosineDecay
+    >>> schedule = CosineDecay(rate=1.0, steps=10, final_rate=0.2)
+    >>> [schedule(step).numpy().round(3).item() for step in (0, 5, 10, 99)]
+    [1.0, 0.6, 0.2, 0.2]
+    """
 
     rate: float = 1e-3
     steps: int = 1000
@@ -164,7 +270,20 @@ class CosineDecay(BaseLearningRate):
 
 @dataclass(repr=False, eq=False)
 class Warmup(BaseLearningRate):
-    """Rise in ``steps`` equal steps to the first rate of ``schedule``, which starts after them."""
+    """Rise in ``steps`` equal steps to the first rate of ``schedule``, which starts after them.
+
+    Parameters
+    ----------
+    schedule : float or BaseLearningRate, default=1e-3
+    steps : int, default=100
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Exponential, Warmup
+    >>> schedule = Warmup(Exponential(rate=1.0, gamma=0.5), steps=2)
+    >>> [schedule(step).numpy().round(3).item() for step in range(4)]
+    [0.5, 1.0, 1.0, 0.5]
+    """
 
     schedule: BaseLearningRate | float = 1e-3
     steps: int = 100
@@ -187,10 +306,32 @@ class Warmup(BaseLearningRate):
 
 @dataclass(repr=False, eq=False)
 class ReduceOnPlateau(BaseLearningRate):
-    """Multiply the rate by ``factor`` after more than ``patience`` epochs without progress.
+    """Cut the rate when the loss has stopped falling.
 
-    Progress is a loss that beats the best by the share ``threshold``. The loss is that of the
-    validation data if there is any, and otherwise the training loss.
+    The loss is that of the validation data if there is any, and otherwise the training loss.
+
+    Parameters
+    ----------
+    rate : float, default=1e-3
+        The rate of the first step.
+    factor : float in (0, 1), default=0.1
+        What each cut multiplies the rate by.
+    patience : int, default=5
+        A cut follows more than this many epochs without progress. Keep it below the estimator's
+        ``n_iter_no_change``, or training stops first.
+    threshold : float in [0, 1), default=1e-4
+        Progress is a loss that beats the best by this share of it.
+    min_rate : float, default=0.0
+
+    Examples
+    --------
+    >>> from onnxcustom.training import ReduceOnPlateau
+    >>> schedule = ReduceOnPlateau(rate=1.0, factor=0.5, patience=1)
+    >>> state = schedule.start()
+    >>> for loss in (3.0, 2.0, 2.0, 2.0):
+    ...     state = schedule.observe(loss, state)
+    >>> schedule(100, state).numpy().item()
+    0.5
     """
 
     rate: float = 1e-3

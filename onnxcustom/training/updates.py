@@ -12,10 +12,13 @@ import numpy as np
 from onnxcustom.graph import Value, op, placeholder
 from onnxcustom.graph.tensors import cast
 from onnxcustom.runtime import OrtValue, Tensor
-from onnxcustom.runtime.buffers import dtype_of, shape_of, upload
+from onnxcustom.runtime.buffers import peek, upload
 from onnxcustom.training.base import BaseLearningOnnx, as_tensor
+from onnxcustom.training.operands import as_floats, like_weight
 
 State = dict[str, OrtValue]
+_RESERVED = ("weight", "gradient", "rate", "step", "average", "accumulated")
+"""What else is kept for a weight, alone or in the step. A slot of that name would share it."""
 
 
 class BaseLearningUpdate(BaseLearningOnnx):
@@ -34,13 +37,26 @@ class BaseLearningUpdate(BaseLearningOnnx):
     """
 
     slots: Sequence[str] = ()
-    """What the rule remembers for each weight: tensors of its shape, which start at zero."""
+    """What the rule remembers for each weight: tensors of its shape, which start at zero.
+
+    The names "weight", "gradient", "rate", "step", "average" and "accumulated" are taken.
+    """
+
+    def check(self) -> None:
+        super().check()
+        slots = self.slots
+        if isinstance(slots, str) or len({*slots} - {*_RESERVED}) != len(slots):
+            raise ValueError(
+                f"{type(self).__name__}'s slots must be a tuple of different names, other than "
+                f"{_RESERVED}, not {slots!r}."
+            )
 
     def update(self, *args: Any, **kwargs: Any) -> Value | Sequence[Value]:
-        """``update(weight, g, rate, *slots)``: the next weight, then the next value of each slot.
+        """The next weight, then the next value of each slot.
 
-        A rule with a parameter called ``step`` also gets the number of this update, counted from
-        1, as a float64 scalar.
+        Write it as ``update(self, weight, g, rate, *slots)``, where ``g`` is the gradient and each
+        argument is a graph value. A rule with a parameter called ``step`` also gets the number of
+        this update, counted from 1, as a float64 scalar.
         """
         raise NotImplementedError
 
@@ -52,13 +68,17 @@ class BaseLearningUpdate(BaseLearningOnnx):
         step = {"step": cast(done, float) + 1} if counts else {}
         results = self.update(weight, g, cast(rate, weight.dtype), *slots, **step)
         results = [results] if isinstance(results, Value) else list(results)
-        if len(results) != 1 + len(slots):
-            raise TypeError(f"{self!r}.update must return the weight and each of {self.slots}.")
+        if len(results) != 1 + len(slots) or not all(_may_fit(v, weight) for v in results):
+            raise TypeError(
+                f"{self!r}.update must return the weight and each of {self.slots}, all in the "
+                f"weight's shape, not {results}."
+            )
         return results
 
     def start(self, weight: Tensor) -> State:
         """The state of one weight: a copy of it as ``"weight"``, its slots, and ``"step"``."""
-        array = np.asarray(weight.numpy() if isinstance(weight, OrtValue) else weight)
+        weight = as_floats("weight", weight)
+        array = peek(weight) if isinstance(weight, OrtValue) else weight
         zeros = dict.fromkeys(self.slots, np.zeros_like(array))
         state = {"weight": array, **zeros, "step": np.zeros((), np.int64)}
         return {name: upload(value, self._cache.device) for name, value in state.items()}
@@ -66,10 +86,25 @@ class BaseLearningUpdate(BaseLearningOnnx):
     def __call__(
         self, state: State, gradient: Tensor, rate: Tensor | float, *, out: State | None = None
     ) -> State:
-        """The state after one update. `out` is a second state from `start`, to write into."""
-        gradient = as_tensor(gradient, dtype_of(state["weight"]))
-        if (found := shape_of(gradient)) != (shape := shape_of(state["weight"])):
-            raise ValueError(f"the gradient has the shape {found}, but the weight has {shape}.")
+        """The state after one update.
+
+        Parameters
+        ----------
+        state : dict of OrtValue
+            From `start`, or from the last call. It is not changed.
+        gradient : array or OrtValue
+            In the weight's shape.
+        rate : float or OrtValue
+        out : dict of OrtValue, optional
+            A second state from `start`, to write into.
+
+        Returns
+        -------
+        dict of OrtValue
+        """
+        if state.keys() != {"weight", *self.slots, "step"}:
+            raise ValueError(f"the state has {list(state)}, so it is not from {self!r}.start.")
+        gradient = like_weight("gradient", gradient, state["weight"])
         inputs = {**state, "gradient": gradient, "rate": as_tensor(rate, float)}
         buffers = {f"{name}_next": value for name, value in (out or {}).items()}
         results = self._run(self.graph, inputs, buffers)
@@ -86,9 +121,29 @@ class BaseLearningUpdate(BaseLearningOnnx):
         return {**tensors, "step": placeholder(np.int64), "rate": placeholder(float)}
 
 
+def _may_fit(result: Value, weight: Value) -> bool:
+    return result.type.shape is None or result.rank == weight.rank
+
+
 @dataclass(repr=False, eq=False)
 class SGD(BaseLearningUpdate):
-    """Step against the gradient, or against a decaying sum of gradients."""
+    """Step against the gradient, or against a decaying sum of gradients.
+
+    Parameters
+    ----------
+    momentum : float in [0, 1), default=0
+        The share of the sum that each step keeps.
+    nesterov : bool, default=False
+        Whether to look one step ahead. Without momentum it changes nothing.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import SGD
+    >>> update = SGD(momentum=0.9, nesterov=True)
+    >>> state = update(update.start([1.0, 1.0]), gradient=[0.5, -20.0], rate=0.1)
+    >>> state["weight"].numpy().round(3).tolist()
+    [0.905, 4.8]
+    """
 
     momentum: float = 0
     nesterov: bool = False
@@ -110,7 +165,25 @@ class SGD(BaseLearningUpdate):
 
 @dataclass(repr=False, eq=False)
 class Adam(BaseLearningUpdate):
-    """Step along a running mean of the gradient, divided by its running root mean square."""
+    """Step along a running mean of the gradient, divided by its running root mean square.
+
+    Parameters
+    ----------
+    beta1 : float in [0, 1), default=0.9
+        The decay of the mean.
+    beta2 : float in [0, 1), default=0.999
+        The decay of the mean square.
+    epsilon : float, default=1e-8
+        Added to the root, to keep it from zero.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Adam
+    >>> update = Adam()
+    >>> state = update(update.start([1.0, 1.0]), gradient=[0.5, -20.0], rate=0.1)
+    >>> state["weight"].numpy().round(3).tolist()
+    [0.9, 1.1]
+    """
 
     beta1: float = 0.9
     beta2: float = 0.999
@@ -131,7 +204,26 @@ class Adam(BaseLearningUpdate):
 
 @dataclass(repr=False, eq=False)
 class AdamW(Adam):
-    """`Adam`, after shrinking every weight, biases included, by ``rate * weight_decay``."""
+    """`Adam`, after shrinking every weight, biases included, by ``rate * weight_decay``.
+
+    Parameters
+    ----------
+    beta1 : float in [0, 1), default=0.9
+        The decay of the mean.
+    beta2 : float in [0, 1), default=0.999
+        The decay of the mean square.
+    epsilon : float, default=1e-8
+        Added to the root, to keep it from zero.
+    weight_decay : float, default=0.01
+
+    Examples
+    --------
+    >>> from onnxcustom.training import AdamW
+    >>> update = AdamW(weight_decay=0.5)
+    >>> state = update(update.start([1.0, 1.0]), gradient=[0.5, -20.0], rate=0.1)
+    >>> state["weight"].numpy().round(3).tolist()
+    [0.85, 1.05]
+    """
 
     weight_decay: float = 0.01
     limits: ClassVar = Adam.limits | {"weight_decay": "[0, inf)"}
@@ -144,7 +236,23 @@ class AdamW(Adam):
 
 @dataclass(repr=False, eq=False)
 class RMSprop(BaseLearningUpdate):
-    """Divide each step by a running root mean square of the gradient."""
+    """Divide each step by a running root mean square of the gradient.
+
+    Parameters
+    ----------
+    decay : float in [0, 1), default=0.99
+        The decay of the mean square, which PyTorch calls ``alpha``.
+    epsilon : float, default=1e-8
+        Added to the root, to keep it from zero.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import RMSprop
+    >>> update = RMSprop(decay=0.75)
+    >>> state = update(update.start([1.0, 1.0]), gradient=[0.5, -20.0], rate=0.1)
+    >>> state["weight"].numpy().round(3).tolist()
+    [0.8, 1.2]
+    """
 
     decay: float = 0.99
     epsilon: float = 1e-8
@@ -158,7 +266,21 @@ class RMSprop(BaseLearningUpdate):
 
 @dataclass(repr=False, eq=False)
 class Adagrad(BaseLearningUpdate):
-    """Divide each step by the root of the sum of all squared gradients so far."""
+    """Divide each step by the root of the sum of all squared gradients so far.
+
+    Parameters
+    ----------
+    epsilon : float, default=1e-10
+        Added to the root, to keep it from zero.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Adagrad
+    >>> update = Adagrad()
+    >>> state = update(update.start([1.0, 1.0]), gradient=[0.5, -20.0], rate=0.1)
+    >>> state["weight"].numpy().round(3).tolist()
+    [0.9, 1.1]
+    """
 
     epsilon: float = 1e-10
     limits: ClassVar = {"epsilon": "(0, inf)"}
