@@ -2,7 +2,7 @@
 PYTHON ?= python3
 METADATA := pyproject.toml requirements.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python _doc/examples/digits.py
@@ -15,6 +15,9 @@ lint: .venv-lint/ready
 	.venv-lint/bin/ruff format --check .
 	.venv-lint/bin/mypy
 	.venv-lint/bin/lint-imports
+
+docs: .venv-docs/ready
+	.venv-docs/bin/python -m sphinx --fail-on-warning --keep-going --quiet _doc build/manual
 
 bench: .venv-bench/ready .venv-bench-ort-training/ready
 	.venv-bench/bin/python _doc/bench/compare.py --ort-training .venv-bench-ort-training/bin/python $(CASES)
