@@ -9,6 +9,7 @@ from onnxcustom.estimators import (
     OnnxRegressor,
 )
 from onnxcustom.estimators.description import describe
+from onnxcustom.estimators.display import TrainingCurveDisplay
 from onnxcustom.graph import op
 from onnxcustom.integrations.skl2onnx import from_sklearn
 from onnxcustom.models import MLP, Head, LoRA
@@ -25,6 +26,7 @@ __all__ = [
     "OnnxClassifier",
     "OnnxLearner",
     "OnnxRegressor",
+    "TrainingCurveDisplay",
     "describe",
     "from_sklearn",
     "gradient",

@@ -38,7 +38,8 @@ class _Summary:
 
 def _abridged(value: Any) -> Any:
     if isinstance(value, onnx.ModelProto):
-        return _Summary(f"ModelProto of {len(value.graph.node):,} nodes")
-    if isinstance(value, bytes | bytearray):
+        count = len(value.graph.node)
+        return _Summary(f"ModelProto, {count:,} {'node' if count == 1 else 'nodes'}")
+    if isinstance(value, bytes):
         return _Summary(f"{len(value):,} bytes")
     return type(value)(map(_abridged, value)) if type(value) in (list, tuple) else value

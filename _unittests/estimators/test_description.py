@@ -43,6 +43,18 @@ def test_reads_as_a_table():
     ]
 
 
+def test_sizes_are_aligned_and_a_long_table_starts_folded():
+    assert str(describe(BLOCKED, frozen="a")).splitlines()[5:7] == [
+        "  a  5 x 4  20  frozen     first",
+        "  b  1 x 3   3  trainable  last",
+    ]
+    assert "<details>" not in describe(BLOCKED)._repr_html_()
+    layers = " ".join(f"h{i + 1} = MatMul(h{i}, w{i})" for i in range(30))
+    weights = {f"w{i}": normal(2, 2) for i in range(30)}
+    deep = parse(f"g (float[N,2] h0) => (float[N,2] h30) {{ {layers} }}", **weights)
+    assert describe(deep)._repr_html_().count("<details>") == 1
+
+
 def test_says_what_blocks_training_and_the_advice_works():
     description = describe(BLOCKED)
     assert "SVMRegressor (node 'odd')" in description.blockers[0]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from html import escape
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
 from onnxcustom.autodiff.tangents import stand_in
+from onnxcustom.estimators.tables import Table
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value
 from onnxcustom.graph.adapters import with_adapters
@@ -26,8 +26,6 @@ from onnxcustom.graph.types import Type
 from onnxcustom.graph.weights import Patterns, find_weights, select
 from onnxcustom.models.recipe import Problem, Recipe, source_of
 
-Table = tuple[str, list[tuple[str, ...]]]
-
 
 class WeightInfo(NamedTuple):
     shape: tuple[int, ...]
@@ -35,6 +33,12 @@ class WeightInfo(NamedTuple):
     trainable: bool
     nodes: tuple[str, ...]
     """The names of the nodes that use it, which patterns match too."""
+
+    def cells(self) -> tuple[str, ...]:
+        shape = " x ".join(map(str, self.shape)) or "scalar"
+        nodes = self.nodes if len(self.nodes) <= 2 else (*self.nodes[:2], "...")
+        state = "trainable" if self.trainable else "frozen"
+        return shape, f"{self.size:,}", state, ", ".join(nodes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,51 +52,24 @@ class Description:
     """What stops training, and what to do about it. It is empty if nothing does."""
 
     def _tables(self) -> Iterator[Table]:
-        yield "Inputs", list(self.inputs.items())
-        yield "Outputs", list(self.outputs.items())
+        yield Table("Inputs", list(self.inputs.items()))
+        yield Table("Outputs", list(self.outputs.items()))
         weights = self.weights.values()
         trained, total = sum(w.size for w in weights if w.trainable), sum(w.size for w in weights)
-        yield (
+        yield Table(
             f"Weights: {trained:,} of {total:,} values are trainable",
-            [
-                (
-                    name,
-                    " x ".join(map(str, w.shape)) or "scalar",
-                    f"{w.size:,}",
-                    "trainable" if w.trainable else "frozen",
-                    ", ".join([*w.nodes[:2], *["..."] * (len(w.nodes) > 2)]),
-                )
-                for name, w in self.weights.items()
-            ],
+            [(name, *weight.cells()) for name, weight in self.weights.items()],
         )
         verdict = "Training is blocked" if self.blockers else "Nothing blocks training"
-        yield verdict, [(line,) for line in self.blockers]
+        yield Table(verdict, [(line,) for line in self.blockers])
 
     def __repr__(self) -> str:
-        lines = []
-        for title, rows in self._tables():
-            cells = [[_printable(cell) for cell in row] for row in rows]
-            widths = [max(map(len, column)) for column in zip(*cells)]
-            lines += [title, *("  ".join(["", *map(str.ljust, row, widths)]) for row in cells)]
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join(table.text() for table in self._tables())
 
     def _repr_html_(self) -> str:
-        parts = []
-        for title, rows in self._tables():
-            cells = (
-                "".join(f'<td style="text-align: left">{escape(cell)}</td>' for cell in row)
-                for row in rows
-            )
-            table = "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
-            is_open = " open" if len(rows) <= 20 else ""
-            parts.append(f"<details{is_open}><summary>{title}</summary>{table}</details>")
+        tables = "".join(table.html() for table in self._tables())
         # Without these classes, a notebook would typeset what stands between two dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def _printable(text: str) -> str:
-    """Names come from a file, so they must not be able to steer a terminal."""
-    return text if text.isprintable() else repr(text)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{tables}</div>'
 
 
 def describe(
@@ -139,7 +116,7 @@ def describe(
     try:
         graph = _traced(source)
     except UnsupportedModelError as error:
-        return Description(inputs, outputs, {}, [str(error)])
+        return Description(inputs, outputs, {}, str(error).splitlines())
     names = float_tensors(graph, output)
     for name in names:  # a declared shape may be wrong, but the declared element type is not
         known = graph.tensors[name].type
@@ -197,7 +174,7 @@ def _attempt(results: list[Value], chosen: dict[str, Value]) -> tuple[list[str],
         lowered = lower(for_inference(opened), weights.values())
         gradients = backward([(y, stand_in(y)) for y in lowered], list(weights.values()))
     except UnsupportedModelError as error:
-        return list(weights), [str(error)]
+        return list(weights), str(error).splitlines()
     except Blocked as blocked:
         advice = "Pass frozen={} to train only what comes after."
         return list(weights), str(blocked.explained(weights, advice)).splitlines()

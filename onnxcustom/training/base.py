@@ -18,6 +18,7 @@ from onnxcustom.graph import Value, placeholder
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.simplify import simplify
 from onnxcustom.graph.weights import hint
+from onnxcustom.printing import HoldsModels
 from onnxcustom.runtime import Binding, DeviceLike, OrtValue, Session, Tensor, resolve_device
 from onnxcustom.runtime.buffers import dtype_of, shape_of
 
@@ -28,7 +29,7 @@ Build = Callable[..., Mapping[str, Value]]
 Component = TypeVar("Component", bound="BaseLearningOnnx")
 
 
-class BaseLearningOnnx(BaseEstimator):
+class BaseLearningOnnx(HoldsModels):
     """A part of training: settings, as in scikit-learn, and a formula that builds an ONNX graph.
 
     An estimator inlines the graph into its step. Called directly, a component compiles the graph
@@ -194,5 +195,5 @@ def choose(setting: str, value: Any, base: type[Component]) -> Component:
 
 
 def _built_in(base: type[Component]) -> list[type[Component]]:
-    children = [cls for cls in base.__subclasses__() if cls.__module__ == base.__module__]
+    children = [cls for cls in base.__subclasses__() if cls.__module__.startswith("onnxcustom.")]
     return [member for child in children for member in (child, *_built_in(child))]

@@ -1,41 +1,89 @@
-"""The progress bar."""
+"""The progress bar, for a terminal or a notebook."""
 
 from __future__ import annotations
 
-from onnxcustom.training.course import Course, Observer
+import io
+import sys
+from html import escape
+from typing import Any
+
+from tqdm import tqdm
+
+from onnxcustom.training.course import Course, Ending, Observer
 from onnxcustom.training.run import Record
+
+_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 class ProgressBar(Observer):
     """Shows the epoch, the losses, the learning rate and the time left."""
 
     def on_start(self, course: Course, epochs: int) -> None:
-        from tqdm.auto import tqdm  # slow to import
-
         self._last_epoch = course.epochs_done + epochs
-        self._validation = ""
-        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        self._bar = tqdm(total=epochs * course.batches_per_epoch, bar_format=layout)
+        self._batches, self._validation = 0, ""
+        kind = _NotebookBar if _in_notebook() else _TerminalBar
+        title = f"epoch {course.epochs_done}/{self._last_epoch}"
+        self._bar = kind(desc=title, total=epochs, bar_format=_LAYOUT, miniters=0)
 
     def on_steps(self, course: Course, count: int, record: Record) -> bool:
-        self._show(record)
-        self._bar.update(count)
+        self._batches += count
+        # A stream with no length shows how many batches it has only at the end of an epoch.
+        share = self._batches / course.batches_per_epoch
+        self._show(record, len(course.records) + share if share < 1 else self._bar.n)
         return False
 
     def on_epoch(self, course: Course, record: Record) -> bool:
+        self._batches = 0
         if "val_loss" in record:
             self._validation = f", val_loss={record['val_loss']:.4g}"
-        self._show(record)
-        self._bar.update(len(course.records) * course.batches_per_epoch - self._bar.n)
+        self._show(record, len(course.records))
         return False
 
-    def _show(self, record: Record) -> None:
+    def on_end(self, course: Course, ending: Ending) -> None:
+        if hasattr(self, "_bar") and self._bar.n < self._bar.total:
+            self._bar.bar_format = _LAYOUT.replace("<{remaining}", f" {ending}")
+
+    def close(self) -> None:
+        if hasattr(self, "_bar"):
+            self._bar.close()
+
+    def _show(self, record: Record, epochs: float) -> None:
         status = f"loss={record['loss']:.4g}{self._validation}"
         if "learning_rate" in record:
             status += f", rate={record['learning_rate']:.3g}"
         self._bar.set_description_str(f"epoch {record['epoch']}/{self._last_epoch}", refresh=False)
         self._bar.set_postfix_str(status, refresh=False)
+        self._bar.n = epochs
+        self._bar.update(0)  # draws, at most ten times a second
 
-    def close(self) -> None:
-        if hasattr(self, "_bar"):
-            self._bar.close()
+
+class _TerminalBar(tqdm):
+    monitor_interval = 0  # the monitor is a thread, which would outlive the fit
+
+
+class _NotebookBar(_TerminalBar):
+    """One output that is replaced in place. Unlike a widget, it is saved with the notebook."""
+
+    def __init__(self, **options: Any) -> None:
+        self._output: Any = None
+        super().__init__(file=io.StringIO(), **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        from IPython.display import display
+
+        layout = self.bar_format.replace("{bar}", "")
+        left, _, right = self.format_meter(**self.format_dict | {"bar_format": layout}).split("|")
+        bar = f'<progress value="{self.n:g}" max="{self.total}"></progress>'
+        views = {
+            "text/plain": left + right,
+            "text/html": f"<samp>{escape(left)} {bar}{escape(right)}</samp>",
+        }
+        if self._output is None:
+            self._output = display(views, raw=True, display_id=True)
+        else:
+            self._output.update(views, raw=True)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
