@@ -40,13 +40,10 @@ class ConvertibleMixin:
             _, outputs = self._as_values([np.float32] * len(inputs))
             variables = []
             for name, value in outputs.items():
-                kind = type(
-                    guess_data_type(
-                        np.zeros((1, 1), str if value.dtype == object else value.dtype)
-                    )[0][1]
-                )
+                sample = np.zeros((1, 1), str if value.dtype == object else value.dtype)
+                ((_, guessed),) = guess_data_type(sample)
                 shape = [dim if isinstance(dim, int) else None for dim in value.shape]
-                variables.append(scope.declare_local_variable(name, kind(shape)))
+                variables.append(scope.declare_local_variable(name, type(guessed)(shape)))
             return variables
 
         return parse

@@ -71,9 +71,8 @@ class TaughtClassification(Classification):
         if scores.link == "sigmoid" and z.shape[-1] != 1:
             z = -softplus(-z)  # one class against the rest: the logs of their probabilities
         soft = Term(scores.logits, t * t * KLDivergence().loss(two_columns(z) / t, data[SOFT]))
-        return _mixed(
-            soft, super().terms(network, data) if target_key() in data else {}, self.alpha
-        )
+        hard = super().terms(network, data) if target_key() in data else {}
+        return _mixed(soft, hard, self.alpha)
 
 
 @stored_task
@@ -92,9 +91,8 @@ class TaughtRegression(Regression):
 
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         (soft,) = super().terms(network, {target_key(): data[SOFT]}).values()
-        return _mixed(
-            soft, super().terms(network, data) if target_key() in data else {}, self.alpha
-        )
+        hard = super().terms(network, data) if target_key() in data else {}
+        return _mixed(soft, hard, self.alpha)
 
 
 def all_classes(lesson: Lesson, declared: Any) -> np.ndarray:

@@ -96,8 +96,8 @@ class SeveralTasks:
             )
         for name, head in self.heads.items():
             loss, _ = loss_of(self.loss, name)
-            kind = None if head is None else "classes" in head
-            if loss != AUTO and kind != (None if loss is None else loss.takes_labels):
+            has_labels = None if head is None else "classes" in head
+            if loss != AUTO and has_labels != (None if loss is None else loss.takes_labels):
                 raise ValueError(
                     f"the loss of {name!r} has changed to {loss!r}, which takes another kind of "
                     "target. Call fit with warm_start=False."
@@ -111,7 +111,7 @@ class SeveralTasks:
             if head is not None:
                 loss, _ = loss_of(self.loss, name)
                 kind: Any = Classification if "classes" in head else Regression
-                tasks[name] = kind(**head, loss=_default(kind) if loss == AUTO else loss)
+                tasks[name] = kind(**head, loss=_resolved(loss, kind))
         return tasks
 
     def encode(self, y: Any) -> Arrays:
@@ -156,15 +156,17 @@ def new_head(network: Network, name: str, loss: Any, y: Any, classes: Any) -> di
     task: Classification | Regression
     with _about(name):
         if _are_labels(network, name, y) if loss == AUTO else loss.takes_labels:
-            loss = _default(Classification) if loss == AUTO else loss
+            loss = _resolved(loss, Classification)
             task = Classification.of(network, name, loss, read_labels(y), classes)
         else:
-            loss = _default(Regression) if loss == AUTO else loss
-            task = Regression.of(network, name, loss, read_numbers(y))
+            task = Regression.of(network, name, _resolved(loss, Regression), read_numbers(y))
     return {key: value for key, value in vars(task).items() if key != "loss"}
 
 
-def _default(kind: type) -> BaseLearningLoss:
+def _resolved(loss: Any, kind: type) -> Any:
+    """The loss itself, or what `AUTO` stands for in this kind of task."""
+    if loss != AUTO:
+        return loss
     return LogLoss() if kind is Classification else SquaredError()
 
 

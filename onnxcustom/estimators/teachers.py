@@ -24,6 +24,7 @@ from onnxcustom.training.network import Network
 from onnxcustom.training.run import Run
 
 _USUAL_OUTPUTS = ("logits", "probabilities", "output_probability", "prediction", "variable")
+_NO_REGRESSOR = "{} is not a regressor. For classes, use DistilledClassifier."
 _ROUNDING = 4e-6
 """What is left of 1 - p, where p is a float32 sum of votes that should be 1."""
 
@@ -72,9 +73,7 @@ class EstimatorTeacher:
 
     def numbers(self, X: Any, device: Device, n_threads: int | None) -> np.ndarray:
         if is_classifier(self.estimator) or not hasattr(self.estimator, "predict"):
-            raise ValueError(
-                f"{self.name} is not a regressor. For classes, use DistilledClassifier."
-            )
+            raise ValueError(_NO_REGRESSOR.format(self.name))
         return np.asarray(self.estimator.predict(_unnamed(X)), float)
 
 
@@ -111,9 +110,7 @@ class ModelTeacher:
 
     def numbers(self, X: Any, device: Device, n_threads: int | None) -> np.ndarray:
         if self.classes is not None:
-            raise ValueError(
-                f"{self.name} is not a regressor. For classes, use DistilledClassifier."
-            )
+            raise ValueError(_NO_REGRESSOR.format(self.name))
         return self._run(X, device, n_threads, classifies=False)["numbers"].astype(float)
 
     def _run(
