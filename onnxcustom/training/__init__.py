@@ -2,10 +2,10 @@
 
 from onnxcustom.training.averages import EMA, SWA, BaseLearningAverage
 from onnxcustom.training.base import BaseLearningOnnx
+from onnxcustom.training.base_loss import BaseLearningLoss
 from onnxcustom.training.checkpoints import Checkpoint
 from onnxcustom.training.losses import (
     AbsoluteError,
-    BaseLearningLoss,
     Cosine,
     ElasticError,
     Hinge,

@@ -48,7 +48,9 @@ class BaseLearningAverage(BaseLearningOnnx):
         Parameters
         ----------
         average : array or OrtValue
+            The average so far.
         weight : array or OrtValue
+            The newest value of the weight.
         count : int or OrtValue
             How many weights the average holds so far.
         out : OrtValue, optional

@@ -36,6 +36,13 @@ class BaseLearningOnnx(HoldsModels):
     into a session of its own. It then takes arrays or OrtValues and gives OrtValues: new ones,
     or those passed as ``out``. A buffer that is bound already is not bound again.
     One component must not be called from two threads at once.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import L2
+    >>> graph = L2(alpha=0.5).to_onnx().graph
+    >>> [i.name for i in graph.input], [o.name for o in graph.output]
+    (['weight'], ['penalty', 'gradient'])
     """
 
     limits: ClassVar[Mapping[str, str]] = {}

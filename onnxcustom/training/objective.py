@@ -19,7 +19,7 @@ from onnxcustom.graph.recognition import recognise_layers
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.tensors import cast, mean
 from onnxcustom.graph.weights import find_weights, select
-from onnxcustom.training.losses import weighted_mean
+from onnxcustom.training.base_loss import weighted_mean
 from onnxcustom.training.network import Network
 from onnxcustom.training.rows import BATCH, WEIGHT, Field
 from onnxcustom.training.settings import Settings

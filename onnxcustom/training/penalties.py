@@ -45,6 +45,7 @@ class BaseLearningPenalty(BaseLearningOnnx):
         Parameters
         ----------
         weight : array or OrtValue
+            One weight tensor.
         gradient : array or OrtValue, optional
             The loss's gradient by the weight, which is added to the penalty's.
         out : pair of OrtValue, optional
@@ -83,6 +84,7 @@ class L1(BaseLearningPenalty):
     Parameters
     ----------
     alpha : float, default=1e-4
+        The strength of the penalty.
 
     Examples
     --------
@@ -106,6 +108,7 @@ class L2(BaseLearningPenalty):
     Parameters
     ----------
     alpha : float, default=1e-4
+        The strength of the penalty.
 
     Examples
     --------
@@ -129,7 +132,9 @@ class ElasticNet(BaseLearningPenalty):
     Parameters
     ----------
     alpha : float, default=1e-4
+        The strength of the penalty.
     l1_ratio : float in [0, 1], default=0.15
+        The share of `L1`.
 
     Examples
     --------

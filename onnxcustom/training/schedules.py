@@ -59,6 +59,7 @@ class BaseLearningRate(BaseLearningOnnx):
         Parameters
         ----------
         step : int or OrtValue
+            The number of updates so far.
         state : dict, optional
             From `start` or `observe`. By default the first state.
         out : OrtValue, optional
@@ -108,6 +109,7 @@ class Constant(BaseLearningRate):
     Parameters
     ----------
     rate : float, default=1e-3
+        The rate.
 
     Examples
     --------
@@ -133,6 +135,7 @@ class InverseScaling(BaseLearningRate):
     rate : float, default=1e-2
         The rate of the first step.
     power : float, default=0.25
+        The higher, the faster the rate falls.
 
     Examples
     --------
@@ -218,7 +221,9 @@ class Step(BaseLearningRate):
     rate : float, default=1e-3
         The rate of the first step.
     steps : int, default=1000
+        The updates between two cuts.
     gamma : float in (0, 1], default=0.1
+        What each cut multiplies the rate by.
 
     Examples
     --------
@@ -248,6 +253,7 @@ class CosineDecay(BaseLearningRate):
     steps : int, default=1000
         For a whole fit, the epochs times the updates in each.
     final_rate : float, default=0.0
+        The rate from then on.
 
     Examples
     --------
@@ -275,7 +281,9 @@ class Warmup(BaseLearningRate):
     Parameters
     ----------
     schedule : float or BaseLearningRate, default=1e-3
+        The rate or the schedule that follows the rise.
     steps : int, default=100
+        The updates that the rise takes.
 
     Examples
     --------
@@ -322,6 +330,7 @@ class ReduceOnPlateau(BaseLearningRate):
     threshold : float in [0, 1), default=1e-4
         Progress is a loss that beats the best by this share of it.
     min_rate : float, default=0.0
+        No cut takes the rate below this.
 
     Examples
     --------

@@ -26,12 +26,16 @@ class BaseLearningUpdate(BaseLearningOnnx):
 
     Examples
     --------
-    >>> import numpy as np
-    >>> from onnxcustom.training import SGD
-    >>> sgd = SGD(momentum=0.5)
-    >>> state = sgd.start(np.array([1.0, 2.0]))
+    >>> from onnxcustom.training import BaseLearningUpdate
+    >>> class Momentum(BaseLearningUpdate):
+    ...     slots = ("velocity",)
+    ...     def update(self, weight, g, rate, velocity):
+    ...         velocity = 0.5 * velocity + g
+    ...         return weight - rate * velocity, velocity
+    >>> update = Momentum()
+    >>> state = update.start([1.0, 2.0])
     >>> for _ in range(2):
-    ...     state = sgd(state, gradient=np.array([1.0, -1.0]), rate=0.5)
+    ...     state = update(state, gradient=[1.0, -1.0], rate=0.5)
     >>> state["weight"].numpy().tolist()
     [-0.25, 3.25]
     """
@@ -95,6 +99,7 @@ class BaseLearningUpdate(BaseLearningOnnx):
         gradient : array or OrtValue
             In the weight's shape.
         rate : float or OrtValue
+            The learning rate of this update.
         out : dict of OrtValue, optional
             A second state from `start`, to write into.
 
@@ -215,6 +220,7 @@ class AdamW(Adam):
     epsilon : float, default=1e-8
         Added to the root, to keep it from zero.
     weight_decay : float, default=0.01
+        The share of each weight that a step takes away, at a rate of 1.
 
     Examples
     --------
