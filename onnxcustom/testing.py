@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 
-from onnxcustom.autodiff import gradient
+from onnxcustom.autodiff.gradient import Names, gradient
 from onnxcustom.graph.loading import ModelLike
 from onnxcustom.graph.source import Source
 from onnxcustom.graph.tracing import trace
@@ -24,7 +24,7 @@ _ELEMENTS = 24
 def check_gradient(
     model: ModelLike,
     inputs: Mapping[str, Any],
-    wrt: Sequence[str] | None = None,
+    wrt: Names = None,
     *,
     step: float | None = None,
     tolerance: float | None = None,
@@ -67,8 +67,12 @@ def check_gradient(
     rng = np.random.default_rng(random_state)
     source = Source.load(model)
     graph = trace(source)
-    feeds = {name: np.asarray(array) for name, array in inputs.items()}
-    if wrt is None:
+    if missing := [name for name in graph.inputs if name not in inputs]:
+        raise ValueError(f"inputs: the model also needs {missing}.")
+    feeds = {name: np.asarray(inputs[name], value.dtype) for name, value in graph.inputs.items()}
+    if isinstance(wrt, str):
+        wrt = [wrt]
+    elif wrt is None:
         wrt = [name for name, value in graph.inputs.items() if value.type.is_float]
         wrt += select(find_weights(graph, graph.outputs.values()), None, None)
     original = _compile(source.to_onnx({}), optimize=False)
@@ -87,10 +91,10 @@ def check_gradient(
         return sum(float(np.sum(results[key] * g.astype(float))) for key, g in seeds.items())
 
     backward = gradient(source.to_onnx({}), wrt)
-    runs = {}
+    arguments, runs = [*feeds.values(), *seeds.values()], {}
     for optimize, n_threads in ((False, 1), (True, 1), (True, 2)):
         session = _compile(backward, n_threads, optimize=optimize)
-        results = session.run(dict(zip(session.input_names, _ordered(graph.inputs, feeds, seeds))))
+        results = session.run(dict(zip(session.input_names, arguments)))
         how = f"optimizations {'on' if optimize else 'off'}, {n_threads} thread(s)"
         runs[how] = list(results.values())[-len(wrt) :]
     for position, name in enumerate(wrt):
@@ -116,12 +120,6 @@ def check_gradient(
 
 def _compile(model: onnx.ModelProto, n_threads: int = 1, *, optimize: bool) -> Session:
     return Session(model.SerializeToString(), Device(), n_threads, optimize=optimize)
-
-
-def _ordered(
-    inputs: Mapping[str, Any], feeds: Mapping[str, np.ndarray], seeds: Mapping[str, np.ndarray]
-) -> list[np.ndarray]:
-    return [*(feeds[name] for name in inputs), *seeds.values()]
 
 
 def _directions(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:

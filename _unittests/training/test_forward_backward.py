@@ -218,3 +218,12 @@ def test_the_other_engine_says_how_to_install_it(monkeypatch):
     monkeypatch.delattr(native, "OrtModuleGraphBuilder", raising=False)
     with pytest.raises(ProviderError, match="pip install onnxruntime-training-cpu"):
         ForwardBackward(network(), engine="ort-training")
+
+
+@pytest.mark.parametrize("change", [{"i": [2**32 + 1]}, {"x": [1e300]}], ids=["int32", "float32"])
+def test_values_that_overflow_the_input_are_refused(change):
+    text = "g (int32[N] i, float[N] x) => (float[N] y) { r = Gather(w, i)  y = Mul(r, x) }"
+    passes, inputs = ForwardBackward(parse(text, w=W[0]), "w"), {"i": [1], "x": [2.0]}
+    assert passes.forward(inputs)["y"].numpy() == 2 * W[0, 1]
+    with pytest.raises(ValueError, match="too large for"):
+        passes.forward(inputs | change)

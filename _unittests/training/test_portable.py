@@ -148,6 +148,9 @@ def test_version_1_loads_and_is_still_what_is_written(tmp_path):
         ("manifest.json", lambda data: data[:50], "cannot load"),
         ("manifest.json", lambda data: b"{}", "lacks the key 'format'"),
         ("manifest.json", lambda data: data.replace(b'ion": 1', b'ion": 2'), "it is version 2"),
+        ("manifest.json", lambda data: data.replace(b'set": 0', b'set": 4'), "do not agree"),
+        ("manifest.json", lambda data: data.replace(b"float", b",loat"), "cannot load"),
+        ("manifest.json", lambda data: b"[" * 100_000, "cannot load"),
     ],
 )
 def test_a_damaged_folder_is_refused(name, change, message, tmp_path):

@@ -140,9 +140,19 @@ class ForwardBackward:
     def forward(
         self, inputs: Mapping[str, Tensor], *, out: Buffers | None = None
     ) -> dict[str, OrtValue]:
-        """The model's outputs. The pass stays pending until its `backward`.
+        """Run the model. The pass stays pending until its `backward`.
 
-        `out` gives buffers to write outputs into. With it, bindings are reused between calls.
+        Parameters
+        ----------
+        inputs : dict of arrays or OrtValues
+            Each of the model's inputs, by name.
+        out : dict of OrtValues, optional
+            Buffers to write outputs into. With them, bindings are reused between calls.
+
+        Returns
+        -------
+        dict of OrtValues
+            The model's outputs, by name.
         """
         halves, feeds = self._halves, self._feeds(inputs)
         _check_names("out", out or {}, self._outputs)
@@ -161,10 +171,26 @@ class ForwardBackward:
         of: Buffers | None = None,
         out: Buffers | None = None,
     ) -> dict[str, OrtValue]:
-        """The gradient of each of `wrt`, from those of the outputs; one left out counts as zero.
+        """Carry gradients back through a pending pass, which ends it.
 
-        It ends the latest pending pass, or else the one whose outputs are given as `of`.
-        `out` gives buffers to write gradients into.
+        Parameters
+        ----------
+        gradients : dict of arrays or OrtValues
+            The gradients of the outputs, by name. One that is left out counts as zero.
+        of : dict of OrtValues, optional
+            What `forward` returned, which chooses the pass. By default it is the latest.
+        out : dict of OrtValues, optional
+            Buffers to write gradients into.
+
+        Returns
+        -------
+        dict of OrtValues
+            The gradient of each of ``wrt``, by name.
+
+        Raises
+        ------
+        RuntimeError
+            If no such pass is pending.
         """
         position = self._position(of)
         pending = self._pending[position]
@@ -251,9 +277,7 @@ class ForwardBackward:
         if known.dtype is None or known.dtype.kind == "O":
             raise ValueError(f"{what} is not a tensor of numbers, so no OrtValue can hold it.")
         if not isinstance(data, OrtValue):
-            data = np.asarray(data)
-            if np.can_cast(data.dtype, known.dtype, "same_kind"):
-                data = data.astype(known.dtype, copy=False)
+            data = _converted(what, np.asarray(data), known.dtype)
         shape = shape_of(data)
         wanted = shape if known.shape is None else known.shape
         fits = len(shape) == len(wanted) and all(
@@ -285,6 +309,18 @@ class ForwardBackward:
         check_format(type(self).__name__, state["format"], FORMAT)
         self._engine, self._n_threads, self._key = state["settings"]
         self._open(Source(*state["source"]), *state["names"])
+
+
+def _converted(what: str, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """The array in a type of its own kind or a wider one. For any other, it is left as it is."""
+    if array.dtype == dtype or not np.can_cast(array.dtype, dtype, "same_kind"):
+        return array
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype)
+    lost = np.isinf(converted) != np.isinf(array) if dtype.kind == "f" else converted != array
+    if lost.any():
+        raise ValueError(f"{what} has values that are too large for {dtype}.")
+    return converted
 
 
 def _check_names(what: str, given: Any, known: Collection[str]) -> None:

@@ -1,6 +1,6 @@
 """The training step as a model of its own, which any ONNX runtime can run.
 
-The manual's page on training anywhere describes the saved form. A change to it needs a new
+The manual's page of stored formats describes the saved form. A change to it needs a new
 `VERSION`, and a fixture.
 """
 
@@ -30,6 +30,9 @@ from onnxcustom.training.step import Step
 
 FORMAT, VERSION = "onnxcustom training step", 1
 _MANIFEST, _MODEL, _STATE = "manifest.json", "step.onnx", "state.bin"
+_UNREADABLE = (
+    OSError, ValueError, TypeError, OverflowError, RecursionError, SyntaxError, DecodeError,
+)  # fmt: skip
 _ALIGNMENT = 8
 """Bytes. A JavaScript typed array must start at a multiple of its element's size."""
 
@@ -37,6 +40,8 @@ _ALIGNMENT = 8
 @dataclass(frozen=True, eq=False, repr=False)
 class TrainingStep:
     """One whole step: forward pass, loss, gradient, schedule and update.
+
+    An estimator's ``training_step`` makes one, and its ``load_state`` takes one back.
 
     Attributes
     ----------
@@ -49,6 +54,21 @@ class TrainingStep:
         For each input that takes class numbers, the label that each number stands for.
     frozen_digest : str
         Identifies the model's tensors that are not in the state.
+
+    Examples
+    --------
+    >>> import numpy as np, onnxruntime
+    >>> from onnxcustom import MLP, OnnxRegressor
+    >>> X, y = np.array([[0.0], [1.0], [2.0]]), np.array([[1.0], [3.0], [5.0]])
+    >>> learner = OnnxRegressor(MLP(()), optimizer="sgd", learning_rate=0.2, random_state=0)
+    >>> step = learner.training_step(X, y)
+    >>> session = onnxruntime.InferenceSession(step.model.SerializeToString())
+    >>> outputs = [f"{name}_next" for name in step.state]
+    >>> for _ in range(100):
+    ...     results = session.run(outputs, step.state | {"X": X, "target": y})
+    ...     step.state.update(zip(step.state, results))
+    >>> learner.load_state(step, X, y).predict([[3.0]]).round(2)
+    array([[7.]])
     """
 
     model: onnx.ModelProto
@@ -58,27 +78,19 @@ class TrainingStep:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write ``step.onnx``, ``state.bin`` and ``manifest.json``. The folder is made if new."""
-        entries, state = [], bytearray()
-        for name, array in self.state.items():
-            data = array.astype(array.dtype.newbyteorder("<")).tobytes()
-            entries.append(
-                {"name": name, "output": f"{name}_next", "dtype": array.dtype.name}
-                | {"shape": array.shape, "offset": len(state), "bytes": len(data)}
-            )
-            state += data + bytes(-len(data) % _ALIGNMENT)
         manifest = {
             "format": FORMAT,
             "version": VERSION,
             "inputs": [_described(x) for x in self.model.graph.input if x.name not in self.state],
             "classes": self.classes,
-            "state": entries,
+            "state": _entries(self.state),
             "frozen_digest": self.frozen_digest,
         }
         path = Path(folder).expanduser()
         path.mkdir(parents=True, exist_ok=True)
         (path / _MANIFEST).unlink(missing_ok=True)  # so that a half-written folder does not load
         (path / _MODEL).write_bytes(self.model.SerializeToString())
-        (path / _STATE).write_bytes(state)
+        (path / _STATE).write_bytes(_packed(self.state))
         (path / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
     @classmethod
@@ -97,7 +109,7 @@ class TrainingStep:
             return cls(model, state, manifest["classes"], manifest["frozen_digest"])
         except KeyError as error:
             raise CheckpointError(f"{path / _MANIFEST} lacks the key {error}.") from error
-        except (OSError, ValueError, TypeError, DecodeError) as error:
+        except _UNREADABLE as error:
             raise CheckpointError(f"cannot load a training step from {path}: {error}.") from error
 
     def __repr__(self) -> str:
@@ -116,15 +128,37 @@ def _described(value: onnx.ValueInfoProto) -> dict[str, Any]:
     }
 
 
+def _padded(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _entries(state: Arrays) -> list[dict[str, Any]]:
+    """What the manifest says of each tensor, and where `_packed` puts it."""
+    entries, offset = [], 0
+    for name, array in state.items():
+        entries.append(
+            {"name": name, "output": f"{name}_next", "dtype": array.dtype.name}
+            | {"shape": list(array.shape), "offset": offset, "bytes": array.nbytes}
+        )
+        offset += _padded(array.nbytes)
+    return entries
+
+
+def _packed(state: Arrays) -> bytes:
+    parts = (array.astype(array.dtype.newbyteorder("<")).tobytes() for array in state.values())
+    return b"".join(part.ljust(_padded(len(part)), b"\0") for part in parts)
+
+
 def _unpacked(data: bytes, entries: list[dict[str, Any]]) -> Arrays:
-    end = max(entry["offset"] + entry["bytes"] for entry in entries)
-    if len(data) != (size := end + -end % _ALIGNMENT):
+    if len(data) != (size := sum(_padded(entry["bytes"]) for entry in entries)):
         raise ValueError(f"{_STATE} has {len(data)} bytes, and the manifest describes {size}")
     state = {}
     for entry in entries:
         dtype, shape = np.dtype(entry["dtype"]), entry["shape"]
         stored = np.frombuffer(data, dtype.newbyteorder("<"), math.prod(shape), entry["offset"])
         state[entry["name"]] = stored.astype(dtype).reshape(shape)
+    if _entries(state) != entries:
+        raise ValueError("the manifest's shapes, sizes and offsets do not agree")
     return state
 
 
