@@ -4,7 +4,7 @@ __all__ = ["CheckpointError", "ConvergenceError", "ProviderError", "UnsupportedM
 
 
 class UnsupportedModelError(ValueError):
-    """The model is valid ONNX, but cannot be trained as asked."""
+    """The model cannot be trained as asked. The message names what is in the way."""
 
 
 class ConvergenceError(RuntimeError):
@@ -16,4 +16,4 @@ class ProviderError(RuntimeError):
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint cannot be written, cannot be read, or belongs to another run."""
+    """A checkpoint or a saved step cannot be written or read, or belongs to another run."""

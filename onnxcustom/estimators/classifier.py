@@ -41,18 +41,20 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         The weights to train and those to leave alone. Each entry is a weight's name, or a glob
         pattern for that or for the name of a node that uses it. By default all are trained.
     loss : str or BaseLearningLoss, default="auto"
-        "auto" is "log_loss".
+        A component or its name, such as "hinge". "auto" is "log_loss".
     penalty : str or BaseLearningPenalty, optional
-        Added to the mean loss. Biases are not penalised.
+        "l1", "l2", "elastic_net" or a component, added to the mean loss. Biases are spared.
     optimizer : str or BaseLearningUpdate, default="adam"
-        "lbfgs" is SciPy's L-BFGS on all the rows, which suits small data and linear models. An
-        epoch is then one iteration, ``learning_rate``, ``batch_size`` and ``shuffle`` play no
-        part, and a settled loss ends training only if the gradient is well within ``tol`` too.
+        "sgd", "adam", "adamw", "rmsprop", "adagrad" or a component; or "lbfgs", which is SciPy's
+        L-BFGS on all the rows, and suits small data and linear models. An epoch is then one
+        iteration, ``learning_rate``, ``batch_size`` and ``shuffle`` play no part, and a settled
+        loss ends training only if the gradient is well within ``tol`` too.
     learning_rate : float or BaseLearningRate, default=1e-3
+        A constant rate, or a schedule.
     clip_norm : float, optional
         Scales the gradient down, where its norm over all weights is larger than this.
     average : str or BaseLearningAverage, optional
-        Predict with an average of the weights over training.
+        "ema", "swa" or a component: predict with an average of the weights over training.
     precision : {"full", "mixed"}, default="full"
         "mixed" computes matrix products and convolutions in float16. It is for GPUs.
     max_iter : int, default=200
@@ -64,9 +66,10 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     shuffle : bool, default=True
         Whether each epoch takes the rows in a new order.
     tol : float or None, default=1e-4
+        The least fall of the loss that counts. None runs for all of ``max_iter``.
     n_iter_no_change : int, default=10
-        Training stops after more than ``n_iter_no_change`` epochs in a row that have not beaten
-        the best loss by ``tol``. With ``tol=None`` it runs for all of ``max_iter``.
+        Training stops after more than this many epochs in a row that have not beaten the best
+        loss by ``tol``.
     early_stopping : bool, default=False
         Stop by the validation loss instead of the training loss, and restore the best weights.
     validation_fraction : float, default=0.1
@@ -91,9 +94,20 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     ----------
     classes_ : ndarray
         The class of each column of `predict_proba`.
+    weights_ : dict of ndarray
+        Copies of the trained weights, or of their averages, under the model's own names.
+    raw_weights_ : dict of ndarray
+        The same before averaging.
+    history_ : list of dict
+        A dict for each epoch, which ``pandas.DataFrame`` takes.
+    loss_curve_ : list of float
+        The ``loss`` of each epoch.
+    n_iter_ : int
+        The number of epochs so far.
     n_features_in_ : int
+        The width of X. It is not set when X is a dict.
     feature_names_in_ : ndarray
-        As in scikit-learn; neither is set when X is a dict.
+        The columns of X, if it is a DataFrame.
 
     Examples
     --------
@@ -156,9 +170,23 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     ) -> Self:
         """Train from the weights in the model, or with ``warm_start`` from the last ones.
 
-        The arguments are those of `OnnxRegressor.fit`, and `classes`: all the labels. Without
-        them, batches are read one more time to find them; or, if they can be read only once, the
-        first batch or the model has to show them.
+        If it raises, the estimator is as it was. Ctrl-C ends it with a warning, and keeps what
+        has been learned.
+
+        Parameters
+        ----------
+        X, sample_weight, X_val, y_val
+            As in `OnnxRegressor.fit`.
+        y : array, or None with batches
+            A label for each row; a matrix of 0 and 1 for several labels at once; or a label for
+            each token or pixel, where -100 is ignored.
+        classes : array, optional
+            All the labels. Without them, batches are read one more time to find them; or, if they
+            can be read only once, the first batch or the model has to show them.
+
+        Returns
+        -------
+        self
         """
         if classes is not None and self.warm_start and self.__sklearn_is_fitted__():
             self._check_same_classes(classes)
@@ -169,7 +197,16 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     ) -> Self:
         """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
 
-        The first call needs all the `classes`, unless y or the model shows what they are.
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+        classes : array, optional
+            All the labels. The first call needs them, unless y or the model shows what they are.
+
+        Returns
+        -------
+        self
         """
         if isinstance(self.class_weight, str):
             raise ValueError(
@@ -181,9 +218,8 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         return self._partial_fit(X, y, sample_weight, classes)
 
     def _check_same_classes(self, classes: Any) -> None:
-        if not self._task.multilabel and not {*np.ravel(classes).tolist()} <= {
-            *self.classes_.tolist()
-        }:
+        strangers = {*np.ravel(classes).tolist()} - {*self.classes_.tolist()}
+        if strangers and not self._task.multilabel:
             raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}.")
 
     def predict(self, X: Any) -> np.ndarray:

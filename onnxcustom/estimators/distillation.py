@@ -69,7 +69,7 @@ class _Distilled(OnnxEstimator):
 
     @property
     def student_(self) -> OnnxEstimator:
-        """A copy of the trained student as a plain estimator, to ship or to train further."""
+        """A copy of the trained student as a plain estimator, whose pickle holds no teacher."""
         run, holder = self._require_fit(), self._settings_holder()
         task = {field.name: getattr(run.task, field.name) for field in fields(self._plain_task)}
         student = self._plain(**holder.get_params(deep=False))
@@ -122,7 +122,8 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
     The loss is ``alpha * T**2 * KL(teachers, student) + (1 - alpha) * the student's own loss``,
     where both sides of the divergence are softened by the temperature T. ``fit`` runs the teachers
     once on X. With ``y=None`` the student learns from them alone, and so it is for the validation
-    loss with ``y_val=None``.
+    loss with ``y_val=None``. ``partial_fit`` only needs ``classes`` if the teachers do not name
+    them.
 
     Parameters
     ----------
@@ -136,6 +137,16 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
         Divides the logits. The higher, the more the unlikely classes count.
     alpha : float, default=0.5
         The teachers' share of the loss. With ``y=None`` they have all of it.
+
+    Attributes
+    ----------
+    student_ : OnnxClassifier
+        A copy of the trained student as a plain estimator, whose pickle holds no teacher.
+
+    Notes
+    -----
+    The other attributes are those of `OnnxClassifier`. ``history_`` also has the loss's two parts,
+    as ``loss_teachers`` and ``loss_labels``.
 
     Examples
     --------
@@ -158,12 +169,6 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
         self.teachers = teachers
         self.temperature = temperature
         self.alpha = alpha
-
-    def partial_fit(
-        self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
-    ) -> Self:
-        """Train for one more epoch. `classes` is only needed if the teachers do not name them."""
-        return super().partial_fit(X, y, classes, sample_weight)
 
     def _mix(self) -> dict[str, Any]:
         check_number("temperature", self.temperature, "(0, inf)")
@@ -201,8 +206,27 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
 class DistilledRegressor(_Distilled, OnnxRegressor):
     """Train a student on the mean prediction of one or more teachers, and on y.
 
-    The student's own loss is taken against each of the two, and they are mixed by ``alpha``. The
-    parameters are those of `DistilledClassifier`, with regressors, and without a temperature.
+    The student's own loss is taken against each of the two, and they are mixed by ``alpha``.
+
+    Parameters
+    ----------
+    student : OnnxRegressor, model or recipe
+        The model to train, with its training settings. It is never changed.
+    teachers : teacher or list of teachers
+        Each is an ONNX model (a proto, bytes or a path) or a fitted scikit-learn regressor; wrap
+        that in ``FrozenEstimator`` to keep it fitted through ``clone``.
+    alpha : float, default=0.5
+        The teachers' share of the loss. With ``y=None`` they have all of it.
+
+    Attributes
+    ----------
+    student_ : OnnxRegressor
+        A copy of the trained student as a plain estimator, whose pickle holds no teacher.
+
+    Notes
+    -----
+    The other attributes are those of `OnnxRegressor`. ``history_`` also has the loss's two parts,
+    as ``loss_teachers`` and ``loss_labels``.
 
     Examples
     --------
@@ -221,10 +245,6 @@ class DistilledRegressor(_Distilled, OnnxRegressor):
         self.student = student
         self.teachers = teachers
         self.alpha = alpha
-
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Train for one more epoch, on these rows. The optimizer and the schedule carry on."""
-        return super().partial_fit(X, y, sample_weight)
 
     def _answers(self, X: Any) -> Any:
         device = resolve_device(self.device)

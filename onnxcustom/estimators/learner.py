@@ -49,6 +49,16 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         Each is a name, a `BaseLearningLoss`, or None for an output that is a loss already. "auto"
         is the log loss for class labels and the squared error for numbers.
 
+    Attributes
+    ----------
+    classes_ : dict of ndarray
+        For each output that is trained on labels, the class of each of its columns.
+
+    Notes
+    -----
+    The other attributes are those of `OnnxClassifier`. With several losses, ``history_`` also has
+    ``loss_<name>`` for each.
+
     Examples
     --------
     >>> import numpy as np, onnx.parser
@@ -71,8 +81,16 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
     ) -> Self:
         """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
 
-        `classes` is a dict by output name. It is read in the first call, for outputs whose
-        classes neither y nor the model shows.
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+        classes : dict of arrays by output name, optional
+            It is read in the first call, for outputs whose classes neither y nor the model shows.
+
+        Returns
+        -------
+        self
         """
         return self._partial_fit(X, y, sample_weight, classes)
 
@@ -87,7 +105,11 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         return self._predict(self._completed(X))
 
     def transform(self, X: Any) -> np.ndarray:
-        """One output, as a matrix: the only one, or else the one that the trained are made from."""
+        """One float output, as a matrix with a row for each of X.
+
+        It is the only one; else the only one that the trained tensors are computed from; else
+        the only trained one.
+        """
         name = self._encoding()
         encoded = self._predict(self._completed(X), name)[name]
         return encoded.reshape(len(encoded), -1)
@@ -123,9 +145,9 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
     def _completed(self, X: Any) -> Any:
         """X with zeros for the inputs that only a loss reads."""
         absent, types = self._task.loss_inputs, self._inputs.types
-        needed = [name for name in types if name not in absent]
         if not absent:
             return X
+        needed = [name for name in types if name not in absent]
         if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
             names = self.feature_names_in_.tolist()
             lacks_them = list(X.columns) == [name for name in names if name not in absent]

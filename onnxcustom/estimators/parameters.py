@@ -5,9 +5,8 @@ from __future__ import annotations
 from numbers import Integral
 from typing import Any, Self
 
-from sklearn.base import BaseEstimator
-
 from onnxcustom.models import MLP
+from onnxcustom.printing import HoldsModels
 from onnxcustom.training import (
     BaseLearningAverage,
     BaseLearningLoss,
@@ -26,7 +25,7 @@ _NAMED: dict[str, Any] = {
 _NOT_COMPILED = ("model", "max_iter", "warm_start", "verbose", "random_state", "checkpoint")
 
 
-class Parameters(BaseEstimator):
+class Parameters(HoldsModels):
     """`OnnxClassifier` says what each means."""
 
     def __init__(
@@ -85,7 +84,11 @@ class Parameters(BaseEstimator):
         self.verbose = verbose
 
     def set_params(self, **params: Any) -> Self:
-        """Set parameters. One such as ``optimizer__momentum`` turns a name into its component."""
+        """Set parameters, as in scikit-learn.
+
+        A nested one turns a name into its component: with ``optimizer="sgd"``, setting
+        ``optimizer__momentum`` makes the optimizer an ``SGD``.
+        """
         for owner in {key.partition("__")[0] for key in params if "__" in key}:
             value = params.get(owner, vars(self).get(owner))
             if owner == "model" and value is None:

@@ -23,8 +23,9 @@ from onnxcustom.training.network import Network
 class OnnxRegressor(RegressorMixin, OnnxEstimator):
     """Train an ONNX model to predict numbers, one or several for each row.
 
-    The parameters and attributes are those of `OnnxClassifier`, without ``class_weight`` and
-    ``classes_``. ``loss="auto"`` is the squared error.
+    The parameters are those of `OnnxClassifier`, without ``class_weight``, and so are the
+    attributes, without ``classes_``. ``loss="auto"`` is the squared error, and a row's loss is the
+    mean over its outputs. y has the shape of the model's output, but for axes of size 1.
 
     Examples
     --------
@@ -37,7 +38,17 @@ class OnnxRegressor(RegressorMixin, OnnxEstimator):
     """
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Train for one more epoch, on these rows. The optimizer and the schedule carry on."""
+        """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+
+        Returns
+        -------
+        self
+        """
         return self._partial_fit(X, y, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:

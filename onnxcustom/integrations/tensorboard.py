@@ -28,6 +28,7 @@ class TensorBoard:
     Parameters
     ----------
     log_dir : str or path
+        The folder of the event files. It is made if it does not exist.
     per_step : bool, default=False
         Whether to write each batch's losses and learning rate too, as ``step/<column>``.
 

@@ -70,6 +70,10 @@ class OrtModule(nn.Module):
         del self.__dict__["training"]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the original returns for these arguments.
+
+        They are tensors, numbers, strings and None, nested in tuples, lists and dicts.
+        """
         call = Call(self.module, args, kwargs)
         compiled = self._cache.find(call)
         tensors = compiled.run(call)

@@ -37,6 +37,7 @@ class Head(Recipe):
     Parameters
     ----------
     model : ModelProto, bytes, path or recipe
+        The pretrained model, in opset 9 or later. It is never changed.
     output : str, optional
         The tensor that the layer reads, which may be an inner one. By default it is the model's
         float output; or, where that holds class probabilities, the input of the old last layer.

@@ -34,8 +34,11 @@ class LoRA(Recipe):
     Parameters
     ----------
     model : ModelProto, bytes, path or recipe
+        The pretrained model. It is never changed.
     rank : int, default=8
+        The inner size of each update.
     alpha : float, default=16
+        Scales each update, by ``alpha / rank``.
     targets : str or list of str, optional
         The matrices to adapt. Each entry is a weight's name, or a glob pattern for that or for the
         name of a node that uses it. By default they are those of all dense layers. Embeddings and

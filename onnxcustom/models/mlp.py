@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from numbers import Integral
 
 import numpy as np
 
@@ -30,6 +29,7 @@ class MLP(Recipe):
     hidden_layer_sizes : tuple of int, default=(100,)
         The width of each hidden layer. ``()`` gives a linear model.
     activation : {"relu", "tanh", "logistic", "identity"}, default="relu"
+        What follows each hidden layer.
 
     Examples
     --------
@@ -44,9 +44,9 @@ class MLP(Recipe):
 
     def build(self, problem: Problem) -> Source:
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
-        if not all(isinstance(width, Integral) and int(width) > 0 for width in hidden):
+        if not all(type(width) is int and width > 0 for width in hidden):
             raise ValueError(f"hidden_layer_sizes must be positive integers, not {hidden}.")
-        if self.activation not in _ACTIVATIONS:
+        if self.activation not in list(_ACTIVATIONS):
             raise ValueError(
                 f"activation must be in {list(_ACTIVATIONS)}, not {self.activation!r}."
             )

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
 
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.loading import ModelLike
 from onnxcustom.graph.source import Source
 from onnxcustom.graph.tensors import cast
+from onnxcustom.printing import HoldsModels
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Ending:
 
     width: int
     link: str = "identity"
-    """"identity", "exp", "softmax", "sigmoid" for two classes, or "multilabel"."""
+    """One of "identity", "exp", "softmax", "sigmoid" for two classes, or "multilabel"."""
     labels: np.ndarray | None = None
 
     def outputs(self, z: Value) -> dict[str, Value]:
@@ -53,7 +53,7 @@ class Problem:
     rng: np.random.Generator
 
 
-class Recipe(BaseEstimator):
+class Recipe(HoldsModels):
     """Settings from which a model is built at the start of each ``fit``."""
 
     def build(self, problem: Problem) -> Source:

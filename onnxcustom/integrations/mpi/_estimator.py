@@ -29,7 +29,7 @@ class DataParallel(BaseEstimator):
 
     Attributes
     ----------
-    estimator_
+    estimator_ : OnnxClassifier, OnnxRegressor or OnnxLearner
         A fitted copy of `learner`, with the same weights on every rank. It does not need MPI.
 
     Examples
@@ -61,7 +61,14 @@ class DataParallel(BaseEstimator):
     ) -> Self:
         """Train as the learner's ``fit`` does. An error on one rank is raised on all of them.
 
-        The arguments hold this rank's rows, of which there must be at least one.
+        Parameters
+        ----------
+        X, y, sample_weight, X_val, y_val
+            This rank's rows, of which there must be at least one. They cannot be batches.
+
+        Returns
+        -------
+        self
         """
         with together(self.comm) as ranks:
             if is_batches(X, y) or is_batches(X_val, y_val):

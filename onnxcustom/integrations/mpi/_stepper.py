@@ -110,9 +110,8 @@ class SplitStepper(Stepper):
             else allocate(view.shape, view.dtype, device)
             for name, view in self._sums.items()
         }
-        self._gradients = [Binding(session), Binding(session)]
-        for binding, state in zip(self._gradients, self._buffers):
-            binding.bind({f"state.{name}": buffer for name, buffer in state.items()}, self._parts)
+        self._gradient = Binding(session)
+        self._gradient.bind({}, self._parts)
 
     def steps_per_run(self, rows: Rows) -> int:
         return 1
@@ -127,9 +126,9 @@ class SplitStepper(Stepper):
         return super().run(sums | {key: array for key, array in batches.items() if key == APPLY})
 
     def _differentiate(self, batch: Arrays) -> None:
-        binding = self._gradients[self._turn]
-        binding.bind(batch)
-        binding.run()
+        state = {f"state.{name}": buffer for name, buffer in self._state.items()}
+        self._gradient.bind(state | batch)
+        self._gradient.run()
         if not self.step.settings.device.is_host:
             for name, part in self._parts.items():
                 self._sums[name][...] = peek(part)
