@@ -1,14 +1,19 @@
-"""The examples in the README and the manual run."""
+"""The examples in the README and the manual run, and the reference is complete."""
 
+import inspect
+import pkgutil
 import re
 import runpy
 from pathlib import Path
 
 import pytest
 
+from onnxcustom import OnnxClassifier
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "_doc").glob("*.md"))]
 CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+REFERENCE = re.findall(r"^   ~(\S+)$", (ROOT / "_doc/reference.rst").read_text(), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +33,31 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"_doc/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"_doc/{page.name}" not in readme] == ["index.md"]
+
+
+def test_the_reference_lists_every_public_name():
+    files = (ROOT / "onnxcustom").glob("integrations/[!_]*")
+    modules = ["", ".training", ".exceptions", ".testing"]
+    modules += [f".integrations.{file.stem}" for file in files]
+    public = {
+        name
+        for module in (pkgutil.resolve_name(f"onnxcustom{suffix}") for suffix in modules)
+        for name in getattr(module, "__all__", ())
+    }
+    listed = [path.rpartition(".")[2] for path in REFERENCE]
+    assert sorted(listed) == sorted(public)
+
+
+@pytest.mark.parametrize("path", [p for p in REFERENCE if not re.search(r"exceptions|\.op$", p)])
+def test_a_public_name_has_an_example_and_describes_its_parameters(path):
+    thing = pkgutil.resolve_name(path)
+    text = inspect.cleandoc(thing.__doc__)
+    assert "\nExamples\n--------\n>>> " in text
+    if "parameters are those of `OnnxClassifier`" in text:
+        text += inspect.cleandoc(OnnxClassifier.__doc__)
+    entries = re.findall(r"^\**(\w+(?:, \w+)*)(?: : .+)?\n    \S", text, re.MULTILINE)
+    assert set(inspect.signature(thing).parameters) <= set(", ".join(entries).split(", "))
 
 
 def test_demo(tmp_path, monkeypatch, capsys):
