@@ -1,5 +1,6 @@
-"""A Sphinx extension that links short names, such as ``Adam``, to their pages in the reference."""
+"""A Sphinx extension for the public names: what their pages show, and the links to them."""
 
+import inspect
 import re
 
 from docutils import nodes
@@ -59,7 +60,16 @@ def skip_member(app, what, name, member, skip, options):
     return None
 
 
+def own_signature(app, what, name, thing, options, signature, returns):
+    """A mocked base class, such as ``nn.Module``, would hide the arguments of ``__init__``."""
+    if what == "class" and signature == "(*args, **kwargs)":
+        _, *names = inspect.signature(thing.__init__).parameters
+        return f"({', '.join(names)})", returns
+    return None
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", own_signature)
     app.connect("doctree-resolved", link_inline_code)
     app.connect("missing-reference", resolve_backticks)
     app.connect("autodoc-skip-member", skip_member)

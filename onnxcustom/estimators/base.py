@@ -103,7 +103,9 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
             An array may be memory-mapped, or a Dask array. Batches are an iterable of ``(X, y)``
             or ``(X, y, sample_weight)``, which is read once in each epoch; each is one step.
         y : array, or None with batches
+            The target of each row.
         sample_weight : array of shape (n_samples,), optional
+            How much each row counts in the mean loss.
         X_val, y_val : optional
             Data on which the loss is measured after each epoch. ``X_val`` may be batches too.
 
@@ -331,8 +333,16 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
     def training_step(self, X: Any, y: Any) -> TrainingStep:
         """One whole step as a plain ONNX model, with the state that it starts from.
 
-        That is the state after the last fit, if there was one. `X` and `y` only set the types,
-        sizes and classes; the estimator does not change.
+        That is the state after the last fit, if there was one. The estimator does not change.
+
+        Parameters
+        ----------
+        X, y
+            Rows as for `fit`. They only set the types, sizes and classes.
+
+        Returns
+        -------
+        TrainingStep
         """
         self._refuse_lbfgs("training_step")
         twin = object.__new__(type(self))
@@ -341,9 +351,18 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
         return portable_step(twin._run, twin._settings, rows, getattr(twin, "classes_", None))
 
     def load_state(self, step: Any, X: Any, y: Any = None) -> Self:
-        """Become fitted with the state of a `TrainingStep`, or of the folder that one is saved in.
+        """Become fitted with the state of a step that was trained elsewhere.
 
-        `X` and `y` only set the types, sizes and classes, as they do for `training_step`.
+        Parameters
+        ----------
+        step : TrainingStep or path
+            From `training_step`; or the folder that one is saved in.
+        X, y
+            Rows as for `fit`. They only set the types, sizes and classes.
+
+        Returns
+        -------
+        self
         """
         self._refuse_lbfgs("load_state")
         with self._all_or_nothing():
