@@ -62,21 +62,68 @@ def test_recipes_and_components_show_their_settings(thing):
     assert all(f'<td class="param">{name}</td>' in html for name in thing.get_params())
 
 
+SVM = """ai.onnx.ml.SVMRegressor <coefficients = [1.0], rho = [0.0], n_supports = 1,
+    support_vectors = [1.0, 2.0, 3.0, 4.0], kernel_type = "RBF",
+    kernel_params = [1.0, 0.0, 3.0]> (h)"""
+HOSTILE = "</table></style></script><blink onfocus='go()'>\"&amp;\x1b[2J"
+
+
+def hostile(model):
+    """The model with `HOSTILE` before every name in it."""
+    graph = model.graph
+    for item in (graph, *graph.node, *graph.initializer, *graph.input, *graph.output):
+        item.name = HOSTILE + item.name
+    for names in (names for node in graph.node for names in (node.input, node.output)):
+        names[:] = [HOSTILE + name for name in names]
+    for tensor in (*graph.input, *graph.output):
+        tensor.type.tensor_type.shape.dim[0].dim_param = HOSTILE
+    return model
+
+
+def texts_of(html):
+    """What a browser would show, in a page that has no markup from a name."""
+    markup, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: markup.extend([tag, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed(html)
+    assert not {"blink", "onfocus"} & set(markup)
+    return texts
+
+
 @pytest.mark.parametrize(
-    "wrap", [lambda learner: learner, make_pipeline], ids=["alone", "pipeline"]
+    "make",
+    [
+        lambda model: oc.OnnxClassifier(model, trainable=[HOSTILE + "w"], **QUICK),
+        lambda model: make_pipeline(
+            oc.OnnxClassifier(oc.LoRA(model, 1, targets=HOSTILE + "w"), **QUICK)
+        ),
+        lambda model: oc.OnnxLearner(model, loss={HOSTILE + "y": "auto"}, **QUICK),
+        lambda model: oc.DistilledClassifier(oc.OnnxClassifier(model, **QUICK), model),
+    ],
+    ids=["classifier", "pipeline", "learner", "distilled"],
 )
-def test_names_stay_text_when_fitted(wrap):
-    name = "<blink>"
-    model = parse(LINEAR, **{name: normal(4, 2)})
-    model.graph.name = model.graph.node[0].input[1] = name
-    learner = wrap(oc.OnnxClassifier(model, trainable=[name], **QUICK))
-    assert "Not fitted" in learner._repr_html_()
-    learner.fit(pd.DataFrame(X, columns=[name, *"abc"]), np.array([name, "a"])[Y])
-    tags, texts, parser = set(), [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
-    parser.feed(learner._repr_html_())
-    assert "blink" not in tags and {"Fitted", "classes_", "weights_", "n_iter_"} <= set(texts)
-    assert sum(name in text for text in texts) >= 4
+def test_names_stay_text_in_a_learner(make):
+    learner = make(hostile(parse(LINEAR, w=normal(4, 2))))
+    assert "Not fitted" in texts_of(learner._repr_html_())
+    learner.fit(pd.DataFrame(X, columns=[HOSTILE, *"abc"]), np.array([HOSTILE, "a"])[Y])
+    texts = texts_of(learner._repr_html_())
+    assert {"Fitted", "classes_", "weights_", "n_iter_"} <= set(texts)
+    assert any("<blink" in text for text in texts) and "\x1b" not in repr(learner)
+
+
+@pytest.mark.parametrize(
+    ("node", "problem"),
+    [("Relu(h)", "Nothing blocks"), (SVM, "no gradient"), ("Unknown(h)", "Unknown")],
+    ids=["trainable", "no gradient", "unknown operator"],
+)
+def test_names_stay_text_in_a_description(node, problem):
+    text = f"g (float[N,4] x) => (float[N,?] y) {{ h = MatMul(x, w) y = {node} }}"
+    model = hostile(parse(text, w=normal(4, 4)))
+    if problem == "Unknown":
+        model.graph.node[1].op_type += HOSTILE
+    description = oc.describe(model)
+    assert HOSTILE + "x" in texts_of(description._repr_html_())
+    assert problem in str(description) and "\x1b" not in str(description)
 
 
 def test_the_runtime_prints_neither_warnings_nor_errors(capfd):

@@ -6,6 +6,7 @@ Run as a script, this records the present API, and a fixture for a pickle format
 import importlib
 import inspect
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import onnxcustom as oc
 from onnxcustom import training as t
-from onnxcustom.estimators.pickling import FORMAT
+from onnxcustom.estimators import pickling
+from onnxcustom.training import archive, base
 
 from support import normal
 from support.twins import network
@@ -22,37 +24,34 @@ from support.twins import network
 DATA = Path(__file__).parent / "data"
 MODULES = ["", ".training", ".exceptions", ".testing"]
 MODULES += [f".integrations.{name}" for name in ("mpi", "skl2onnx", "tensorboard", "torch")]
+PRIVATE = re.compile(r"_(?!_call__$).*|set_\w+_request|set_output")
+"""With the methods that scikit-learn writes into our classes."""
 
 
 def public_api():
-    """Each name and method, with the position and the default of each of its arguments."""
+    """A line for each name and member, with the kind and the default of each of its arguments."""
     for module in (importlib.import_module(f"onnxcustom{suffix}") for suffix in MODULES):
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield from signatures(path, thing)
+            yield path + signature(thing)
             for member in dir(thing) if inspect.isclass(thing) else ():
                 owner = next(cls for cls in thing.__mro__ if member in vars(cls))
-                ours = owner.__module__.startswith("onnxcustom")
-                if ours and not member.startswith(("_", "set_", "onnx_")):
-                    yield from signatures(f"{path}.{member}", getattr(thing, member))
+                if owner.__module__.startswith("onnxcustom") and not PRIVATE.fullmatch(member):
+                    yield f"{path}.{member}{signature(getattr(thing, member))}"
 
 
-def signatures(path, thing):
-    is_ours = inspect.isfunction(thing.__init__ if inspect.isclass(thing) else thing)
-    parameters = inspect.signature(thing).parameters.values() if is_ours else ()
-    words = [
-        ("*" if p.kind == p.KEYWORD_ONLY else f"{i}:") + str(p.replace(annotation=p.empty))
-        for i, p in enumerate(parameters)
-        if p.name != "self"
-    ]
-    yield path, words
+def signature(thing):
+    code = thing.__init__ if inspect.isclass(thing) else thing
+    if not (inspect.isfunction(code) or inspect.ismethod(code)):
+        return ""
+    parameters = inspect.signature(code).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(bare))
 
 
-def test_the_public_api_has_only_grown():
-    present = dict(public_api())
-    for line in (DATA / "public_api.txt").read_text().splitlines():
-        path, *words = line.split("\t")
-        assert set(words) <= set(present[path]), path
+def test_the_public_api_is_as_recorded():
+    """A line may be added, or gain an optional argument. Any other change breaks programs."""
+    assert sorted(public_api()) == (DATA / "public_api.txt").read_text().splitlines()
 
 
 def fitted_learners():
@@ -75,7 +74,7 @@ def fitted_learners():
         yield learner.fit(X, y), X, y
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, pickling.FORMAT + 1))
 def test_a_stored_pickle_predicts_and_trains_on(version):
     for stored, X, y, before, after in pickle.loads((DATA / f"pickles_{version}.pkl").read_bytes()):
         learner = pickle.loads(stored)
@@ -89,16 +88,28 @@ def answer(learner, X):
     return found["y"] if isinstance(found, dict) else found
 
 
-@pytest.mark.parametrize("thing", [oc.OnnxRegressor(), t.Adam()], ids=repr)
-def test_a_newer_format_is_refused(thing):
-    with pytest.raises(ValueError, match="format 99 by a newer onnxcustom"):
-        thing.__setstate__(thing.__getstate__() | {"format": 99})
+def test_each_checkpoint_format_has_a_fixture():
+    """test_checkpoints.py resumes from them."""
+    expected = {DATA / f"checkpoints_{version}" for version in range(1, archive.FORMAT + 1)}
+    assert set(DATA.glob("checkpoints_*")) == expected
+
+
+@pytest.mark.parametrize(
+    ("thing", "module"),
+    [(oc.OnnxRegressor(), pickling), (t.Adam(), base)],
+    ids=["learner", "component"],
+)
+def test_a_pickle_in_a_newer_format_is_refused(thing, module, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "FORMAT", 99)
+        stored = pickle.dumps(thing)
+    with pytest.raises(ValueError, match=r"format 99 by a newer onnxcustom.*Upgrade"):
+        pickle.loads(stored)
 
 
 if __name__ == "__main__":
-    lines = ("\t".join([path, *words]) + "\n" for path, words in public_api())
-    (DATA / "public_api.txt").write_text("".join(lines))
-    if not (fixture := DATA / f"pickles_{FORMAT}.pkl").exists():
+    (DATA / "public_api.txt").write_text("\n".join(sorted(public_api())) + "\n")
+    if not (fixture := DATA / f"pickles_{pickling.FORMAT}.pkl").exists():
         cases = [
             (pickle.dumps(m), X, y, answer(m, X), answer(m.partial_fit(X, y), X))
             for m, X, y in fitted_learners()
