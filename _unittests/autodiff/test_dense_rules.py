@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from support import check
+from onnxcustom import gradient
+
+from support import check, normal, parse, run
 
 X = (3, 4)
 
@@ -15,8 +17,24 @@ def test_unary_in_float64(name):
     check(f"y = {name}(x)", x=X)
 
 
-def test_leaky_relu_in_float64():
-    check("y = LeakyRelu<alpha=0.25>(x)", opset=17, x=X)
+@pytest.mark.parametrize(
+    "node",
+    [
+        *("LeakyRelu<alpha=0.25>(x)", "PRelu(x, z)", "Elu<alpha=0.5>(x)", "Selu(x)", "Mish(x)"),
+        *("HardSigmoid(x)", "HardSwish(x)", "Softplus(x)", "Softsign(x)", "ThresholdedRelu(x)"),
+    ],
+)
+def test_activation_without_a_float64_kernel(node):
+    """The oracle is the gradient of the float32 model, whose rules are checked below."""
+    feeds = {"x": 3 * normal(*X), "z": normal(4), "y_grad": normal(*X, seed=1)}
+    found = {}
+    for kind, dtype in (("float", np.float32), ("double", np.float64)):
+        model = parse(f"g ({kind}[N, 4] x, {kind}[4] z) => ({kind}[N, 4] y) {{ y = {node} }}", 18)
+        found[kind] = run(
+            gradient(model, ["x", "z"]), {k: x.astype(dtype) for k, x in feeds.items()}
+        )
+    for name, expected in found["float"].items():
+        np.testing.assert_allclose(found["double"][name], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,20 @@ def test_grid_sample(mode, padding, corners):
     check_lowered(node, {"x": normal(*IMAGE), "grid": normal(2, 2, 3, 2)})
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_grid_sample_in_float16_finds_the_pixels_of_a_wide_image(mode):
+    arrays = normal(1, 2, 3, 3001), np.tanh(normal(1, 5, 5, 2)), normal(1, 2, 5, 5)
+    feeds = {name: x.astype(np.float16) for name, x in zip(("x", "grid", "y_grad"), arrays)}
+    found = {}
+    for kind, dtype in (("float", np.float32), ("float16", np.float16)):
+        inputs = f"{kind}[1, 2, 3, 3001] x, {kind}[1, 5, 5, 2] grid"
+        model = parse(f'g ({inputs}) => ({kind}[] y) {{ y = GridSample<mode="{mode}">(x, grid) }}')
+        backward = gradient(model, ["x", "grid"])
+        found[kind] = run(backward, {name: x.astype(dtype) for name, x in feeds.items()})
+    for name, expected in found["float"].items():
+        np.testing.assert_allclose(found["float16"][name], expected, rtol=2e-3, atol=1e-4)
+
+
 def test_grid_sample_in_a_volume():
     check("y = GridSample(x, grid)", low=-1, high=1, x=(2, 2, 3, 2, 4), grid=(2, 1, 2, 2, 3))
 

@@ -6,6 +6,7 @@ ranks and sizes stay known, and how the nodes vanish wherever the sizes are plai
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,8 +23,7 @@ def is_followed(dtype: np.dtype[Any] | None, shape: Sequence[Any] | None) -> boo
     """Whether tensors of this type can be shapes, axes or conditions on them."""
     if dtype not in (np.int64, np.int32, np.bool_) or shape is None:
         return False
-    size = product(shape)
-    return isinstance(size, int) and size <= MAX_CONTENT
+    return all(isinstance(dim, int) for dim in shape) and math.prod(shape) <= MAX_CONTENT
 
 
 def content_of(
@@ -77,6 +77,9 @@ def _evaluate(op_type: str, operands: list[Any], attributes: Mapping[str, Any], 
             return list(range(*(bound.item() for bound in operands)))
         case "ReduceProd" if x.ndim == 1:
             return product(x.tolist())
+        case "ScatterElements" if x.ndim == 1 and not attributes:
+            x[operands[1].astype(int)] = operands[2]
+            return x
         case "Slice":
             starts, ends, axes, steps = (operands + [None] * 2)[1:5]
             index = [slice(None)] * x.ndim
@@ -145,5 +148,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 _FOLDED = {
     *_ELEMENTWISE,
     *("Cast", "Concat", "ConstantOfShape", "Expand", "Gather", "Identity", "Range"),
-    *("ReduceProd", "Reshape", "Shape", "Size", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+    *("ReduceProd", "Reshape", "ScatterElements", "Shape", "Size", "Slice", "Squeeze"),
+    *("Transpose", "Unsqueeze"),
 }

@@ -13,6 +13,8 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value, apply
+from onnxcustom.graph.doubles import runnable
+from onnxcustom.graph.padding import pad
 from onnxcustom.graph.schemas import OPSET, Operator
 from onnxcustom.graph.tensors import reshape, reshape_like, size
 
@@ -52,9 +54,8 @@ def upgraded(
             return [_old_resize(inputs[0], inputs[1], mode, name, may_shrink=op_type == "Resize")]
         case "Resize":  # before opset 13, an empty tensor stood for an input that is left out
             inputs = [None if v is None or v.type.shape == (0,) else v for v in inputs]
-        case "LeakyRelu" if inputs[0].type.dtype == np.float64:  # it only loads at some opsets
-            x = inputs[0]
-            return [op.Where(x > 0, x, x * attributes.get("alpha", 0.01))]
+        case "Pad" if len(inputs) > 3 and inputs[3] is not None:
+            return [pad(inputs[0], inputs[1], inputs[3], inputs[2], attributes.get("mode"))]
         case "Scatter":
             op_type = "ScatterElements"
         case "TopK" if opset < 10:
@@ -83,7 +84,7 @@ def upgraded(
                 opset = max(opset, 22)
         case "Scan":
             raise TypeError("Scan is not supported before opset 9")
-    return apply(_current(op_type, opset), inputs, attributes, count, name)
+    return [runnable(y) for y in apply(_current(op_type, opset), inputs, attributes, count, name)]
 
 
 def _current(op_type: str, opset: int) -> Operator:

@@ -11,6 +11,7 @@ from onnxcustom.autodiff.registry import Gradients, lowering, rule
 from onnxcustom.autodiff.rules import arithmetic  # noqa: F401  Where's rule precedes its lowering
 from onnxcustom.autodiff.rules.indexing import ungather
 from onnxcustom.graph import Node, Value, constant, op
+from onnxcustom.graph.padding import pad
 from onnxcustom.graph.tensors import (
     arange,
     cast,
@@ -67,7 +68,7 @@ def _bias(node: Node, q: Value, k: Value) -> Value | None:
         given = additive(given) if given.dtype == np.bool_ else cast(given, q.dtype)
         if given.shape[-1] != k.shape[2]:
             missing = vector(size(k, 2)) - size(given, -1)
-            given = op.Pad(given, vector(0, missing), -np.inf, [-1])
+            given = pad(given, vector(0, missing), [-1], -np.inf)
         biases.append(given)
     if allowed:
         biases.append(additive(reduce(Value.__and__, allowed)))

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxcustom.autodiff.registry import NoGradient, lowering, rule
 from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.padding import pad
 from onnxcustom.graph.tensors import Size, arange, assume, cast, mask, reshape, size, vector
 
 
@@ -15,7 +16,7 @@ def _length(x: Value, axis: Value) -> Value:
 
 def _fitted(x: Value, axis: Value, length: Size) -> Value:
     """`x`, cut or filled with zeros at the end of an axis."""
-    return op.Pad(x, vector(0, length - _length(x, axis)), None, axis)
+    return pad(x, vector(0, length - _length(x, axis)), axis)
 
 
 @rule("DFT")

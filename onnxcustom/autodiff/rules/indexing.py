@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from onnxcustom.autodiff.registry import Gradients, NoGradient, lowering, rule
-from onnxcustom.autodiff.rules.shapes import add_at, flat_positions, scatter_sum
+from onnxcustom.autodiff.rules.shapes import add_at, flat_positions, reshape_exactly, scatter_sum
 from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.padding import pad
 from onnxcustom.graph.tensors import (
     arange,
     assume,
@@ -33,11 +34,12 @@ def ungather(x: Value, indices: Value, g: Value, axis: int = 0) -> Value:
     if indices.type.shape == ():  # one slice, such as a class token
         before = op.Mod(reshape(indices, 1), vector(length))
         pads = vector(before, vector(length) - before - 1)
-        return assume(op.Pad(op.Unsqueeze(g, [axis]), pads, None, [axis]), x.shape)
-    if axis == 0 and x.rank == 2 and isinstance(length, int) and length <= _SHORT_TABLE:
-        hits = op.Equal(reshape(op.Mod(indices, length), -1), np.arange(length)[:, None])
-        return assume(mask(hits, g) @ reshape(g, -1, size(x, 1)), x.shape)
-    g = reshape(g, *sizes(x)[:axis], -1, *sizes(x)[axis + 1 :])
+        return assume(pad(op.Unsqueeze(g, [axis]), pads, [axis]), x.shape)
+    indices = reshape(indices, -1)
+    g = reshape_exactly(g, *sizes(x)[:axis], size(indices, 0), *sizes(x)[axis + 1 :])
+    if axis == 0 and x.rank == 2 and isinstance(length, int) and 0 < length <= _SHORT_TABLE:
+        hits = op.Equal(op.Mod(indices, length), np.arange(length)[:, None])
+        return assume(mask(hits, g) @ g, x.shape)
     along = reshape(indices, -1, *[1] * (x.rank - axis - 1))
     return assume(add_at(zeros_like(x), expand_like(along, g), g, axis), x.shape)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnxcustom.autodiff.registry import Gradients, rule
 from onnxcustom.autodiff.rules.shapes import flat_positions, scatter_sum
 from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.padding import pad
 from onnxcustom.graph.tensors import (
     assume,
     reshape,
@@ -18,21 +19,20 @@ from onnxcustom.graph.tensors import (
 
 
 @rule("Pad")
-def pad(node: Node, g: Value) -> Gradients:
+def padding(node: Node, g: Value) -> Gradients:
     x, pads, fill, axes = node.input, node.inputs[1], node.optional(2), node.optional(3)
     if node["mode"] != "constant":
-        return scatter_sum(x, op.Pad(flat_positions(x), pads, None, axes, mode=node["mode"]), g)
-    by_x = assume(op.Pad(g, -pads, None, axes), x.type.shape)
+        return scatter_sum(x, pad(flat_positions(x), pads, axes, mode=node["mode"]), g)
+    by_x = assume(pad(g, -pads, axes), x.type.shape)
     if fill is None:
         return by_x
-    return by_x, None, reshape_like(total(g * op.Pad(zeros_like(x), pads, 1, axes)), fill)
+    return by_x, None, reshape_like(total(g * pad(zeros_like(x), pads, axes, 1)), fill)
 
 
 @rule("CenterCropPad")
 def center_crop_pad(node: Node, g: Value) -> Value:
-    x, axes = node.input, node["axes"]
-    shape = op.Shape(x) if axes is None else op.Gather(op.Shape(x), list(axes))
-    return assume(op.CenterCropPad(g, shape, axes=axes), x.type.shape)
+    x = node.input
+    return assume(op.CenterCropPad(g, op.Shape(x)), x.type.shape)
 
 
 @rule("SpaceToDepth")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from onnxcustom.autodiff.registry import lowering, rule
 from onnxcustom.autodiff.rules.windows import along, window_of
 from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.precision import widened
 from onnxcustom.graph.tensors import (
     Size,
     assume,
@@ -28,6 +30,18 @@ from onnxcustom.graph.tensors import (
 
 Taps = list[tuple[Value, Value]]
 """Along one axis, the pixels that a sample mixes, each with its weight."""
+
+
+def _in_full_precision(restate: Callable[[Node], Value]) -> Callable[[Node], Value]:
+    """A lowering that works in float32 at least, since half floats cannot number the pixels."""
+
+    def restate_widened(node: Node) -> Value:
+        operands = tuple(
+            cast(x, widened(x.dtype)) if x is not None else None for x in node.operands
+        )
+        return cast(restate(replace(node, operands=operands)), node.output.dtype)
+
+    return restate_widened
 
 
 def _float(n: Size, like: Value) -> Value:
@@ -89,6 +103,7 @@ def _channels_first(y: Value) -> Value:
 
 
 @lowering("GridSample")
+@_in_full_precision
 def grid_sample(node: Node) -> Value:
     x, grid = node.inputs
     corners, taps = bool(node["align_corners"]), []
@@ -115,6 +130,7 @@ def affine_grid(node: Node, g: Value) -> Value:
 
 
 @lowering("DeformConv")
+@_in_full_precision
 def deform_conv(node: Node) -> Value:
     x, w, offset = node.inputs[:3]
     bias, modulation = node.optional(3), node.optional(4)
@@ -149,6 +165,7 @@ def _within_bins(i: int, counts: Value) -> tuple[Value, Value]:
 
 
 @lowering("RoiAlign")
+@_in_full_precision
 def roi_align(node: Node) -> Value:
     x, rois, image = node.inputs
     is_centred = node["coordinate_transformation_mode"] == "half_pixel"
@@ -173,6 +190,7 @@ def roi_align(node: Node) -> Value:
 
 
 @lowering("MaxRoiPool")
+@_in_full_precision
 def max_roi_pool(node: Node) -> Value:
     x, rois = node.inputs
     scaled = rois * node["spatial_scale"]

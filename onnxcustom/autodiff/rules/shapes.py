@@ -6,7 +6,9 @@ import numpy as np
 
 from onnxcustom.autodiff.registry import Gradients, rule
 from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.padding import pad
 from onnxcustom.graph.tensors import (
+    Size,
     assume,
     cast,
     reshape,
@@ -17,6 +19,12 @@ from onnxcustom.graph.tensors import (
     vector,
     zeros_like,
 )
+
+
+def reshape_exactly(x: Value, *shape: Size) -> Value:
+    """`x` in a shape that is spelt out in full, so that it may be empty."""
+    result = op.Reshape(x, vector(*shape), allowzero=1)
+    return x if x.type.shape is not None and result.type.shape == x.shape else result
 
 
 def add_at(base: Value, indices: Value, items: Value, axis: int = 0) -> Value:
@@ -82,7 +90,7 @@ def slicing(node: Node, g: Value) -> Value:
     whole, part = op.Gather(op.Shape(x), axes), op.Gather(op.Shape(g), axes)
     before = op.Min(op.Max(op.Where(starts < 0, starts + whole, starts), 0), whole)
     pads = op.Concat(before, whole - part - before, axis=0)
-    return assume(op.Pad(g, pads, None, axes), x.type.shape)
+    return assume(pad(g, pads, axes), x.type.shape)
 
 
 @rule("Tile")

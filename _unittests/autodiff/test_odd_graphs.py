@@ -1,0 +1,35 @@
+"""Graphs of the kinds that random ones showed to go wrong, each at its smallest."""
+
+import numpy as np
+import pytest
+
+from onnxcustom import gradient
+
+from support import check, normal, parse, run
+
+
+@pytest.mark.parametrize(
+    ("starts", "ends", "axes"), [([1], [3], [1]), ([1, 0, 0], [3, 2, 2], [1, 0, 2])]
+)
+def test_a_slice_between_transposes(starts, ends, axes):
+    """The gradient pads between transposes, which the runtime's optimizer tries to cancel."""
+    body = "t = Transpose<perm=[1, 2, 0]>(x) c = Slice(t, s, e, a) y = Transpose<perm=[2, 0, 1]>(c)"
+    check(body, x=(3, 3, 3), s=starts, e=ends, a=axes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "indices"), [((2, 0), 0, [[1, 1]]), ((1, 2, 0), 1, []), ((0, 2), 1, [1, 0])]
+)
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_gather_from_an_empty_tensor(shape, axis, indices, is_symbolic):
+    dims = ", ".join("?" if is_symbolic else str(n) for n in shape)
+    text = f"g (float[{dims}] x) => (float[] y) {{ y = Gather<axis={axis}>(x, i) }}"
+    indices, x = np.array(indices, np.int64), normal(*shape)
+    found = run(gradient(parse(text, i=indices), "x"), {"x": x, "y_grad": x.take(indices, axis)})
+    assert found["x_grad"].shape == shape
+
+
+def test_a_mask_with_an_empty_axis_and_a_symbolic_one():
+    model = parse("g (float[0, N] x) => (float[] y) { y = HardSigmoid(x) }")
+    found = run(gradient(model, "x"), {"x": normal(0, 2), "y_grad": normal(0, 2)})
+    assert found["x_grad"].shape == (0, 2)
