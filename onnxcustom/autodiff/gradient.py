@@ -100,7 +100,7 @@ def derive(graph: Graph, wrt: Sequence[str], seeded: Sequence[str]) -> Derivativ
     by = {name: known[name] for name in wrt}
     # As inputs, stored tensors give rules no numbers to specialise on: the result stays right
     # when a user overwrites them.
-    free = {name: Value(value.type) for name, value in by.items()}
+    free = {name: x if x.const is None else Value(x.type) for name, x in by.items()}
     opened = substitute(graph.outputs.values(), dict(zip(by.values(), free.values())))
     results = dict(zip(graph.outputs, lower(opened, free.values())))
     seeds = {name: Value(results[name].type) for name in seeded}

@@ -50,5 +50,16 @@ def shapeless(known: Type) -> Type:
     )
 
 
+def unnamed(known: Type) -> Type:
+    """A container's type without the names of its sizes, which the runtime would take for equal."""
+    proto = held = known.to_proto()
+    while (kind := held.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        held = getattr(held, kind).elem_type
+    for dim in held.tensor_type.shape.dim:
+        if dim.dim_param:
+            dim.Clear()
+    return _type(proto)
+
+
 def _type(proto: onnx.TypeProto) -> Type:
     return Type(container=proto.SerializeToString())

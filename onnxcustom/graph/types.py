@@ -79,13 +79,16 @@ def broadcast(*shapes: Shape) -> Shape:
     result: list[Dim] = []
     for dims in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         sizes = set(dims) - {1}
+        if len(sizes) < 2:
+            result.append(sizes.pop() if sizes else 1)
+            continue
         # A capped size can only broadcast with the whole one by being equal to it.
         sizes -= {a for a in sizes for b in sizes if isinstance(a, Symbol) and a.is_cap_of(b)}
         known = [size for size in sizes if isinstance(size, int)]
         if len(known) > 1:
             raise TypeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
-        if known or len(sizes) < 2:
-            result.append(known[0] if known else next(iter(sizes), 1))
+        if known or len(sizes) == 1:
+            result.append((known or list(sizes))[0])
         else:
             result.append(Symbol((f"?max({','.join(sorted(map(str, sizes)))})",)))
     return tuple(result[::-1])
@@ -105,7 +108,7 @@ class Type:
     @property
     def is_float(self) -> bool:
         dtype = self.dtype
-        return dtype is not None and (dtype.kind == "f" or dtype.name == "bfloat16")
+        return dtype is not None and (dtype.kind == "f" or dtype.type.__name__ == "bfloat16")
 
     def with_shape(self, shape: Sequence[Dim | str | None] | None) -> Type:
         """This element type in another shape, where a string is a symbol and None a fresh one."""
@@ -146,12 +149,12 @@ class Type:
 
         return scalar.with_shape([read(dim) for dim in tensor.shape.dim])
 
-    def to_proto(self, *, internal: bool = False) -> onnx.TypeProto:
-        """Write the type. Sizes that the user never named stay blank, unless `internal`."""
+    def to_proto(self) -> onnx.TypeProto:
+        """Write the type. Sizes that the user never named stay blank."""
         if self.dtype is None:
             return onnx.TypeProto.FromString(self.container or b"")
         dims = [
-            d if isinstance(d, int) else str(d) if internal or "?" not in str(d) else None
+            d if isinstance(d, int) else str(d) if "?" not in str(d) else None
             for d in self.shape or ()
         ]
         shape = None if self.shape is None else dims
