@@ -22,14 +22,24 @@ def parse(text, opset=21, header="", **weights):
     return model
 
 
-def run(model, feeds, threads=1, optimize=True):
-    """The outputs by name, from onnxruntime alone."""
+def session(model, threads=1, optimize=True):
+    """A session of onnxruntime alone, which is quiet and whose idle threads cost nothing."""
     options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_cpu_mem_arena = False  # slower to set up than a small model is to run
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(model.SerializeToString(), options)
-    return dict(zip((o.name for o in session.get_outputs()), session.run(None, feeds)))
+    providers = ["CPUExecutionProvider"]
+    return ort.InferenceSession(
+        model.SerializeToString(), options, providers, enable_fallback=False
+    )
+
+
+def run(model, feeds, threads=1, optimize=True):
+    """The outputs by name, from onnxruntime alone."""
+    native = session(model, threads, optimize)
+    return dict(zip((o.name for o in native.get_outputs()), native.run(None, feeds)))
 
 
 @contextmanager

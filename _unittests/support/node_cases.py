@@ -3,6 +3,7 @@
 import collections
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,7 +13,9 @@ from onnx.backend.test.case.node import collect_testcases
 
 from onnxcustom import gradient
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.runtime import Device, Session
+from onnxcustom.runtime.sessions import RUNTIME_ERRORS
+
+from support import session
 
 IR_VERSION = 10
 OLDEST_RESTAMP = 18
@@ -25,7 +28,7 @@ TOLERANCE = 1e-2
 class Case:
     name: str
     model: onnx.ModelProto
-    session: Session
+    forward: Callable
     feeds: dict
     wrt: list
     outputs: list
@@ -42,7 +45,10 @@ def plain(value):
 
 
 def compiled(model, threads=1, optimize=False):
-    return Session(model.SerializeToString(), Device(), threads, optimize=optimize)
+    """The model as a function from feeds to outputs by name."""
+    native = session(model, threads, optimize)
+    names = [output.name for output in model.graph.output]
+    return lambda feeds: dict(zip(names, native.run(names, feeds)))
 
 
 def agree(found, expected):
@@ -74,33 +80,38 @@ def collected():
         return {case.name: case for case in collect_testcases(None)}
 
 
+def origin(name):
+    """The name of the case whose operator this one spells out, or else its own."""
+    return name.partition("_expanded")[0]
+
+
 def cases(only=""):
     """The differentiable cases for which the runtime gives the expected outputs."""
     everything = collected()
     for name, case in everything.items():
         graph = case.model.graph
+        if only not in name or any(node.domain or node.op_type in RANDOM for node in graph.node):
+            continue
         feeds, expected = (
             {info.name: plain(value) for info, value in zip(infos, values)}
             for infos, values in zip((graph.input, graph.output), case.data_sets[0])
         )
-        fixed = settings(everything.get(name.partition("_expanded")[0], case).model)
+        fixed = settings(everything.get(origin(name), case).model)
         fixed |= {info.name for info in graph.input if not info.type.HasField("tensor_type")}
         wrt = [key for key, x in feeds.items() if is_float(x) and key not in fixed]
         outputs = [key for key, y in expected.items() if is_float(y)]
-        is_random = any(node.op_type in RANDOM for node in graph.node)
-        is_standard = not any(node.domain for node in graph.node)
-        if only not in name or not (wrt and outputs and is_standard) or is_random:
+        if not (wrt and outputs):
             continue
         model = onnx.ModelProto.FromString(case.model.SerializeToString())
         model.ir_version = min(model.ir_version, IR_VERSION)
         for stamped in stamps(model):
             try:
-                session = compiled(stamped)
-                found = session.run(feeds)
-            except ValueError:
+                forward = compiled(stamped)
+                found = forward(feeds)
+            except RUNTIME_ERRORS:
                 continue
             if all(agree(found[key], expected[key]) for key in outputs):
-                yield Case(name, stamped, session, feeds, wrt, outputs)
+                yield Case(name, stamped, forward, feeds, wrt, outputs)
             break
 
 
@@ -128,22 +139,22 @@ def differences(case, point, name, seeds, rng):
     Smoothness is judged from the model alone: steps of two lengths must tell of the same slope
     and the same curvature.
     """
-    x, centre = point[name], case.session.run(point)
+    x = point[name]
+    terms = [(key, g != 0, g[g != 0].astype(float)) for key, g in seeds.items()]
 
-    def change(shift):
-        moved = case.session.run(point | {name: np.asarray(x + shift, x.dtype)})
+    def objective(moved):
+        found = case.forward(point | {name: np.asarray(moved, x.dtype)})
         return sum(
-            np.sum((moved[key].astype(float) - centre[key]) * g, where=g != 0)
-            if moved[key].shape == g.shape
-            else np.nan
-            for key, g in seeds.items()
+            found[key][counts] @ g if found[key].shape == counts.shape else np.nan
+            for key, counts, g in terms
         )
 
-    along = directions(x, rng)
+    along, centre = directions(x, rng), objective(x)
     for step in STEPS:
-        a, b, c, d = ([change(k * step * v) / step for v in along] for k in (-2, -1, 1, 2))
-        slopes, longer = np.subtract(c, b) / 2, np.subtract(d, a) / 4
-        doubt = np.abs(slopes - longer) + np.abs(np.add(c, b) - np.add(d, a) / 4)
+        values = [list(map(objective, x + k * step * along)) for k in (-2, -1, 1, 2)]
+        a, b, c, d = (np.array(values) - centre) / step
+        slopes = (c - b) / 2
+        doubt = np.abs(slopes - (d - a) / 4) + np.abs(c + b - (d + a) / 4)
         bound = TOLERANCE * np.maximum(np.abs(slopes), np.nanmedian(np.abs(slopes))) + 1e-4
         smooth = doubt <= bound / 2
         if smooth.sum() >= len(along) / 2:
@@ -159,7 +170,7 @@ def probe(case):
         for name in case.wrt:
             x = point[name]
             point[name] = np.asarray(x + rng.uniform(0, spread, x.shape), x.dtype)
-        results, before = case.session.run(point), case.session.run(case.feeds)
+        results, before = case.forward(point), case.forward(case.feeds)
         if any(np.isnan(results[k]).sum() > np.isnan(before[k]).sum() for k in case.outputs):
             continue  # outside the operator's domain
         seeds = {
@@ -181,10 +192,9 @@ def verdict(case, model, probed, **options):
     except UnsupportedModelError as error:
         return "refused", str(error).splitlines()[0]
     try:
-        found = compiled(backward, **options).run(
-            point | {f"{key}_grad": g for key, g in seeds.items()}
-        )
-    except ValueError as error:
+        feeds = point | {f"{key}_grad": g for key, g in seeds.items()}
+        found = compiled(backward, **options)(feeds)
+    except RUNTIME_ERRORS as error:
         return "failed", str(error)
     for key in case.outputs:
         if not agree(found[key], results[key]):
@@ -193,7 +203,7 @@ def verdict(case, model, probed, **options):
         g = found[f"{name}_grad"]
         if g.shape != point[name].shape:
             return "wrong", f"the gradient of {name} has the shape {g.shape}"
-        actual = np.array([np.sum(g * v, where=v != 0) for v in along])
+        actual = np.where(along != 0, g * along, 0).reshape(len(along), -1).sum(1)
         if not (np.abs(actual - slopes) <= bound).all():
             return "wrong", f"the gradient of {name} gives {actual}, not {slopes}"
     return "right", ""
@@ -201,11 +211,12 @@ def verdict(case, model, probed, **options):
 
 def verdicts(only=""):
     """For fixed sizes and for symbolic ones, each case's verdict."""
-    found = {"fixed": {}, "symbolic": {}}
+    found, last = {"fixed": {}, "symbolic": {}}, None
     for case in cases(only):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # some cases hold infinities
-            probed = probe(case)
+            if origin(case.name) != last:  # a function body has the differences of its operator
+                last, probed = origin(case.name), probe(case)
             for sizes, model, options in (
                 ("fixed", case.model, {}),
                 ("symbolic", with_symbolic_sizes(case), {"threads": 2, "optimize": True}),
