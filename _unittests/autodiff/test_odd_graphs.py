@@ -17,6 +17,10 @@ def test_a_slice_between_transposes(starts, ends, axes):
     check(body, x=(3, 3, 3), s=starts, e=ends, a=axes)
 
 
+def test_a_backward_slice_that_starts_before_the_first_element():
+    check("y = Slice(x, s, e, a, t)", x=(3, 2), s=[-9], e=[-9], a=[1], t=[-1])
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "indices"), [((2, 0), 0, [[1, 1]]), ((1, 2, 0), 1, []), ((0, 2), 1, [1, 0])]
 )

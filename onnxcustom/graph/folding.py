@@ -49,6 +49,11 @@ def content_of(
     return tuple(np.asarray(folded, object).ravel().tolist())
 
 
+def window(length: int, start: int, end: int, step: int) -> slice:
+    """What a Slice takes. Unlike Python, it goes back from element 0 if `start` lies before it."""
+    return slice(max(start, -length), end, step)
+
+
 def _elements(known: Type) -> np.ndarray:
     shape: Any = known.shape
     array = np.full(shape, None, object)
@@ -84,9 +89,8 @@ def _evaluate(op_type: str, operands: list[Any], attributes: Mapping[str, Any], 
             starts, ends, axes, steps = (operands + [None] * 2)[1:5]
             index = [slice(None)] * x.ndim
             for i, (start, end) in enumerate(zip(starts, ends)):
-                step = 1 if steps is None else operator.index(steps[i])
-                window = slice(operator.index(start), operator.index(end), step)
-                index[i if axes is None else axes[i]] = window
+                axis, step = i if axes is None else axes[i], 1 if steps is None else steps[i]
+                index[axis] = window(x.shape[axis], *map(operator.index, (start, end, step)))
             return x[tuple(index)]
         case "Transpose":
             return x.transpose(attributes.get("perm"))

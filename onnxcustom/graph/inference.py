@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 
 from onnxcustom.graph import einsum
 from onnxcustom.graph.containers import unnamed
-from onnxcustom.graph.folding import MAX_CONTENT, content_of
+from onnxcustom.graph.folding import MAX_CONTENT, content_of, window
 from onnxcustom.graph.schemas import Operator
 from onnxcustom.graph.types import (
     Dim,
@@ -245,8 +245,7 @@ def _sliced(inputs: Sequence[Type | None]) -> list[Dim | None] | None:
         if (start, step) == (0, 1) and isinstance(end, Symbol) and isinstance(dim, int) and dim > 1:
             dims[axis] = end.capped(dim)
         elif all(isinstance(n, int) for n in (dim, start, end, step)):
-            # Unlike Python, ONNX goes back from the first element if `start` lies before it.
-            dims[axis] = len(range(dim)[max(start, -dim) : end : step])
+            dims[axis] = len(range(dim)[window(dim, start, end, step)])
     return dims
 
 
