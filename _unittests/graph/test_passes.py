@@ -9,9 +9,10 @@ from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.hoisting import hoisted_scan
+from onnxcustom.graph.kernels import with_quick_kernels
 from onnxcustom.graph.recognition import recognise_layers
 from onnxcustom.graph.simplify import simplify
-from onnxcustom.graph.tensors import cast, mean, total
+from onnxcustom.graph.tensors import cast, mask, mean, total, zeros_like
 
 from support import normal, run
 
@@ -84,6 +85,38 @@ def test_simplify_keeps_broadcasts_and_draws():
     assert operators_after(simplify, SCALE * np.ones((1, 1), "f") + X)["Mul"] == 1
     (y,) = simplify([op.RandomNormalLike(X) - op.RandomNormalLike(X)])
     assert evaluate([y], {X: normal(3, 5, 6)})[0].any()
+
+
+def test_the_mask_of_a_relu_is_exact_for_every_normal_number():
+    x, tiny = placeholder("f", ["N"]), np.finfo("f").tiny
+    feeds = {x: np.array([-np.inf, -1, -tiny, -0.0, 0, tiny, 1e-20, 1, 3e38, np.inf], "f")}
+    (y,) = with_quick_kernels([mask(op.Relu(x) > 0, x)])
+    assert y.made_by("HardSigmoid") and evaluate([y], feeds)[0].tolist() == [0] * 5 + [1] * 5
+
+
+@pytest.mark.parametrize("rows", [0, 1, 7])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_column_sums_are_a_product(rows, keepdims):
+    x = placeholder("f", ["N", 6])
+    y = total(x, [0], keepdims=keepdims)
+    assert "MatMul" in operators_after(with_quick_kernels, y, {x: normal(rows, 6)})
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_large_zeros_are_made_from_the_updates(rows):
+    updates = placeholder("f", ["N", 4])
+    table = zeros_like(placeholder("f", [1 << 18, 4]))
+    y = op.ScatterElements(table, cast(updates > 0, np.int64), updates, reduction="add")
+    assert "ConstantOfShape" not in operators_after(
+        with_quick_kernels, y, {updates: normal(rows, 4)}
+    )
+
+
+@pytest.mark.parametrize(
+    "y", [mask(X > 0, X), mask(op.Relu(X) > 1, X), total(X, [0]), total(op.Flatten(X), [1])]
+)
+def test_other_nodes_keep_their_kernels(y):
+    assert operators_after(with_quick_kernels, y) == operators_after(list, y)
 
 
 def test_hoisting_leaves_only_the_recurrence_in_the_body():

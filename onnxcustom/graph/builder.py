@@ -108,16 +108,13 @@ class Node:
     outputs: tuple[Value, ...] = ()
     captures: tuple[Value, ...] = ()
     """The outer values that the node's bodies read."""
+    inputs: tuple[Value, ...] = ()
+    """Everything that the node reads: the operands that are there, then the captures."""
     born: int = field(default_factory=_clock.__next__)
 
     @property
     def op_type(self) -> str:
         return self.operator.op_type
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        """Everything that the node reads: the operands that are there, then the captures."""
-        return (*(v for v in self.operands if v is not None), *self.captures)
 
     @property
     def bodies(self) -> list[Body]:
@@ -209,6 +206,7 @@ def apply(
         return (constant(np.reshape(known.content, known.shape), known.dtype),)  # type: ignore[arg-type]
     node = Node(operator, values, attributes, name)
     node.captures = tuple(dict.fromkeys(value for body in node.bodies for value in body.captures))
+    node.inputs = (*[value for value in values if value is not None], *node.captures)
     node.outputs = tuple(Value(known, node) for known in outputs)
     return node.outputs
 

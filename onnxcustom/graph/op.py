@@ -2,6 +2,12 @@
 
 Operands are values, or Python and numpy literals, which take the element type that the operator
 expects. Keywords are attributes. ``op.TopK.many(2, x, [k])`` gives several outputs.
+
+Examples
+--------
+>>> from onnxcustom import op
+>>> op.Softmax(op.Cast([[1, 2, 3]], to=1) / 2, axis=-1)
+<Softmax float32[1, 3]>
 """
 
 from __future__ import annotations

@@ -24,13 +24,16 @@ RUNTIME_ERRORS = (
     *(getattr(_STATE, name) for name in ("NotImplemented", "RuntimeException")),
 )
 _FATAL = 4  # the runtime's errors are raised; there is no need for it to print them too
+_BORROW = "session.use_external_initializer_file_buffers_directly"
 _alive: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 class Session:
     """A compiled model.
 
-    `external` holds the initializers that the model only declares. They are not copied.
+    `external` holds the initializers that the model only declares. From onnxruntime 1.32 on they
+    are not copied. With `plan_memory`, the runtime lays out all tensors in one block after the
+    first run. That saves a little time for each node, and can double their memory.
     """
 
     def __init__(
@@ -41,8 +44,10 @@ class Session:
         external: Mapping[str, np.ndarray] | None = None,
         *,
         optimize: bool = True,
+        plan_memory: bool = False,
     ) -> None:
         self.model, self.device, self.n_threads, self.optimize = model, device, n_threads, optimize
+        self.plan_memory = plan_memory
         self._external = {name: share(array, Device()) for name, array in (external or {}).items()}
         self._native: ort.InferenceSession | None = self._compile()
         self.input_names = [item.name for item in self._native.get_inputs()]
@@ -62,9 +67,13 @@ class Session:
         options.log_severity_level = _FATAL
         # Otherwise the threads of an idle session spin, on the cores that the next one needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_mem_pattern = self.plan_memory
+        # This would hold a dead tensor's memory until another of its shape is made, out of cache.
+        options.enable_mem_reuse = False
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self._external:
+            options.add_session_config_entry(_BORROW, "1")
             options.add_external_initializers(list(self._external), list(self._external.values()))
         providers = list(self.device.providers)
         try:

@@ -16,11 +16,16 @@ _WORTH_THREADS = 2.5e-4
 
 
 def compile_graph(
-    inputs: Mapping[str, Value], outputs: Mapping[str, Value], device: Device, n_threads: int = 1
+    inputs: Mapping[str, Value],
+    outputs: Mapping[str, Value],
+    device: Device,
+    n_threads: int = 1,
+    *,
+    plan_memory: bool = False,
 ) -> Session:
     external: dict[str, np.ndarray] = {}
     model = to_model(inputs, dict(zip(outputs, simplify(outputs.values()))), external=external)
-    return Session(model.SerializeToString(), device, n_threads, external)
+    return Session(model.SerializeToString(), device, n_threads, external, plan_memory=plan_memory)
 
 
 def threads_for(seconds: float, n_threads: int | None) -> int:

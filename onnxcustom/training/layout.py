@@ -82,8 +82,9 @@ def grouped(weights: Mapping[str, Value]) -> list[Group]:
     for name, weight in weights.items():
         own = single(name, weight)
         size = math.prod(own.shape)
-        if size > _SMALL:
+        if not 0 < size <= _SMALL:  # Reshape would not take a size of 0 at its word
             groups.append(own)
+            shared = None
         elif shared and shared.dtype == own.dtype and math.prod(shared.shape) + size <= _GROUP:
             shared.shapes.update(own.shapes)
         else:

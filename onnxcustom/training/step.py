@@ -43,7 +43,10 @@ class Step:
         self.defaults: Arrays = {}
         """The first value of the tensors that do not start at zero."""
         if packed and _is_elementwise(self.settings.update):
-            self._weights = grouped(gradient.weights)
+            # First layer first. The runtime starts from the last result, so it then updates each
+            # layer as soon as it has the gradient, and can free what that was computed from.
+            names = sorted(gradient.weights, key=lambda name: -gradient.gradients[name].born)
+            self._weights = grouped({name: gradient.weights[name] for name in names})
         else:
             self._weights = [single(name, weight) for name, weight in gradient.weights.items()]
         self._statistics = [single(name, value) for name, value in gradient.statistics.items()]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from onnxcustom.graph import Value, op
+from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.cost import seconds
 from onnxcustom.graph.hoisting import hoisted_scan
+from onnxcustom.graph.kernels import with_quick_kernels
 from onnxcustom.graph.precision import with_explicit_rounding
-from onnxcustom.graph.rewriting import substitute
+from onnxcustom.graph.rewriting import consumers, substitute
 from onnxcustom.graph.simplify import simplify
 from onnxcustom.graph.tensors import cast, reshape, total
 from onnxcustom.runtime import Binding, OrtValue
@@ -24,30 +26,33 @@ from onnxcustom.training.trunk import find_trunk
 
 _RUN_SECONDS, _RUN_BYTES = 0.02, 1 << 20
 """A run takes as many steps as fit in these, which saves Python's overhead on small models."""
-_SLOW_SECONDS = 0.1
+_QUICK_SECONDS, _SLOW_SECONDS = 1e-3, 0.1
+_LARGE = 1 << 16
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
 class Stepper:
     """Takes steps on stacks of batches.
 
     There are two sets of state buffers, each with its own binding, and runs alternate between
-    them: the runtime gives wrong results if one buffer is both read and written. So a run that
-    fails or is interrupted also leaves the state whole.
+    them, since the runtime may write a result before all have read what it replaces. So a run that
+    fails or is interrupted also leaves the weights whole. To save memory, both sets share the
+    large buffers that `_can_overwrite` allows, which such a run may leave a step ahead.
     """
 
     def __init__(self, step: Step, rows: Rows) -> None:
         self.step, settings = step, step.settings
         data, results = self._feed(step.data, [*step.next.values(), *step.metrics.values()], rows)
         self._seconds = seconds(results, {str(BATCH): min(settings.batch_size, len(rows))})
+        if settings.device.is_host:
+            results = with_quick_kernels(results)
         inputs, outputs, self._totals = _scanned(step, data, results)
         threads = threads_for(self._seconds, settings.n_threads)
-        session = compile_graph(inputs, outputs, settings.device, threads)
+        is_quick = self._seconds < _QUICK_SECONDS
+        session = compile_graph(inputs, outputs, settings.device, threads, plan_memory=is_quick)
         self._data = list(data)
         self._summary = allocate([len(self._totals)], np.float64, settings.device)
-        self._buffers = [
-            {name: allocate(g.shape, g.dtype, settings.device) for name, g in step.groups.items()}
-            for _ in range(2)
-        ]
+        self._buffers = _two_sets(step, results)
         self._bindings = [Binding(session), Binding(session)]
         for binding, read, written in zip(self._bindings, self._buffers, self._buffers[::-1]):
             binding.bind(
@@ -117,6 +122,31 @@ class Stepper:
     @property
     def _state(self) -> dict[str, OrtValue]:
         return self._buffers[self._turn]
+
+
+def _two_sets(step: Step, results: list[Value]) -> list[dict[str, OrtValue]]:
+    """The state's buffers. The `results` begin with the next state."""
+    readers, device = consumers(results), step.settings.device
+    first: dict[str, OrtValue] = {}
+    second: dict[str, OrtValue] = {}
+    for (name, old), new in zip(step.state.items(), results):
+        shape, dtype = step.groups[name].shape, old.dtype
+        first[name] = allocate(shape, dtype, device)
+        is_shared = math.prod(shape) >= _LARGE and _can_overwrite(old, new, readers, results)
+        second[name] = first[name] if is_shared else allocate(shape, dtype, device)
+    return [first, second]
+
+
+def _can_overwrite(
+    old: Value, new: Value, readers: Mapping[Value, list[Node]], results: list[Value]
+) -> bool:
+    """Whether `old` only goes into `new`, by a chain of arithmetic, as Adam's sums do."""
+    while old is not new:
+        nodes = readers.get(old, [])
+        if len(nodes) != 1 or nodes[0].op_type not in _ARITHMETIC or old in results:
+            return False
+        old = nodes[0].output
+    return new.node is not None
 
 
 def _scanned(step: Step, data: Values, results: list[Value]) -> tuple[Values, Values, list[str]]:

@@ -200,11 +200,13 @@ class Adam(BaseLearningUpdate):
         self, weight: Value, g: Value, rate: Value, sum_: Value, squares: Value, step: Value
     ) -> Sequence[Value]:
         # Decaying sums instead of means: their scales go into scalars, which saves four passes.
-        sum_, squares = self.beta1 * sum_ + g, self.beta2 * squares + g * g
         to_mean = (1 - self.beta1) / (1 - self.beta1**step)
         to_root = op.Sqrt((1 - self.beta2) / (1 - self.beta2**step))
         scale, epsilon = (cast(v / to_root, weight.dtype) for v in (to_mean, self.epsilon))
-        return weight - sum_ / (op.Sqrt(squares) + epsilon) * (rate * scale), sum_, squares
+        squares = self.beta2 * squares + g * g
+        root = op.Sqrt(squares) + epsilon
+        sum_ = self.beta1 * sum_ + g  # in this order, two temporaries are alive at once, not three
+        return weight - sum_ / root * (rate * scale), sum_, squares
 
 
 @dataclass(repr=False, eq=False)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.padding import pad
 from onnxcustom.graph.tensors import Size, arange, reshape, sizes, vector
 
 
@@ -92,7 +93,7 @@ def _padded(x: Value, before: Sequence[Size], after: Sequence[Size], first_axis:
     """`x` with zeros round consecutive axes. Negative amounts crop."""
     if not any(isinstance(n, Value) or n for n in (*before, *after)):
         return x
-    return op.Pad(x, vector(*before, *after), None, [first_axis + i for i in range(len(before))])
+    return pad(x, vector(*before, *after), [first_axis + i for i in range(len(before))])
 
 
 def to_reach(image: Value, window: Window, first_axis: int = 2) -> Value:

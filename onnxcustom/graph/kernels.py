@@ -1,0 +1,61 @@
+"""The runtime's quickest CPU kernels, in place of nodes that say the same more plainly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from onnxcustom.graph import op
+from onnxcustom.graph.builder import Node, Value, apply
+from onnxcustom.graph.cost import elements
+from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.tensors import reshape_like, size, vector
+
+_LARGE = 1 << 20
+
+
+def with_quick_kernels(outputs: Iterable[Value]) -> list[Value]:
+    """The same results, but for rounding."""
+
+    def choose(node: Node) -> Value | None:
+        quicker = _QUICKER.get(node.op_type)
+        return quicker(node) if quicker and node.output.type.dtype == np.float32 else None
+
+    return rewrite(outputs, choose, copy=True)  # copying all nodes keeps them in their order
+
+
+def _relu_mask(node: Node) -> Value | None:
+    """One pass for two. Any normal positive number times the largest float is clipped to 1."""
+    comparison = node.input.made_by("Greater")
+    if comparison is None or comparison.input.type.dtype != np.float32:
+        return None
+    y, bound = comparison.inputs
+    if not y.made_by("Relu") or bound.type.shape != () or bound.const != 0:
+        return None
+    return op.HardSigmoid(y, alpha=float(np.finfo(np.float32).max), beta=0.0)
+
+
+def _column_sums(node: Node) -> Value | None:
+    """A bias's gradient as a product with ones, which takes a quarter to a half of the time."""
+    x, axes = node.input, node.optional(1)
+    if len(x.type.shape or ()) != 2 or axes is None or not np.array_equal(axes.const, [0]):
+        return None
+    ones = op.Expand(np.ones((), x.dtype), vector(1, size(x, 0)))
+    return reshape_like(ones @ x, node.output)
+
+
+def _late_zeros(node: Node) -> Value | None:
+    """The zeros under an embedding's gradient, made when needed. A constant would be kept."""
+    base, indices, updates = node.inputs
+    filled = base.made_by("ConstantOfShape")
+    if filled is None or np.any(filled["value"]) or base.type.shape is None:
+        return None
+    if elements(base, {}) < _LARGE:
+        return None
+    nothing = [0] * base.rank
+    zeros = op.Pad(op.Slice(updates, nothing, nothing), vector(*nothing, filled.input))
+    return apply(node.operator, [zeros, indices, updates], node.attributes, [base.type])[0]
+
+
+_QUICKER = {"Cast": _relu_mask, "ReduceSum": _column_sums, "ScatterElements": _late_zeros}
