@@ -102,7 +102,7 @@ class Course:
         learned = None
         if self.validation is not None:
             learned = self._current(self._learned_names())
-            losses = self.engine.losses(learned, self.settings, self.validation)
+            losses = self.engine.losses(learned, self.settings, self.validation, recurs=True)
             record["val_loss"] = losses.pop("")
             if len(losses) > 1:
                 record |= {f"val_loss_{name}": loss for name, loss in losses.items()}

@@ -15,6 +15,7 @@ from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import dependents
 from onnxcustom.runtime import Device
 from onnxcustom.training.evaluator import Evaluator
+from onnxcustom.training.judge import Judge
 from onnxcustom.training.network import Network
 from onnxcustom.training.objective import Gradient, Objective
 from onnxcustom.training.rows import Arrays, Field, Rows, generalise
@@ -110,40 +111,39 @@ class Engine:
         if any(np.isnan(value) for chunk in chunks for value in chunk.values()):
             raise ValueError("Input X contains NaN in a column that the model does not impute.")
 
-    def _judge(
-        self, run: Run, settings: Settings, rows: Rows
-    ) -> tuple[Evaluator, dict[str, float]]:
-        """What gives the mean and the mass of each term, and the terms' shares."""
+    def _judge(self, run: Run, settings: Settings, rows: Rows, recurs: bool) -> Judge:
         fields = self._fields("losses", rows)
 
-        def build() -> tuple[Evaluator, dict[str, float]]:
-            objective = Objective(self._network(run, fields, rows), run.task, fields)
-            outputs = {f"mean.{name}": value for name, value in objective.losses.items()}
-            outputs |= {f"mass.{name}": value for name, value in objective.masses.items()}
-            stored, device = _learned(objective.network, run), settings.device
-            shares = {name: term.share for name, term in objective.terms.items()}
-            return Evaluator(objective.data, stored, outputs, device, settings.n_threads), shares
+        def build() -> Judge:
+            network = self._network(run, fields, rows)
+            objective = Objective(network, run.task, fields)
+            return Judge(objective, _learned(network, run), settings, rows if recurs else None)
 
-        return self._cached("losses", (fields, run.task, len(run.raw), settings), build)
+        return self._cached("losses", (fields, run.task, len(run.raw), settings, recurs), build)
 
     def _measured(self, chunks: Iterable[Arrays]) -> list[Arrays]:
         """The means and masses that a loss is made up of."""
         return list(chunks)
 
-    def losses(self, run: Run, settings: Settings, data: Rows | Stream) -> dict[str, float]:
-        """The mean of each term in inference mode, and their weighted sum as ``""``."""
+    def losses(
+        self, run: Run, settings: Settings, data: Rows | Stream, *, recurs: bool = False
+    ) -> dict[str, float]:
+        """The mean of each term in inference mode, and their weighted sum as ``""``.
+
+        Data that `recurs` will be given again, with other weights.
+        """
         chunks: list[Arrays] = []
         for rows in [data] if isinstance(data, Rows) else data:
-            evaluator, shares = self._judge(run, settings, rows)
-            chunks += evaluator(rows, run.learned)
+            judge = self._judge(run, settings, rows, recurs and rows is data)
+            chunks += judge(rows, run.learned)
         chunks = self._measured(chunks)
         means = {}
-        for name in shares:
+        for name in judge.shares:
             values, masses = (
                 np.array([c[f"{k}.{name}"] for c in chunks], float) for k in ("mean", "mass")
             )
             means[name] = float(values @ masses / masses.sum()) if masses.any() else 0.0
-        return means | {"": sum(shares[name] * mean for name, mean in means.items())}
+        return means | {"": sum(judge.shares[name] * mean for name, mean in means.items())}
 
 
 def _learned(network: Network, run: Run) -> dict[str, Value]:

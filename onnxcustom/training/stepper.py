@@ -13,7 +13,7 @@ from onnxcustom.graph.cost import seconds
 from onnxcustom.graph.hoisting import hoisted_scan
 from onnxcustom.graph.kernels import with_quick_kernels
 from onnxcustom.graph.precision import with_explicit_rounding
-from onnxcustom.graph.rewriting import consumers, substitute
+from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.simplify import simplify
 from onnxcustom.graph.tensors import cast, reshape, total
 from onnxcustom.runtime import Binding, OrtValue
@@ -75,8 +75,8 @@ class Stepper:
         if self.trunk is None:
             data, results, self._packings = with_sparse_inputs(data, results, rows.sparse_keys)
             return data, results
-        cut = {value: Value(value.type) for value in self.trunk.outputs.values()}
-        return {k: cut[v] for k, v in self.trunk.outputs.items()} | flags, substitute(results, cut)
+        data, results = self.trunk.cut(results)
+        return data | flags, results
 
     def prepared(self, rows: Rows) -> Rows:
         """The rows as the step reads them."""

@@ -15,7 +15,7 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.cost import PRODUCTS
-from onnxcustom.graph.rewriting import dependents
+from onnxcustom.graph.rewriting import dependents, substitute
 from onnxcustom.graph.simplify import is_random
 from onnxcustom.training.evaluator import Evaluator
 from onnxcustom.training.rows import BATCH, Arrays, Rows, fields_of
@@ -50,6 +50,11 @@ class Trunk:
         if len(rows) * derived.row_bytes > MAX_CACHE:
             return derived
         return Rows(compute(slice(None)), fields)
+
+    def cut(self, results: Iterable[Value]) -> tuple[dict[str, Value], list[Value]]:
+        """Inputs for the columns that this gives, and the results as computed from those."""
+        inputs = {key: Value(value.type) for key, value in self.outputs.items()}
+        return inputs, substitute(results, dict(zip(self.outputs.values(), inputs.values())))
 
     def treats_rows_alone(self, rows: Rows) -> bool:
         """Whether a row's results are the same whichever rows are beside it."""
