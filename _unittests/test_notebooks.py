@@ -102,7 +102,7 @@ def test_the_bar_is_one_output_that_is_kept(shown, cell):
     (bar,) = (output.data for output in shown[cell])
     status = r"\d\d:\d\d<00:00, loss=[\d.]+, val_loss=[\d.]+, rate=0.001"
     assert re.fullmatch(f"epoch 3/3 100% {status}", bar["text/plain"])
-    assert '<progress value="3" max="3">' in bar["text/html"] and "&lt;00:00" in bar["text/html"]
+    assert '<progress value="3" max="3"' in bar["text/html"] and "&lt;00:00" in bar["text/html"]
 
 
 def test_the_runtime_is_silent_though_by_itself_it_is_not(shown):

@@ -84,6 +84,7 @@ def describe(
     Parameters
     ----------
     model : ModelProto, bytes, path or LoRA
+        Other recipes are sized from the data: describe a fitted learner's ``to_onnx()`` instead.
     output, trainable, frozen : optional
         As in `OnnxClassifier`.
 

@@ -73,11 +73,9 @@ class _NotebookBar(_TerminalBar):
 
         layout = self.bar_format.replace("{bar}", "")
         left, _, right = self.format_meter(**self.format_dict | {"bar_format": layout}).split("|")
-        bar = f'<progress value="{self.n:g}" max="{self.total}"></progress>'
-        views = {
-            "text/plain": left + right,
-            "text/html": f"<samp>{escape(left)} {bar}{escape(right)}</samp>",
-        }
+        bar = f'<progress value="{self.n:g}" max="{self.total}" style="width: 7em"></progress>'
+        html = f'<div style="font: 13px/2 monospace">{escape(left)} {bar}{escape(right)}</div>'
+        views = {"text/plain": left + right, "text/html": html}
         if self._output is None:
             self._output = display(views, raw=True, display_id=True)
         else:
