@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.graph.folding import is_followed
-from onnxcustom.graph.inference import infer, is_constant
+from onnxcustom.graph.folding import is_constant, is_followed
+from onnxcustom.graph.inference import infer
 from onnxcustom.graph.schemas import Operator, earliest
 from onnxcustom.graph.types import Dim, Shape, Type, numpy_dtype
 
