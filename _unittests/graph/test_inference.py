@@ -33,6 +33,15 @@ def test_resize_keeps_symbols_under_whole_scales():
     assert y.shape[3] != w
 
 
+def test_like_nodes_keep_their_own_symbols():
+    a, b = (placeholder(float, [name, 2]) for name in ("rows", "columns"))
+    assert [op.Transpose(x).shape for x in (a, b)] == [a.shape[::-1], b.shape[::-1]]
+    assert op.NonZero(a).shape[1] != op.NonZero(a).shape[1]
+    # The runtime would take a name that two sequences share for one size.
+    held = op.SequenceConstruct(a).type.to_proto().sequence_type.elem_type
+    assert [dim.dim_param for dim in held.tensor_type.shape.dim] == ["", ""]
+
+
 def test_einsum_broadcasts():
     a, b = placeholder(np.float32, [1, "n", 3]), placeholder(np.float32, [4, 3, 2])
     assert op.Einsum(a, b, equation="...ij,...jk").shape == (4, a.shape[1], 2)

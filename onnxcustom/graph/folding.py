@@ -26,6 +26,12 @@ def is_followed(dtype: np.dtype[Any] | None, shape: Sequence[Any] | None) -> boo
     return all(isinstance(dim, int) for dim in shape) and math.prod(shape) <= MAX_CONTENT
 
 
+def is_constant(known: Type) -> bool:
+    """Whether every element of a tensor is a known number."""
+    content = known.content
+    return content is not None and not any(e is None or isinstance(e, Symbol) for e in content)
+
+
 def content_of(
     op_type: str, inputs: Sequence[Type | None], attributes: Mapping[str, Any], result: Type
 ) -> tuple[Any, ...] | None:

@@ -6,27 +6,22 @@ so the operators that read one are finished here.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from onnxcustom.graph import einsum
-from onnxcustom.graph.containers import unnamed
-from onnxcustom.graph.folding import MAX_CONTENT, content_of, window
+from onnxcustom.graph.folding import MAX_CONTENT, content_of, is_constant, window
 from onnxcustom.graph.schemas import Operator
+from onnxcustom.graph.standard import standard_types
 from onnxcustom.graph.types import (
     Dim,
     Shape,
     Symbol,
     Type,
     broadcast,
-    onnx_dtype,
     product,
     quotient,
 )
@@ -42,8 +37,6 @@ _READS_FLOAT_CONSTANTS = frozenset({"OneHot", "Range", "Resize"})
 _OR_EQUAL = ("GreaterOrEqual", "LessOrEqual")
 _NO_END = 2**31 - 1
 _LIKE_THEIR_INPUT = frozenset({"GroupNormalization", "MeanVarianceNormalization"})
-_Outline = tuple[Any, Any, Any, Any]
-"""The fields of a `Type` as a cache key: symbols are numbered, and only constants have content."""
 
 
 def infer(
@@ -70,10 +63,7 @@ def infer(
         inputs = [present[0].with_shape([*signal, 1]), *inputs[1:]]
     # onnx 1.16 has no inference for these two, which are typed like any other comparison.
     operator = replace(operator, op_type="Less") if op_type in _OR_EQUAL else operator
-    try:
-        types = _standard_types(operator, inputs, attributes, n_outputs)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise TypeError(f"{op_type} cannot take {present}: {error}") from None
+    types = standard_types(operator, inputs, attributes, n_outputs)
     if op_type == "Attention":  # onnx takes a symbolic size for 0
         return [t.with_shape(s) for t, s in zip(types, _attention_shapes(inputs, attributes))]
     if operator.domain or n_outputs > 1:
@@ -100,80 +90,6 @@ def _evident(operator: Operator, inputs: Sequence[Type | None]) -> Type | None:
     if operator.op_type in _BINARY and len(shapes) == len(inputs) == 2:
         return Type(first.dtype, broadcast(*shapes))
     return None
-
-
-def _standard_types(
-    operator: Operator, inputs: Sequence[Type | None], attributes: Mapping[str, Any], count: int
-) -> list[Type]:
-    """What onnx says. Symbols are numbered first, so that like nodes share one cached answer."""
-    numbers: dict[Dim, str] = {}
-
-    def outline(known: Type) -> _Outline:
-        shape = known.shape and tuple(
-            dim if isinstance(dim, int) else numbers.setdefault(dim, f"s{len(numbers)}")
-            for dim in known.shape
-        )
-        return known.dtype, shape, known.content if is_constant(known) else None, known.container
-
-    settings = tuple((name, _hashable(operator, name, value)) for name, value in attributes.items())
-    answers = _ask_onnx(operator, tuple(t and outline(t) for t in inputs), settings, count)
-    symbols = {number: symbol for symbol, number in numbers.items()}
-    return [
-        known.with_shape([d if isinstance(d, int) else symbols.get(str(d)) for d in known.shape])
-        if known.shape and not all(isinstance(d, int) for d in known.shape)
-        else known
-        for known in answers
-    ]
-
-
-def _hashable(operator: Operator, name: str, value: Any) -> Hashable:
-    if type(value) in (int, str):
-        return value
-    return operator.write_attribute(name, value).SerializeToString()
-
-
-@lru_cache(maxsize=4096)
-def _ask_onnx(
-    operator: Operator,
-    inputs: tuple[_Outline | None, ...],
-    attributes: tuple[tuple[str, Hashable], ...],
-    count: int,
-) -> list[Type]:
-    types, data = {}, {}
-    for i, (dtype, shape, content, container) in ((i, t) for i, t in enumerate(inputs) if t):
-        if container is not None:
-            types[f"input{i}"] = onnx.TypeProto.FromString(container)
-            continue
-        types[f"input{i}"] = helper.make_tensor_type_proto(onnx_dtype(dtype), shape)
-        if content is not None:
-            data[f"input{i}"] = numpy_helper.from_array(np.array(content, dtype).reshape(shape))
-    node = onnx.NodeProto(
-        op_type=operator.op_type,
-        domain=operator.domain,
-        input=[f"input{i}" if t else "" for i, t in enumerate(inputs)],
-        output=[f"output{i}" for i in range(count)],
-        attribute=[
-            onnx.AttributeProto.FromString(value)
-            if isinstance(value, bytes)
-            else operator.write_attribute(name, value)
-            for name, value in attributes
-        ],
-    )
-    # onnx 1.16 looks up a type for each listed input, even the empty name of one that is left out.
-    listed: Any = SimpleNamespace(input=list(types), SerializeToString=node.SerializeToString)
-    assert operator.schema is not None
-    opsets = [helper.make_opsetid(operator.domain, operator.version)]
-    found = onnx.shape_inference.infer_node_outputs(
-        operator.schema, listed, types, data, opset_imports=opsets
-    )
-    answers = (Type.from_proto(found.get(name, onnx.TypeProto())) for name in node.output)
-    return [unnamed(known) if known.container else known for known in answers]
-
-
-def is_constant(known: Type) -> bool:
-    """Whether every element of a tensor is a known number."""
-    content = known.content
-    return content is not None and not any(e is None or isinstance(e, Symbol) for e in content)
 
 
 def _computed_shape(

@@ -88,7 +88,7 @@ def broadcast(*shapes: Shape) -> Shape:
         if len(known) > 1:
             raise TypeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
         if known or len(sizes) == 1:
-            result.append((known or list(sizes))[0])
+            result.append(known[0] if known else sizes.pop())
         else:
             result.append(Symbol((f"?max({','.join(sorted(map(str, sizes)))})",)))
     return tuple(result[::-1])
