@@ -151,6 +151,12 @@ def test_all_blocking_nodes_are_listed_with_what_to_leave_out():
         gradient(parse(text, w=W, b=B, v=B))
 
 
+def test_a_node_that_onnx_accepts_but_nothing_could_run_is_named():
+    text = "g (float[2, 3, 4, 4] x) => (float[] y) { [odd] y = Conv(x, two_channels) }"
+    with pytest.raises(UnsupportedModelError, match=r"Conv \(node 'odd'\)"):
+        gradient(parse(text, two_channels=normal(2, 2, 1, 1)), "x")
+
+
 def chain(length):
     kinds = ("Sin", "Neg")
     nodes = [helper.make_node(kinds[i % 2], [f"t{i}"], [f"t{i + 1}"]) for i in range(length)]

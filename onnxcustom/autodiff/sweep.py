@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import reduce
 
 from onnxcustom.autodiff.expansion import expand
@@ -43,6 +44,20 @@ class Blocked(Exception):
 
 def _describe(node: Node, why: str) -> str:
     return f"{node} [{why}]" if why else str(node)
+
+
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    """Name the node whose rule fails. ``onnx`` lets through nodes that no runtime could execute."""
+    try:
+        yield
+    except (NoGradient, UnknownShapeError, Blocked, UnsupportedModelError):
+        raise
+    except Exception as error:
+        raise UnsupportedModelError(
+            f"the gradient of {node} cannot be built: {error}\n"
+            "Check that the model runs, and the operator's rule if it is your own."
+        ) from error
 
 
 def _is_differentiable(value: Value) -> bool:
@@ -106,7 +121,8 @@ def _lower(outputs: Sequence[Value], varying: set[Value], stop: Container[Value]
         if not varying.isdisjoint(node.outputs) and (current := results[0].node) is not None:
             older = Existing()
             try:
-                restated = _restate(current)
+                with _blaming(current):
+                    restated = _restate(current)
             except (NoGradient, UnknownShapeError):
                 restated = None
             if restated is not None:
@@ -157,9 +173,9 @@ def backward(seeds: Iterable[tuple[Value, Value]], wrt: Sequence[Value]) -> list
         arriving = [gathered(value) if value in live else None for value in node.outputs]
         if all(g is None for g in arriving):
             continue
-        inputs = [*node.operands, *node.captures]
         try:
-            found = _gradients(node, arriving, inputs, live)
+            with _blaming(node):
+                found = _gradients(node, arriving, live)
         except (NoGradient, UnknownShapeError, Blocked) as error:
             blocked[node] = str(error)
             # Go on with stand-ins, to report every blocking node at once.
@@ -172,11 +188,12 @@ def backward(seeds: Iterable[tuple[Value, Value]], wrt: Sequence[Value]) -> list
 
 
 def _gradients(
-    node: Node, arriving: list[Value | None], inputs: list[Value | None], live: set[Value]
+    node: Node, arriving: list[Value | None], live: set[Value]
 ) -> list[tuple[Value, Value]]:
     _restate(node)  # a lowering that failed says why
     if key(node) not in RULES:
         raise NoGradient
     found = RULES[key(node)](node, *arriving, **({"live": live} if node.bodies else {}))
+    inputs = [*node.operands, *node.captures]
     pairs = zip(inputs, [found] if found is None or isinstance(found, Value) else found)
     return [(x, fitted(g, x)) for x, g in pairs if x in live and g is not None]
