@@ -49,7 +49,7 @@ def test_the_reference_lists_every_public_name():
     assert sorted(listed) == sorted(public)
 
 
-@pytest.mark.parametrize("path", [p for p in REFERENCE if not re.search(r"exceptions|\.op$", p)])
+@pytest.mark.parametrize("path", [path for path in REFERENCE if ".exceptions." not in path])
 def test_a_public_name_has_an_example_and_describes_its_parameters(path):
     thing = pkgutil.resolve_name(path)
     text = inspect.cleandoc(thing.__doc__)
@@ -57,7 +57,8 @@ def test_a_public_name_has_an_example_and_describes_its_parameters(path):
     if "parameters are those of `OnnxClassifier`" in text:
         text += inspect.cleandoc(OnnxClassifier.__doc__)
     entries = re.findall(r"^\**(\w+(?:, \w+)*)(?: : .+)?\n    \S", text, re.MULTILINE)
-    assert set(inspect.signature(thing).parameters) <= set(", ".join(entries).split(", "))
+    parameters = inspect.signature(thing).parameters if callable(thing) else ()
+    assert set(parameters) <= set(", ".join(entries).split(", "))
 
 
 def test_demo(tmp_path, monkeypatch, capsys):
