@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxcustom import gradient
+from onnxcustom import OnnxRegressor, gradient
 
 from support import check, normal, parse, run
 
@@ -15,6 +15,18 @@ def test_a_slice_between_transposes(starts, ends, axes):
     """The gradient pads between transposes, which the runtime's optimizer tries to cancel."""
     body = "t = Transpose<perm=[1, 2, 0]>(x) c = Slice(t, s, e, a) y = Transpose<perm=[2, 0, 1]>(c)"
     check(body, x=(3, 3, 3), s=starts, e=ends, a=axes)
+
+
+def test_a_step_through_a_convolution_that_skips_the_last_pixels():
+    """Its gradient crops a transposed image: another Pad for the optimizer to get wrong."""
+    text = """g (float[N, 1] x) => (float[N, 1] y) {
+        c = Conv<strides=[2, 2]>(image, w) s = ReduceSum<keepdims=0>(c) y = Add(x, s) }"""
+    image, w, x = normal(3, 4, 2, 2), normal(2, 4, 1, 1), normal(4, 1)
+    learner = OnnxRegressor(parse(text, image=image, w=w), trainable=["image", "w"], max_iter=1)
+    learner.set_params(optimizer="sgd", learning_rate=0.01, tol=None).fit(x, x[:, 0])
+    seen = image[:, :, :1, :1].sum(0)
+    expected = w - 0.01 * 2 * (w * seen).sum() * seen
+    np.testing.assert_allclose(learner.weights_["w"], expected, atol=1e-5)
 
 
 def test_a_backward_slice_that_starts_before_the_first_element():
