@@ -1,4 +1,4 @@
-"""The two engines compared. ``.ci/ort-training`` runs this where onnxruntime-training is."""
+"""The two engines compared. ``.ci/oldest`` runs this where onnxruntime-training is."""
 
 import gc
 import pickle
@@ -120,7 +120,8 @@ def build(body, operands, symbolic=True):
 def assert_same(found, expected):
     assert list(found) == list(expected)
     for name, value in expected.items():
-        assert_allclose(found[name].numpy(), value.numpy(), 1e-3, 1e-4, err_msg=name, strict=True)
+        assert (found[name].shape(), found[name].data_type()) == (value.shape(), value.data_type())
+        assert_allclose(found[name].numpy(), value.numpy(), 1e-3, 1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize(
