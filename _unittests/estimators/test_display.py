@@ -39,7 +39,7 @@ def test_draws_the_history_on_a_new_figure():
     assert validation.get_ydata()[-1] == pytest.approx(np.mean((learner.predict(-X) - Y) ** 2))
     assert rate.get_ydata() == pytest.approx([0.4, 0.2, 0.1])
     assert display.rate_ax_.get_ylim()[0] <= 0
-    assert legend(display.rate_ax_) == ["training loss", "validation loss", "learning rate"]
+    assert legend(display.ax_) == ["training loss", "validation loss", "learning rate"]
 
 
 @pytest.mark.parametrize(
@@ -69,10 +69,10 @@ def test_runs_on_the_same_axes_share_a_scale_and_a_legend(ax):
     TrainingCurveDisplay(first, name="a").plot(ax)
     display = TrainingCurveDisplay(second, name="b").plot(ax=ax)
     assert ax.figure.axes == [ax, display.rate_ax_] and display.rate_ax_.get_ylim()[1] >= 0.5
-    assert len(legend(display.rate_ax_)) == 5 and "a: training loss" in legend(display.rate_ax_)
+    assert len(legend(display.ax_)) == 5 and "a: training loss" in legend(display.ax_)
     np.testing.assert_equal(display.lines_["val_loss"].get_ydata(), [np.nan, 3.0])
     TrainingCurveDisplay([{"epoch": 1, "loss": 1.0}], name="c").plot(ax)
-    assert len(legend(display.rate_ax_)) == 6 and ax.get_legend() is None
+    assert len(legend(display.ax_)) == 6 and display.rate_ax_.get_legend() is None
 
 
 def test_errors_name_the_cause(monkeypatch):

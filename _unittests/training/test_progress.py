@@ -22,21 +22,39 @@ def learner(**params):
     return OnnxRegressor(MLP(()), **{"max_iter": 3, "tol": None, "verbose": 1} | params)
 
 
-def test_one_line_that_fits_the_terminal():
+def frames_on_a_terminal(columns):
+    """What a fit draws, and the fields that should end its last frame."""
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 80))
-    threads, shown = set(threading.enumerate()), b""
+    termios.tcsetwinsize(terminal, (24 if columns else 0, columns))
+    shown = b""
     with os.fdopen(terminal, "w", encoding="utf-8") as file, redirect_stderr(file):
-        last = learner().fit(X, Y, X_val=-X, y_val=Y).history_[-1]
+        last = learner(random_state=0).fit(X, Y, X_val=-X, y_val=Y).history_[-1]
     with suppress(OSError):  # how Linux says that all has been read
         while chunk := os.read(screen, 4096):
             shown += chunk
     os.close(screen)
-    frames = shown.decode().strip().split("\r")
-    status = f"loss={last['loss']:.4g}, val_loss={last['val_loss']:.4g}, rate=0.001"
-    assert re.fullmatch(rf"epoch 3/3 100%\|█+\| \d\d:\d\d<00:00, {status}", frames[-1])
-    assert shown.count(b"\n") == 1 and {len(frame) for frame in frames} <= {79, 80}
+    assert shown.count(b"\n") == 1
+    fields = [f"loss={last['loss']:.4g},", f"val_loss={last['val_loss']:.4g},", "rate=0.001"]
+    return shown.decode().strip().split("\r"), fields
+
+
+def test_one_line_that_fits_the_terminal():
+    threads = set(threading.enumerate())
+    frames, fields = frames_on_a_terminal(80)
+    assert re.fullmatch(rf"epoch 3/3 100%\|█+\| \d\d:\d\d<00:00, {' '.join(fields)}", frames[-1])
+    assert {len(frame) for frame in frames} <= {79, 80}
     assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize(("columns", "kept"), [(66, 3), (58, 2)])
+def test_a_narrow_terminal_cuts_no_number(columns, kept):
+    frames, fields = frames_on_a_terminal(columns)
+    assert frames[-1].split()[3:] == fields[:kept] and max(map(len, frames)) <= columns
+
+
+def test_a_terminal_that_tells_no_size():
+    frames, fields = frames_on_a_terminal(0)
+    assert frames[-1].startswith("epoch 3/3 100%|") and frames[-1].split()[-3:] == fields
 
 
 def test_a_fit_that_ends_early_says_why_and_has_no_time_left(capsys):

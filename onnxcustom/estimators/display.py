@@ -102,11 +102,8 @@ class TrainingCurveDisplay:
             self._draw(self.rate_ax_, "learning_rate", "learning rate", color=color, linestyle=":")
         ax.set(xlabel="epoch", ylabel="loss")
         ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-        # On the twin, the legend lies over the lines of both.
-        top = _twin_of(ax) or ax
-        ax.legend_ = None
-        lines = dict.fromkeys([*ax.lines, *top.lines])
-        top.legend(handles=[line for line in lines if not line.get_label().startswith("_")])
+        lines = [*ax.lines, *(twin.lines if (twin := _twin_of(ax)) else ())]
+        ax.legend(handles=[line for line in lines if not line.get_label().startswith("_")])
         return self
 
     def _has(self, key: str) -> bool:
@@ -141,6 +138,10 @@ def _twin_of(ax: Any) -> Any:
 def _new_twin(ax: Any) -> Any:
     twin = ax.twinx()
     twin.set(label=_twin_label(ax), ylabel="learning rate")
+    # Behind the losses, so that their legend, which keeps clear of them, is not drawn over.
+    twin.set(zorder=ax.get_zorder() - 1, facecolor=ax.get_facecolor())
+    twin.patch.set_visible(True)
+    ax.patch.set_visible(False)
     twin.update_datalim([(1, 0)], updatex=False)  # from zero, so that rates read as proportions
     return twin
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import sys
 from html import escape
+from textwrap import shorten
 from typing import Any
 
 from tqdm import tqdm
@@ -12,7 +13,8 @@ from tqdm import tqdm
 from onnxcustom.training.course import Course, Ending, Observer
 from onnxcustom.training.run import Record
 
-_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_METER = "{percentage:3.0f}%|{bar}|"
+_LAYOUT = "{desc} " + _METER + " {elapsed}<{remaining}{postfix}"
 
 
 class ProgressBar(Observer):
@@ -60,6 +62,21 @@ class ProgressBar(Observer):
 class _TerminalBar(tqdm):
     monitor_interval = 0  # the monitor is a thread, which would outlive the fit
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(nrows=20, **options)  # or nothing shows on a terminal that tells no size
+
+    def __str__(self) -> str:
+        if (self.ncols or 0) < 1:
+            return self._line(self.bar_format)
+        if (line := super().__str__()).endswith(self.postfix or ""):
+            return str(line)
+        # tqdm has cut the line to the terminal's width, which may turn 1e-08 into 1e-0.
+        fields = self._line(self.bar_format.replace(_METER, ""))
+        return shorten(fields, self.ncols, placeholder="", break_long_words=False)
+
+    def _line(self, layout: str) -> str:
+        return str(self.format_meter(**self.format_dict | {"bar_format": layout, "ncols": None}))
+
 
 class _NotebookBar(_TerminalBar):
     """One output that is replaced in place. Unlike a widget, it is saved with the notebook."""
@@ -71,8 +88,7 @@ class _NotebookBar(_TerminalBar):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         from IPython.display import display
 
-        layout = self.bar_format.replace("{bar}", "")
-        left, _, right = self.format_meter(**self.format_dict | {"bar_format": layout}).split("|")
+        left, _, right = self._line(self.bar_format.replace("{bar}", "")).split("|")
         bar = f'<progress value="{self.n:g}" max="{self.total}" style="width: 7em"></progress>'
         html = f'<div style="font: 13px/2 monospace">{escape(left)} {bar}{escape(right)}</div>'
         views = {"text/plain": left + right, "text/html": html}
