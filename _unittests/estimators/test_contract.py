@@ -14,7 +14,7 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -22,7 +22,8 @@ from onnxcustom import MLP, OnnxClassifier, OnnxRegressor
 from onnxcustom import training as t
 from onnxcustom.runtime import bindings, sessions
 
-from support import normal, parse, run
+from support import by_hand, normal, parse, run
+from support.listening import FailsLast
 from support.twins import assert_close, network
 
 X = normal(70, 4)
@@ -33,6 +34,13 @@ QUICK = {"batch_size": 32, "max_iter": 3, "tol": None, "learning_rate": 0.05, "r
 
 def classifier(model=None, **params):
     return OnnxClassifier(network() if model is None else model, **QUICK | params)
+
+
+def with_oracle(kind, optimizer):
+    params = {"optimizer": optimizer, "learning_rate": 0.1, "batch_size": 32, "max_iter": 2}
+    model = network(dtype=np.float64)
+    oracle = by_hand.ByHand(model, **params)
+    return kind(model, shuffle=False, tol=None, **params), oracle
 
 
 def assert_same(a, b):
@@ -105,6 +113,23 @@ def test_settings_may_change_between_calls():
     assert (run(learner.to_onnx(), {"x": X})["y"].argmax(1) == learner.predict(X)).all()
 
 
+def test_an_average_that_is_switched_on_leaves_the_optimizer_and_the_schedule_alone():
+    plain, averaged = (classifier(learning_rate=t.Exponential(0.1, 0.8)) for _ in range(2))
+    for average in (None, "ema", "swa", None):
+        plain.partial_fit(X, LABELS)
+        averaged.set_params(average=average).partial_fit(X, LABELS)
+        assert_close(averaged.raw_weights_, plain.weights_)
+        if average == "swa":  # of one epoch, with nothing left of the average before
+            assert_close(averaged.weights_, plain.weights_)
+
+
+def test_an_error_after_the_last_epoch_takes_it_out_of_the_history():
+    learner = classifier().partial_fit(X, LABELS).set_callbacks(FailsLast())
+    with pytest.raises(InterruptedError):
+        learner.partial_fit(X, LABELS)
+    assert learner.n_iter_ == 1
+
+
 def test_partial_fit_with_declared_classes():
     names = np.array(["cat", "ant", "bee"])[LABELS]
     cats = names == "cat"
@@ -120,6 +145,15 @@ def test_partial_fit_with_declared_classes():
         learner.partial_fit(X[:1], ["cat"], classes=["cat", "dog"])
     assert_close(learner.weights_, before, atol=0)
     assert (run(learner.to_onnx(), {"X": X})["label"] == learner.predict(X)).all()
+
+
+def test_the_moments_are_kept_when_the_other_classes_turn_up():
+    x, names = X.astype(float), np.array(["ant", "bee", "cat"])
+    learner, oracle = with_oracle(OnnxClassifier, "adam")
+    for rows in (LABELS == 2, LABELS < 2):
+        learner.partial_fit(x[rows], names[LABELS[rows]], classes=names[::-1])
+        oracle.partial_fit(x[rows], LABELS[rows], None)
+    assert_close(learner.weights_, oracle.weights, 1e-7)
 
 
 def test_sessions_are_reused_and_the_state_is_bound_once(monkeypatch):
@@ -199,12 +233,15 @@ def test_results_are_the_callers_to_keep():
     assert all((a == b).all() for a, b in zip(kept, copies))
 
 
-@pytest.mark.parametrize("rows", [1, 7, 100, 300_000])
-def test_predicts_any_number_of_rows(rows):
-    learner = OnnxRegressor(network(), **QUICK).fit(X, NUMBERS)
-    x, w = normal(rows, 4), learner.weights_
-    expected = np.tanh(x @ w["w1"] + w["b1"]) @ w["w2"] + w["b2"]
-    np.testing.assert_allclose(learner.predict(x), expected, atol=1e-5)
+def test_a_short_last_batch_and_then_any_number_of_rows():
+    learner, oracle = with_oracle(OnnxRegressor, "sgd")
+    learner.fit(X, NUMBERS)
+    oracle.fit(X, NUMBERS, None)
+    for rows in (1, 7, 100, 300_000, 7):
+        x = normal(rows, 4, dtype=float)
+        np.testing.assert_allclose(
+            learner.predict(x), by_hand.forward(oracle.weights, x)[1], 0, 1e-7
+        )
 
 
 def test_early_stopping_restores_the_best_weights():
@@ -257,6 +294,20 @@ def test_grid_search_in_a_pipeline():
     best = search.best_estimator_[-1]
     by_hand = OnnxClassifier(best.model, optimizer=best.optimizer, **QUICK)
     assert_same(best, by_hand.fit(StandardScaler().fit_transform(X), LABELS))
+
+
+def test_each_fold_of_a_search_starts_from_the_given_weights():
+    learner, oracle = with_oracle(OnnxRegressor, "adam")
+    learner.set_params(warm_start=True).fit(-X, NUMBERS)
+    scoring, rates = "neg_mean_squared_error", [0.1, 0.01]
+    search = GridSearchCV(learner, {"learning_rate": rates}, scoring=scoring, cv=2, refit=False)
+    results = search.fit(X, NUMBERS).cv_results_
+    for fold, (train, test) in enumerate(KFold(2).split(X)):
+        for rate, score in zip(rates, results[f"split{fold}_test_score"]):
+            oracle.params["learning_rate"] = rate
+            oracle.fit(X[train], NUMBERS[train], None)
+            errors = by_hand.forward(oracle.weights, X[test])[1] - NUMBERS[test]
+            assert -score == pytest.approx(np.mean(errors**2))
 
 
 def test_floats_and_ids_as_columns_of_a_frame():

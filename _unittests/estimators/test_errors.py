@@ -118,6 +118,18 @@ def test_bad_parameters(params, match):
     assert_refused(learner, LABELS, lambda: learner.set_params(**params).fit(X, LABELS), match)
 
 
+@pytest.mark.parametrize("n_threads", [0, -1, 1.5, "all"])
+def test_threads_that_are_set_after_the_fit(n_threads):
+    learner = OnnxClassifier(network(), **QUICK).fit(X, LABELS).set_params(n_threads=n_threads)
+    with pytest.raises(ValueError, match="n_threads must be an integer"):
+        learner.predict(X)
+
+
+def test_too_few_rows_to_set_some_aside():
+    with pytest.raises(ValueError, match=r"set aside all of n_samples=1.*X_val"):
+        OnnxRegressor(network(), early_stopping=True).fit(X[:1], NUMBERS[:1])
+
+
 def test_unknown_device():
     with pytest.raises(ProviderError):
         OnnxClassifier(device="abacus").fit(X, LABELS)

@@ -6,16 +6,18 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
+from onnx import external_data_helper, helper, numpy_helper
 
 from onnxcustom import gradient
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.source import Source
-from onnxcustom.graph.tracing import MAX_NESTING, trace
+from onnxcustom.graph.tracing import trace
 
 from support import normal, parse, run
 
 W = normal(4, 100)
+STEADY = """l (int64 i, bool go, float[N, 4] s) => (bool on, float[N, 4] t)
+    { on = Identity(go)  t = Tanh(s) }"""
 
 
 def layer(body="y = MatMul(x, w)", opset=21, functions=""):
@@ -70,8 +72,14 @@ def test_a_folder_a_missing_file_and_another_object(tmp_path):
         (layer("[wrong] y = MatMul(w, w)"), "node 'wrong'.*cannot be read"),
         (layer("[wrong] y = MatMul(x)"), "node 'wrong'.*cannot be read"),
         (layer(opset=6), "too old"),
+        (layer(opset=999), "opset 999, and onnx .* knows opsets up to"),
+        (layer("y = MatMul(x, w)  y = Neg(w)"), "2 tensors are called 'y'"),
+        (layer("[wrong] y = Gemm <transA = 2> (x, w)"), "node 'wrong'.* has transA=2"),
+        (layer().SerializeToString().replace(b"MatMul", b"MatMu\xff"), "is not text"),
+        (layer(f"h = Tanh <body = {STEADY}> (x)  y = MatMul(h, w)"), "subgraphs are only"),
+        (layer(f'h = Loop("", "", x) <body = {STEADY}>  y = MatMul(h, w)'), "never ends"),
     ],
-    ids=["cycle", "input", "output", "shapes", "operands", "opset"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_damaged_graphs(model, message):
     with pytest.raises(ValueError, match=message):
@@ -81,12 +89,6 @@ def test_damaged_graphs(model, message):
 def test_nodes_may_come_in_any_order():
     graph = trace(Source.load(layer("y = MatMul(h, w)  h = Tanh(x)")))
     assert graph.outputs["y"].node.input is graph.tensors["h"]
-
-
-def test_a_function_that_calls_itself():
-    function = '<domain: "local", opset_import: ["local": 1]> F (a) => (b) { b = local.F(a) }'
-    with pytest.raises(UnsupportedModelError, match=f"more than {MAX_NESTING} deep"):
-        gradient(layer("h = local.F(x)  y = MatMul(h, w)", functions=function))
 
 
 def test_sparse_initializers_are_refused():
@@ -129,16 +131,17 @@ def test_damaged_external_data(tmp_path, damage):
         gradient(data.with_name("model.onnx"))
 
 
-@pytest.mark.parametrize("absolute", [False, True])
-def test_external_data_outside_the_folder_is_not_read(tmp_path, absolute):
-    path = saved_apart(tmp_path / "there")
-    moved = path.with_name("weights.bin").rename(tmp_path / "weights.bin")
-    model = onnx.load(path, load_external_data=False)
-    (entry,) = (e for e in model.graph.initializer[0].external_data if e.key == "location")
-    entry.value = str(moved) if absolute else "../weights.bin"
-    path.write_bytes(model.SerializeToString())
-    with pytest.raises(ValueError, match="'w' is missing or damaged"):
-        gradient(path)
+def test_external_data_in_an_attribute_and_in_a_linked_folder(tmp_path):
+    fill = "s = Shape(x)  c = ConstantOfShape <value = float[1] {3}> (s)  h = Add(x, c)"
+    model, options = layer(f"{fill}  y = MatMul(h, w)"), {"size_threshold": 0, "location": "data"}
+    model.graph.node[1].attribute[0].t.CopyFrom(numpy_helper.from_array(np.float32([3])))
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    external_data_helper.convert_model_to_external_data(model, convert_attribute=True, **options)
+    onnx.save(model, tmp_path / "real" / "model.onnx")
+    loaded = Source.load(tmp_path / "link" / "model.onnx").to_onnx({})
+    found = run(loaded, {"x": normal(2, 4)})["y"]
+    np.testing.assert_allclose(found, (normal(2, 4) + 3) @ W, atol=1e-4)
 
 
 EVERYWHERE = """g (float[2] x, bool c, float[2] listed) => (float[2] y)

@@ -33,3 +33,11 @@ class Listener:
         if now and self.error:
             raise self.error
         return now
+
+
+class FailsLast(Listener):
+    """Raises when all the epochs are over, and the estimator has its new weights."""
+
+    def on_fit_task_end(self, estimator, context):
+        if context.task_name != "epoch":
+            raise InterruptedError

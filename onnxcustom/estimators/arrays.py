@@ -38,6 +38,7 @@ def check_cast(array: Any, dtype: np.dtype[Any], name: str, *, allow_nan: bool =
     """Raise if casting to `dtype` would lose meaning. Returns whether there is a NaN."""
     if isinstance(array, Deferred):
         return sum(check_cast(part, dtype, name, allow_nan=allow_nan) for part in blocks(array)) > 0
+    dtype = np.dtype(np.float32) if dtype.name == "bfloat16" else dtype  # their range is the same
     values = array.data if sparse.issparse(array) else array
     if values.size == 0 or values.dtype == bool:
         return False

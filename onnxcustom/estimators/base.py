@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -27,7 +28,7 @@ from onnxcustom.estimators.splitting import hold_out
 from onnxcustom.models import MLP
 from onnxcustom.models.recipe import Ending, Problem, source_of
 from onnxcustom.runtime import resolve_device
-from onnxcustom.training.base import settings_of
+from onnxcustom.training.base import check_number, settings_of
 from onnxcustom.training.checkpoints import Folder
 from onnxcustom.training.course import Course, Observer
 from onnxcustom.training.engine import Engine
@@ -228,9 +229,12 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         before = dict(vars(self))
+        history = self._run.history if self.__sklearn_is_fitted__() else []
+        epochs = len(history)
         try:
             yield
         except BaseException:
+            del history[epochs:]  # the one part of a run that grows in place
             self.__dict__.clear()
             self.__dict__.update(before)
             raise
@@ -328,6 +332,8 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
     def _predict(self, X: Any, name: str | None = None) -> Arrays:
         """The task's predictions, or just the one with this name."""
         run, device = self._require_fit(), resolve_device(self.device)
+        if self.n_threads is not None:  # it may have been set since the fit
+            check_number("n_threads", self.n_threads, "[1, inf)", Integral)
         return self._engine.predict(run, self._read(X), name, device, self.n_threads)
 
     def training_step(self, X: Any, y: Any) -> TrainingStep:

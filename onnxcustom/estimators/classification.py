@@ -156,5 +156,5 @@ def _holds_probabilities(network: Network, output: str) -> bool:
     scores = find_scores(network.tensor(output))
     if scores.link is not None or scores.logits.made_by("Add", "Gemm", "MatMul", "Conv"):
         return False
-    seen = network.probe(network.by_row(scores.logits, output))
+    seen = network.sample.probe(network.by_row(scores.logits, output))
     return bool(seen.shape[-1] > 1 and seen.min() >= 0 and np.allclose(seen.sum(-1), 1, atol=1e-4))

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from onnxcustom.estimators.arrays import as_numbers, check_cast, check_length
 from onnxcustom.graph.precision import widened
+from onnxcustom.graph.soundness import reading
 from onnxcustom.graph.source import Source
 from onnxcustom.graph.tracing import declared_inputs
 from onnxcustom.graph.types import Type
@@ -57,12 +58,15 @@ class Inputs:
         self.types, self.owner = declared_inputs(model), owner
         self.imputes = any(node.op_type in ("Imputer", "IsNaN") for node in model.graph.node)
         names = next((p.value for p in model.metadata_props if p.key == COLUMNS), None)
-        self.columns = names and json.loads(names)
+        with reading(f"the model's metadata {COLUMNS!r}"):
+            self.columns = names and json.loads(names)
         for name, known in self.types.items():
             if known.dtype is None or known.shape == ():
                 raise ValueError(
                     f"the input {name!r} is {known}, not a tensor with an axis of rows."
                 )
+            if widened(known.dtype).kind not in "fiubO" or widened(known.dtype).isbuiltin == 2:
+                raise ValueError(f"the input {name!r} is {known}, which X cannot be cast to.")
         if not self.types:
             raise ValueError("the model has no inputs to give X to.")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ import numpy as np
 from onnxcustom.estimators import pickling
 from onnxcustom.estimators.lessons import SOFT
 from onnxcustom.exceptions import CheckpointError
+from onnxcustom.graph.precision import widened
 from onnxcustom.training import fingerprint
+from onnxcustom.training.base import check_format
 from onnxcustom.training.checkpoints import Document, Folder
 from onnxcustom.training.course import Course, Ending, Observer
 from onnxcustom.training.rows import Rows
@@ -23,7 +25,6 @@ from onnxcustom.training.settings import is_lbfgs
 logger = logging.getLogger("onnxcustom")
 _LEFT_OUT = ("max_iter", "verbose", "device", "n_threads", "checkpoint", "random_state", "student")
 """Of a run's identity. A random state counts by its seed, and a student by its own parameters."""
-_PROGRESS = ("state", "weights", "optimizer", "history")
 
 
 @contextmanager
@@ -125,7 +126,7 @@ class Keeper(Observer):
     def _save(self, course: Course, *, stopped: bool) -> None:
         if (epoch := course.epochs_done) > self._last_saved:
             run = course.snapshot()
-            progress = {name: getattr(run, name) for name in _PROGRESS}
+            progress = {name: getattr(run, name) for name in pickling.PROGRESS}
             ending = {"epoch": epoch, "patience": vars(run.patience), "stopped": stopped}
             self._folder.write(epoch, self._label(run) | ending | progress)
             self._last_saved = epoch
@@ -150,12 +151,18 @@ def load(estimator: Any, folder: Folder, epoch: int | None) -> dict[str, Any]:
     saved = folder.latest() if epoch is None else folder.read(epoch)
     if saved is None:
         raise CheckpointError(f"there is no checkpoint in {folder.path}.")
-    if (kind := saved["identity"]["estimator"]) != type(estimator).__name__:
+    if (kind := saved["identity"].get("estimator")) != type(estimator).__name__:
         raise CheckpointError(f"{folder.path} was written by {kind}. Load it with one of those.")
-    state = _model_of(saved, folder)["fitted"]
-    state["run"]["task"][1]["loss"] = estimator._loss()
-    attributes = pickling.from_state(state, kind)
-    run = _continued(attributes["_run"], saved)
+    state, loss = _model_of(saved, folder)["fitted"], estimator._loss()
+    try:
+        check_format(kind, state["format"], pickling.FORMAT)
+        pickling.check_state(state)
+        state["run"]["task"][1]["loss"] = loss
+        attributes = pickling.from_state(state, kind)
+        pickling.check_task((run := attributes["_run"]).task, run.source)
+    except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
+        raise CheckpointError(f"the model in {folder.path} cannot be loaded: {error}") from error
+    run = _continued(run, saved)
     return attributes | {"_run": run.ended(run.patience.best_state if epoch is None else None)}
 
 
@@ -178,9 +185,19 @@ def _model_of(saved: Document, folder: Folder) -> Document:
 
 
 def _continued(run: Run, saved: Document) -> Run:
-    arrays = run.source.arrays
-    for name in saved["weights"]:
-        if name not in arrays or arrays[name].shape != saved["state"][name].shape:
-            raise CheckpointError(f"the checkpoint's weight {name!r} does not fit the model.")
-    progress = {name: saved[name] for name in _PROGRESS}
-    return replace(run, patience=Patience(**saved["patience"]), **progress)
+    arrays, state = run.source.arrays, saved["state"]
+    patience = Patience(*(saved["patience"][field.name] for field in fields(Patience)))
+    misfits = [name for name in saved["weights"] if name not in arrays or name not in state]
+    for name, array in (*state.items(), *(patience.best_state or {}).items()):
+        misfits += [name] * (not _fits(name, array, arrays))
+    if misfits:
+        raise CheckpointError(f"the checkpoint's tensor {misfits[0]!r} does not fit the model.")
+    return replace(run, patience=patience, **{name: saved[name] for name in pickling.PROGRESS})
+
+
+def _fits(name: str, array: np.ndarray, arrays: Mapping[str, np.ndarray]) -> bool:
+    """The state is made of the model's tensors, of those with a suffix, and of lone numbers."""
+    if name not in arrays and array.shape == ():
+        return array.dtype.kind in "fi"
+    like = arrays.get(name, arrays.get(name.rpartition(".")[0]))
+    return like is not None and (array.shape, array.dtype) == (like.shape, widened(like.dtype))

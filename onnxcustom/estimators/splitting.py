@@ -16,6 +16,11 @@ _AT_ONCE = 1 << 17
 
 def hold_out(rows: Rows, share: float, seed: int, strata: np.ndarray | None) -> tuple[Rows, Rows]:
     """The rows to train on and those to validate on, each in their own order."""
+    if math.ceil(share * len(rows)) >= len(rows):
+        raise ValueError(
+            f"early_stopping would set aside all of n_samples={len(rows)}, at validation_fraction="
+            f"{share}. Lower that, or pass X_val."
+        )
     is_held = np.zeros(len(rows), bool)
     edges = np.linspace(0, len(rows), math.ceil(len(rows) / _AT_ONCE) + 1).astype(int)
     for start, stop in pairwise(edges):

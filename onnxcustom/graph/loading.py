@@ -8,31 +8,30 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph import soundness
+
 ModelLike = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 
 def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
     """A private copy of the model, and the folder where its external data would be."""
     if isinstance(model, onnx.ModelProto):
-        proto, folder, what = onnx.ModelProto(), None, "the model"
+        soundness.check(model, "the model")
+        proto = onnx.ModelProto()
         proto.CopyFrom(model)
-    elif isinstance(model, bytes):
-        proto, folder, what = _parse(model, "the model"), None, "the model"
-    elif isinstance(model, str | os.PathLike):
+        return proto, None
+    if isinstance(model, bytes):
+        return _parse(model, "the model"), None
+    if isinstance(model, str | os.PathLike):
         path = Path(model).expanduser()
-        what = f"the model file '{path}'"
         if path.is_dir():
             raise ValueError(f"'{path}' is a folder. Give the path of the .onnx file in it.")
-        proto, folder = _parse(path.read_bytes(), what), path.parent
-    else:
-        raise TypeError(
-            f"a model is an onnx.ModelProto, its bytes or its path, not {type(model).__name__}. "
-            "Export it to ONNX first; from_sklearn does that for a scikit-learn estimator."
-        )
-    if not proto.graph.output or not proto.opset_import:
-        missing = "opset" if proto.graph.output else "graph with outputs"
-        raise ValueError(f"{what} has no {missing}: it is empty, truncated, or not an ONNX model.")
-    return proto, folder
+        return _parse(path.read_bytes(), f"the model file '{path}'"), path.parent
+    raise TypeError(
+        f"a model is an onnx.ModelProto, its bytes or its path, not {type(model).__name__}. "
+        "Export it to ONNX first; from_sklearn does that for a scikit-learn estimator."
+    )
 
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:
@@ -41,8 +40,12 @@ def _parse(data: bytes, what: str) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ValueError(f"{what} is a Git LFS pointer, not the model. Run 'git lfs pull'.")
     try:
-        return onnx.ModelProto.FromString(data)
+        proto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise UnsupportedModelError(soundness.TOO_DEEP) from error
         raise ValueError(
             f"{what} is truncated, damaged, or not an ONNX model. Export or download it again."
         ) from error
+    soundness.check(proto, what)
+    return proto

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
-from onnx import external_data_helper
 
 from onnxcustom.graph import ml, storage
 from onnxcustom.graph.loading import ModelLike, load
+from onnxcustom.graph.soundness import reading
 
 _LARGE = 1024
 
@@ -38,16 +38,27 @@ class Source:
         for name, holder in holders.items():
             if _is_detached(holder, arrays[name]):
                 storage.clear(holder)
-            elif isinstance(holder, onnx.TensorProto) and holder.external_data:
+            elif storage.is_external(holder):
                 storage.write(holder, arrays[name])
-        if folder is not None:
-            external_data_helper.load_external_data_for_model(proto, str(folder))
-        arrays |= ml.shaped_attributes(proto, holders, arrays)
-        mirrored = ml.mirrored_arrays(proto, holders, arrays)
+        for tensor in filter(storage.is_external, storage.attribute_tensors(proto)):
+            storage.write(tensor, storage.read(tensor.name, tensor, folder))
+        with reading("a linear model in the graph"):
+            arrays |= ml.shaped_attributes(proto, holders, arrays)
+            mirrored = ml.mirrored_arrays(proto, holders, arrays)
         arrays |= {name: arrays[name].take([1], axis) for name, axis in mirrored.items()}
         for array in arrays.values():
             array.flags.writeable = False
         return cls(proto.SerializeToString(), arrays, mirrored)
+
+    def check(self) -> None:
+        """Raise a ``ValueError`` unless the parts belong together, for those read from a file."""
+        for name, holder in storage.holders(load(self.skeleton)[0]).items():
+            array = self.arrays.get(name)
+            if array is None or not storage.could_hold(holder, array, 1 + (name in self.mirrored)):
+                raise ValueError(f"the array {name!r} is missing, or does not fit the model.")
+        adapters = (key for name in self.adapted for key in (name, *factors(name)))
+        if missing := {*adapters, *self.mirrored} - self.arrays.keys():
+            raise ValueError(f"the arrays {sorted(missing)} are missing.")
 
     def structure(self) -> onnx.ModelProto:
         """A fresh copy of the model, whose large tensors have no data."""

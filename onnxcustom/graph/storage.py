@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import external_data_helper, numpy_helper
+from onnx import numpy_helper
+
+from onnxcustom.graph.schemas import ML
+from onnxcustom.graph.types import numpy_dtype
 
 Holder = onnx.TensorProto | onnx.AttributeProto
+Scope = onnx.GraphProto | onnx.FunctionProto
 LINEAR_MODELS = ("LinearClassifier", "LinearRegressor")
 _DATA_FIELDS = (
     *("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"),
@@ -17,12 +22,23 @@ _DATA_FIELDS = (
 )
 
 
-def scopes(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+def scopes(model: onnx.ModelProto) -> Iterator[Scope]:
     """The main graph, the local functions, and every subgraph in those."""
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [*model.functions[::-1], model.graph]
+    pending: list[Scope] = [*model.functions[::-1], model.graph]
     while pending:
         yield (scope := pending.pop())
-        pending += [a.g for node in scope.node for a in node.attribute if a.HasField("g")]
+        pending += [graph for node in scope.node for graph in subgraphs(node)]
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def attribute_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for scope in scopes(model):
+        own = getattr(scope, "attribute_proto", ())
+        for attribute in (*own, *(a for node in scope.node for a in node.attribute)):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
 
 
 def holders(model: onnx.ModelProto) -> dict[str, Holder]:
@@ -42,40 +58,84 @@ def holders(model: onnx.ModelProto) -> dict[str, Holder]:
     return found
 
 
-def _holders_in(scope: onnx.GraphProto | onnx.FunctionProto) -> Iterator[tuple[str, Holder]]:
+def _holders_in(scope: Scope) -> Iterator[tuple[str, Holder]]:
     for tensor in getattr(scope, "initializer", ()):
         yield tensor.name, tensor
     for node in scope.node:
+        is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+        is_linear = node.op_type in LINEAR_MODELS and node.domain == ML
         for attribute in node.attribute:
             if attribute.ref_attr_name:
                 continue
-            if node.op_type == "Constant" and attribute.name == "value":
+            if is_constant and attribute.name == "value":
                 yield node.output[0], attribute.t
-            elif node.op_type == "Constant" and attribute.name in ("value_float", "value_floats"):
+            elif is_constant and attribute.name in ("value_float", "value_floats"):
                 yield node.output[0], attribute
-            elif node.op_type in LINEAR_MODELS and attribute.name in ("coefficients", "intercepts"):
+            elif is_linear and attribute.name in ("coefficients", "intercepts"):
                 yield f"{node.name or node.op_type}.{attribute.name}", attribute
 
 
 def read(name: str, holder: Holder, folder: Path | None) -> np.ndarray:
     if isinstance(holder, onnx.AttributeProto):
         return np.array(holder.f if holder.name == "value_float" else holder.floats, np.float32)
-    if external_data_helper.uses_external_data(holder):
-        if folder is None:
-            raise ValueError(
-                f"the tensor {name!r} is external data, which has not been loaded. "
-                "Pass the path of the model, so that its data can be found beside it."
-            )
-        # Loading fills the proto, and a proto only frees memory when all of it is dropped.
-        holder = onnx.TensorProto.FromString(holder.SerializeToString())
+    if is_external(holder) and folder is None:
+        raise ValueError(
+            f"the tensor {name!r} is external data, which has not been loaded. "
+            "Pass the path of the model, so that its data can be found beside it."
+        )
     try:
-        if min(holder.dims, default=0) < 0:  # numpy would read -1 as "whatever fits"
-            raise ValueError(f"its shape is {list(holder.dims)}")
-        return numpy_helper.to_array(holder, str(folder or ""))
-    except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
+        data = _external_bytes(holder, folder) if folder and is_external(holder) else None
+        return _to_array(holder, data)
+    except (ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
         raise ValueError(
             f"the data of the tensor {name!r} is missing or damaged: {error}"
         ) from error
+
+
+def is_external(holder: Holder) -> bool:
+    return isinstance(holder, onnx.TensorProto) and holder.data_location == holder.EXTERNAL
+
+
+def _to_array(tensor: onnx.TensorProto, data: bytes | None) -> np.ndarray:
+    """`data` stands in for the tensor's own."""
+    kind, dims = tensor.data_type, list(tensor.dims)
+    if min(dims, default=0) < 0:  # NumPy would read -1 as "whatever fits"
+        raise ValueError(f"its shape is {dims}")
+    if data is not None and kind < tensor.BFLOAT16:  # no copy, and no limit of 2 GB
+        return np.frombuffer(data, numpy_dtype(kind)).reshape(dims)
+    if data is not None:
+        tensor = onnx.TensorProto(data_type=kind, dims=dims, raw_data=data)
+    if kind >= tensor.UINT4 and math.prod(dims) > 4 * tensor.ByteSize():  # some versions pad it
+        raise ValueError(f"it does not fill the shape {dims}")
+    return numpy_helper.to_array(tensor)
+
+
+def _external_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
+    """Which places and lengths ``onnx`` refuses to read depends on its version."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    path = (folder / entries["location"]).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise ValueError(
+            f"{entries['location']!r} leads out of the model's folder, so it is not read. Copy "
+            "the file to that folder, and do not link to it."
+        )
+    if not path.is_file():
+        raise ValueError(f"there is no file '{path}'. It has to come with the model.")
+    size, offset = path.stat().st_size, int(entries.get("offset", 0))
+    length = int(entries.get("length", size - offset))
+    if not 0 <= offset <= offset + length <= size:
+        raise ValueError(f"'{path}' has {size} bytes, and not {length} from byte {offset} on.")
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+def could_hold(holder: Holder, array: np.ndarray, copies: int) -> bool:
+    """Whether an array, so many times over, has the holder's element type and size."""
+    if isinstance(holder, onnx.AttributeProto):
+        return array.dtype == np.float32
+    is_sized = array.shape == tuple(holder.dims) or array.size * copies == math.prod(holder.dims)
+    return is_sized and array.dtype == numpy_dtype(holder.data_type)
 
 
 def clear(tensor: onnx.TensorProto) -> None:

@@ -14,7 +14,6 @@ import onnx
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import control, fused, ml, op, sequences, storage
 from onnxcustom.graph.builder import (
-    Body,
     Existing,
     Node,
     UnknownShapeError,
@@ -24,12 +23,12 @@ from onnxcustom.graph.builder import (
     nodes_of,
 )
 from onnxcustom.graph.schemas import ML, Operator, read_attribute
+from onnxcustom.graph.soundness import FunctionKey, functions_of, reading
 from onnxcustom.graph.source import Source
 from onnxcustom.graph.tensors import reshape
 from onnxcustom.graph.types import Type
 from onnxcustom.graph.upgrades import OLDEST_OPSET, upgraded
 
-MAX_NESTING = 32
 Tensors = MutableMapping[str, Value]
 RESTATED: dict[tuple[str, str], Callable[..., Sequence[Value] | None]] = {
     **{(ML, op_type): function for op_type, function in ml.LOWERINGS.items()},
@@ -54,7 +53,8 @@ class Graph:
 def declared_inputs(model: onnx.ModelProto) -> dict[str, Type]:
     """The inputs that have to be fed: not those that only give an initializer a second listing."""
     stored = {tensor.name for tensor in model.graph.initializer}
-    return {i.name: Type.from_proto(i.type) for i in model.graph.input if i.name not in stored}
+    with reading("the type of an input"):
+        return {i.name: Type.from_proto(i.type) for i in model.graph.input if i.name not in stored}
 
 
 def trace(
@@ -77,9 +77,8 @@ def trace(
         if name in source.mirrored and isinstance(holder, onnx.TensorProto):
             value = op.Concat(-value, value, axis=source.mirrored[name])
         held[id(holder)] = value
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     tensors = dict(inputs)
-    scope = _Scope(_opsets(model.opset_import), held, functions, adjust)
+    scope = _Scope(_opsets(model.opset_import), held, functions_of(model), adjust)
     results = scope.run_graph(model.graph, tensors)
     outputs = {output.name: value for output, value in zip(model.graph.output, results)}
     return Graph(dict(inputs), outputs, stored, tensors)
@@ -115,19 +114,11 @@ class _Scope:
     opsets: Mapping[str, int]
     held: Mapping[int, Value]
     """The value of each stored array, by the ``id`` of its holder."""
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
     adjust: Callable[[Node], Sequence[Value] | None] | None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """The attributes that the enclosing function was called with."""
     prefix: str = ""
-    depth: int = 0
-
-    def nested(self, **changes: Any) -> _Scope:
-        if self.depth >= MAX_NESTING:
-            raise UnsupportedModelError(
-                f"the model nests functions or subgraphs more than {MAX_NESTING} deep."
-            )
-        return replace(self, depth=self.depth + 1, **changes)
 
     def run_graph(self, graph: onnx.GraphProto, tensors: Tensors) -> list[Value]:
         if graph.sparse_initializer:
@@ -148,7 +139,8 @@ class _Scope:
         name: str,
     ) -> Sequence[Value]:
         defaults = {default.name: read_attribute(default) for default in function.attribute_proto}
-        scope = self.nested(
+        scope = replace(
+            self,
             opsets={**self.opsets, **_opsets(function.opset_import)},
             arguments=defaults | dict(attributes),
             prefix=f"{name}/" if name else "",
@@ -169,15 +161,13 @@ class _Scope:
             name = self.prefix + (node.name or next(iter(node.output), ""))
             where = f"{node.op_type} (node {name!r})"
             operands = [_lookup(tensors, key, where) if key else None for key in node.input]
-            try:
+            with reading(where):
                 results = self.run_node(node, name, operands, tensors)
-            except (TypeError, KeyError, IndexError, AttributeError) as error:
-                raise UnsupportedModelError(f"{where} cannot be read: {error}") from error
-            made = results[0].node if results else None
-            if made is not None and any(v.type == Type() for v in made.outputs):
-                results = _guessed(made, [declared.get(key) for key in node.output])
-            elif made is not None and self.adjust is not None and made.name == name:
-                results = self.adjust(made) or results
+                made = results[0].node if results else None
+                if made is not None and any(v.type == Type() for v in made.outputs):
+                    results = _guessed(made, [declared.get(key) for key in node.output])
+                elif made is not None and self.adjust is not None and made.name == name:
+                    results = self.adjust(made) or results
             tensors.update((key, value) for key, value in zip(node.output, results) if key)
 
     def run_node(
@@ -196,9 +186,9 @@ class _Scope:
             for key, value in attributes.items()
             if isinstance(value, onnx.GraphProto)
         }
+        if bodies and (domain or op_type not in ("If", "Loop", "Scan", "SequenceMap")):
+            raise TypeError("subgraphs are only supported in If, Loop, Scan and SequenceMap")
         if domain:
-            if bodies:
-                raise TypeError("subgraphs are only supported in If, Loop and Scan")
             return apply(Operator(op_type, domain, opset), operands, attributes, count, name)
         if opset < OLDEST_OPSET:
             raise TypeError(f"opset {opset} is too old for onnxruntime; export the model again")
@@ -224,11 +214,6 @@ class _Scope:
                 del attributes["body"]
                 states, scanned = operands[:split], operands[split:]
                 return control.scan(bodies["body"], states, scanned, name, **attributes)
-            case _ if bodies and op_type != "Scan":
-                for key, function_of in bodies.items():
-                    types = [Type.from_proto(i.type, {}) for i in attributes[key].input]
-                    attributes[key] = Body.trace(function_of, types)
-                return apply(Operator(op_type), operands, attributes, [Type()] * count, name)
         return upgraded(op_type, opset, operands, attributes, count, name)
 
     def attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
@@ -245,7 +230,7 @@ class _Scope:
 
     def subgraph(self, graph: onnx.GraphProto, outer: Tensors) -> control.Traced:
         names = [parameter.name for parameter in graph.input]
-        return lambda *args: self.nested().run_graph(graph, ChainMap(dict(zip(names, args)), outer))
+        return lambda *args: self.run_graph(graph, ChainMap(dict(zip(names, args)), outer))
 
 
 def _lookup(tensors: Tensors, key: str, reader: str) -> Value:
@@ -280,6 +265,8 @@ def _loop(
     def scalar_step(*arguments: Value) -> list[Value]:
         counters = (reshape(x, 1) if rank else x for x, rank in zip(arguments, ranks))
         go_on, *results = step(*counters, *arguments[2:])
+        if operands[0] is None and go_on is arguments[1]:
+            raise TypeError("it has no trip count and never changes its condition, so never ends")
         return [reshape(go_on), *results]
 
     count, condition = (None if x is None else reshape(x) for x in operands[:2])
@@ -328,7 +315,7 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
 
 def _reads(node: onnx.NodeProto) -> set[str]:
     keys = set(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+    for graph in storage.subgraphs(node):
         local = {key for inner in graph.node for key in inner.output}
         local |= {item.name for item in (*graph.input, *graph.initializer)}
         inner_reads = {output.name for output in graph.output}.union(*map(_reads, graph.node))

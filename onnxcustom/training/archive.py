@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import operator
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -65,6 +66,13 @@ def read(path: Path) -> Any:
     body = memoryview(data)[:-_DIGEST_SIZE]
     if not data.startswith(_MAGIC) or hashlib.sha256(body).digest() != data[-_DIGEST_SIZE:]:
         raise Damaged(f"{path} is damaged: it does not match its checksum.")
+    try:
+        return _decoded(data, body, path)
+    except (ValueError, TypeError, OverflowError, RecursionError, SyntaxError) as error:
+        raise Damaged(f"{path} is damaged: {error}.") from error
+
+
+def _decoded(data: bytes, body: memoryview, path: Path) -> Any:
     first = data.index(b"\n")
     if (found := int(data[len(_MAGIC) : first])) > FORMAT:
         raise CheckpointError(
@@ -72,7 +80,11 @@ def read(path: Path) -> Any:
             f"up to {FORMAT}. Upgrade onnxcustom."
         )
     second = data.index(b"\n", first + 1)
-    return _Decoder(body[second + 1 :]).decode(json.loads(data[first:second]))
+    decoder = _Decoder(body[second + 1 :])
+    document = decoder.decode(json.loads(data[first:second]))
+    if decoder.rest:
+        raise ValueError("it holds more data than it describes")
+    return document
 
 
 def _sync_folder(folder: Path) -> None:
@@ -117,10 +129,12 @@ class _Decoder:
     """Undoes `_encode`, taking the arrays from the payload in the order that it meets them."""
 
     def __init__(self, payload: memoryview) -> None:
-        self._rest = payload
+        self.rest = payload
 
     def _take(self, size: int) -> memoryview:
-        taken, self._rest = self._rest[:size], self._rest[size:]
+        if not 0 <= size <= len(self.rest):
+            raise ValueError("it describes more data than it holds")
+        taken, self.rest = self.rest[:size], self.rest[size:]
         return taken
 
     def decode(self, value: Any) -> Any:
@@ -136,6 +150,6 @@ class _Decoder:
             case {"objects": items, "shape": shape}:
                 return np.fromiter(self.decode(items), object).reshape(shape)
             case {"array": name, "shape": shape}:
-                size = math.prod(shape) * np.dtype(name).itemsize
+                size = math.prod(map(operator.index, shape)) * np.dtype(name).itemsize
                 return np.frombuffer(self._take(size), name).reshape(shape).copy()
         return value

@@ -13,16 +13,33 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.training import archive
 from onnxcustom.training.base import check_number
+from onnxcustom.training.conformity import conforms
 from onnxcustom.training.locking import lock
 
 logger = logging.getLogger("onnxcustom")
 Document = dict[str, Any]
 _EPOCH = re.compile(r"epoch-(\d{6}|[1-9]\d{6,})\.checkpoint")
+_LABEL = {"identity": dict[str, str], "seed": int, "answers": np.ndarray | None}
+_MODEL_FORM = _LABEL | {"fitted": dict}
+_EPOCH_FORM = _LABEL | {
+    "epoch": int,
+    "patience": {
+        "best_loss": float,
+        "stale_epochs": int,
+        "best_state": dict[str, np.ndarray] | None,
+    },
+    "stopped": bool,
+    "state": dict[str, np.ndarray],
+    "weights": tuple[str, ...],
+    "optimizer": tuple[str, ...],
+    "history": list[dict[str, float]],
+}
 
 
 @dataclass(repr=False, eq=False)
@@ -104,7 +121,12 @@ class Folder:
     def read(self, epoch: int) -> Document:
         if epoch not in (epochs := self.epochs()):
             raise CheckpointError(f"{self.path} has no checkpoint of epoch {epoch}, only {epochs}.")
-        return dict(archive.read(self._file(epoch)))
+        document = _read(path := self._file(epoch), _EPOCH_FORM)
+        history = document["history"]
+        is_whole = document["weights"] and all("loss" in record for record in history)
+        if not (is_whole and document["epoch"] == len(history) == epoch):
+            raise archive.Damaged(f"{path} is damaged: it is not a run of {epoch} epochs.")
+        return document
 
     def latest(self) -> Document | None:
         """The last checkpoint that is whole, with a warning if there were later ones."""
@@ -141,10 +163,16 @@ class Folder:
 
     def read_model(self) -> Document:
         """What the epochs have in common."""
-        return dict(archive.read(self._model))
+        return _read(self._model, _MODEL_FORM)
 
     def write_model(self, document: Document) -> None:
         archive.write(self._model, document)
+
+
+def _read(path: Path, form: Document) -> Document:
+    if not conforms(document := archive.read(path), form):
+        raise archive.Damaged(f"{path} is damaged: it does not hold what a checkpoint does.")
+    return dict(document)
 
 
 def _remove(path: Path) -> None:

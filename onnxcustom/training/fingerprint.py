@@ -22,6 +22,7 @@ import onnx
 from google.protobuf.message import Message
 from scipy import sparse
 
+from onnxcustom.graph import storage
 from onnxcustom.graph.loading import load
 from onnxcustom.training.deferred import deferred
 
@@ -118,9 +119,7 @@ def _of_message(message: Any, folder: Path | None) -> Any:
     if not isinstance(message, Message):
         return message
     if isinstance(message, onnx.TensorProto):
-        tensor = onnx.TensorProto()
-        tensor.CopyFrom(message)  # reading external data writes it into the tensor
-        return [tensor.name, _of_array(onnx.numpy_helper.to_array(tensor, str(folder or "")))]
+        return [message.name, _of_array(storage.read(message.name, message, folder))]
     fields = {}
     for field, value in message.ListFields():
         if field.name == "opset_import":

@@ -41,7 +41,10 @@ class Run:
     weights: tuple[str, ...] = ()
     """The names of the weights that have been trained."""
     optimizer: tuple[Any, ...] = ()
-    """What the rest of the state belongs to; it starts afresh when that changes."""
+    """The kind of update, the kind of average, and the weights that the state was made for.
+
+    Another average starts afresh by itself. With any other change, all but the weights does.
+    """
     history: list[Record] = field(default_factory=list)
     patience: Patience = Patience()
 
@@ -60,14 +63,13 @@ class Run:
     def prepared_for(self, step: Step) -> Run:
         """The run with the whole of a step's state."""
         settings, weights = step.settings, tuple(step.gradient.weights)
-        optimizer: tuple[str, ...] = (
-            type(settings.update).__name__,
-            type(settings.average).__name__,
-        )
-        optimizer += tuple(sorted(weights))
-        kept = self.state
-        if optimizer != self.optimizer:
+        update, average = type(settings.update).__name__, type(settings.average).__name__
+        optimizer, kept = (update, average, *sorted(weights)), self.state
+        if (update, *optimizer[2:]) != self.optimizer[:1] + self.optimizer[2:]:
             kept = self.raw | {name: array for name, array in kept.items() if name == RANDOM_KEY}
+        elif average != self.optimizer[1]:
+            averages = {AVERAGE_COUNT, *(f"{name}.{AVERAGE}" for name in self.raw)}
+            kept = {name: array for name, array in kept.items() if name not in averages}
         trained = tuple(dict.fromkeys(self.weights + weights))
         return replace(
             self, state=self.raw | step.start(kept), weights=trained, optimizer=optimizer

@@ -1,0 +1,25 @@
+"""Whether plain data from a file has the form that its reader counts on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
+
+
+def conforms(value: Any, form: Any) -> bool:
+    """A form is a type annotation, or a dict of the forms of the keys that a dict must have."""
+    if isinstance(form, dict):
+        is_complete = isinstance(value, dict) and value.keys() >= form.keys()
+        return is_complete and all(conforms(value[key], form[key]) for key in form)
+    kind, inner = get_origin(form) or form, get_args(form)
+    if kind in (Union, UnionType):
+        return any(conforms(value, option) for option in inner)
+    if kind is not Any and not isinstance(value, int | float if kind is float else kind):
+        return False
+    if inner and isinstance(value, Mapping):
+        return all(conforms(k, inner[0]) and conforms(v, inner[1]) for k, v in value.items())
+    if inner and isinstance(value, list | tuple):
+        forms = [inner[0]] * len(value) if kind is list or inner[-1] is ... else inner
+        return len(forms) == len(value) and all(map(conforms, value, forms))
+    return True
