@@ -39,7 +39,7 @@ def _relu_mask(node: Node) -> Value | None:
 def _column_sums(node: Node) -> Value | None:
     """A bias's gradient as a product with ones, which takes a quarter to a half of the time."""
     x, axes = node.input, node.optional(1)
-    if len(x.type.shape or ()) != 2 or axes is None or not np.array_equal(axes.const, [0]):
+    if len(x.type.shape or ()) != 2 or axes is None or axes.type.content != (0,):
         return None
     ones = op.Expand(np.ones((), x.dtype), vector(1, size(x, 0)))
     return reshape_like(ones @ x, node.output)
