@@ -141,11 +141,11 @@ def damage_checkpoint(path, random):
         path.write_bytes(damage.resealed(b"\n".join([first, header, payload])))
 
 
-@pytest.mark.parametrize("use", ["load", "resume"])
-def test_damaged_checkpoints(use, tmp_path):
+@pytest.mark.parametrize(("use", "share"), [("load", 2), ("resume", 0.5)])
+def test_damaged_checkpoints(use, share, tmp_path):
     checkpoint = Checkpoint(tmp_path / "damaged", keep=1)
     for kind, learner in enumerate(learners(checkpoint=checkpoint)):
-        learner.fit(X, Y)
+        used(learner.fit(X, Y).load_checkpoint())
         checkpoint.folder.rename(tmp_path / str(kind))
 
     def attempt(seed):
@@ -159,7 +159,7 @@ def test_damaged_checkpoints(use, tmp_path):
             used(learner := learners(warm_start=True)[kind].load_checkpoint(checkpoint))
             learner.fit(X, Y)
 
-    assert_used_or_refused(attempt, 0.5)
+    assert_used_or_refused(attempt, share)
 
 
 def test_damaged_training_steps(tmp_path):
