@@ -45,6 +45,19 @@ def test_gather_from_an_empty_tensor(shape, axis, indices, is_symbolic):
     assert found["x_grad"].shape == shape
 
 
+@pytest.mark.parametrize(
+    ("kind", "nodes"),
+    [
+        ("float", "d = Cast<to=11>(x) y = Neg(d)"),
+        ("double", "s = SplitToSequence(x) d = ConcatFromSequence<axis=0>(s) y = Neg(d)"),
+    ],
+)
+def test_a_float64_tensor_of_unknown_rank_keeps_its_type(kind, nodes):
+    backward = gradient(parse(f"g ({kind}[] x) => (double[] y) {{ {nodes} }}"), "x")
+    x, g = normal(3, dtype=kind[0]), normal(3, dtype=float, seed=1)
+    np.testing.assert_allclose(run(backward, {"x": x, "y_grad": g})["x_grad"], -g, rtol=1e-6)
+
+
 def test_a_mask_with_an_empty_axis_and_a_symbolic_one():
     model = parse("g (float[0, N] x) => (float[] y) { y = HardSigmoid(x) }")
     found = run(gradient(model, "x"), {"x": normal(0, 2), "y_grad": normal(0, 2)})

@@ -105,6 +105,11 @@ class Type:
     container: bytes | None = None
     """The serialized ``TypeProto`` of a sequence, map or optional."""
 
+    def __eq__(self, other: object) -> bool:
+        # To numpy, float64 equals None.
+        alike = isinstance(other, Type) and (self.dtype is None) == (other.dtype is None)
+        return alike and vars(self) == vars(other)
+
     @property
     def is_float(self) -> bool:
         dtype = self.dtype
