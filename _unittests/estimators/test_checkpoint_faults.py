@@ -37,6 +37,35 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
     assert Checkpoint(tmp_path).epochs() == [2, 6]
 
 
+def edit(path, change):
+    """The file keeps a right checksum."""
+    change(document := archive.read(path))
+    archive.write(path, document)
+
+
+@pytest.mark.parametrize("changes", [{"history": []}, {"state": None}, {"weights": ()}])
+def test_a_checkpoint_of_another_form_gives_way_too(tmp_path, changes):
+    learner(tmp_path, max_iter=3).fit(X, Y)
+    edit(tmp_path / "epoch-000003.checkpoint", lambda saved: saved.update(changes))
+    with pytest.warns(UserWarning, match="damaged.* Falling back to epoch 2"):
+        assert_same(learner(tmp_path).fit(X, Y), learner().fit(X, Y))
+
+
+def test_a_moment_of_another_shape_is_not_broadcast(tmp_path):
+    learner(tmp_path, max_iter=1).fit(X, Y)
+    moment = {"layer0.weight.sum": np.zeros((1, 5), "f")}
+    edit(tmp_path / "epoch-000001.checkpoint", lambda saved: saved["state"].update(moment))
+    with pytest.raises(CheckpointError, match=r"'layer0\.weight\.sum' does not fit"):
+        learner(tmp_path).fit(X, Y)
+
+
+def test_a_model_file_sets_no_parameter(tmp_path):
+    learner(tmp_path, max_iter=1).fit(X, Y)
+    edit(tmp_path / "model.checkpoint", lambda saved: saved["fitted"]["attributes"].update(tol=1))
+    with pytest.raises(CheckpointError, match="cannot be loaded"):
+        learner(tmp_path).load_checkpoint()
+
+
 def test_a_run_is_not_restarted_when_all_is_damaged(tmp_path):
     learner(tmp_path, max_iter=2).fit(X, Y)
     for path in tmp_path.glob("epoch-*"):

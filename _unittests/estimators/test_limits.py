@@ -10,13 +10,14 @@ from onnx import helper
 
 from onnxcustom import OnnxRegressor, describe, gradient
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.graph.soundness import MAX_NESTING
+from onnxcustom.graph.soundness import MAX_CALLS, MAX_SUBGRAPHS
 
 from support import damage, normal, parse, run, untraced
 
 X, W = normal(6, 4), normal(4, 4)
 ONE_STEP = {"optimizer": "sgd", "learning_rate": 0.1, "max_iter": 1, "tol": None}
-TOO_DEEP = f"more than {MAX_NESTING} deep"
+TOO_DEEP = f"subgraphs more than {MAX_SUBGRAPHS} deep"
+TOO_MANY_CALLS = f"functions more than {MAX_CALLS} deep"
 FUNCTION = '<domain: "local", opset_import: ["": 21, "local": 1]> F{} (a) => (b) {{ {} }}'
 
 
@@ -88,14 +89,14 @@ REFUSED = {
     "link": (lambda folder: beside(folder, "link", lambda p: p.symlink_to("../data")), OUTSIDE),
     "linked folder": (lambda at: beside(at, "up/data", lambda p: p.symlink_to("..")), OUTSIDE),
     "pipe": (lambda folder: beside(folder, "pipe", os.mkfifo), "there is no file"),
-    "branches": (lambda _: in_branches(MAX_NESTING + 1), TOO_DEEP),
+    "branches": (lambda _: in_branches(MAX_SUBGRAPHS + 1), TOO_DEEP),
     "many branches": (lambda _: in_branches(5000), TOO_DEEP),
     "branches as bytes": (lambda _: in_branches(32).SerializeToString(), f"{TOO_DEEP}|damaged"),
-    "functions": (lambda _: in_functions(MAX_NESTING + 1), TOO_DEEP),
-    "recursion": (lambda _: in_functions(1, last="b = local.F0(a)"), TOO_DEEP),
-    "mutual recursion": (lambda _: in_functions(3, last="b = local.F0(a)"), TOO_DEEP),
+    "functions": (lambda _: in_functions(MAX_CALLS + 1), TOO_MANY_CALLS),
+    "recursion": (lambda _: in_functions(1, last="b = local.F0(a)"), TOO_MANY_CALLS),
+    "mutual recursion": (lambda _: in_functions(3, last="b = local.F0(a)"), TOO_MANY_CALLS),
     "doubling": (
-        lambda _: in_functions(MAX_NESTING, "c = local.F{0}(a)  b = local.F{0}(c)"),
+        lambda _: in_functions(MAX_CALLS, "c = local.F{0}(a)  b = local.F{0}(c)"),
         "nodes once its local functions are written out",
     ),
 }  # fmt: skip
@@ -127,9 +128,9 @@ def assert_takes_the_step_of_one_tanh(model):
     np.testing.assert_allclose(fit(model, trainable="w").weights_["w"], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("nested", [in_branches, in_functions])
-def test_nesting_up_to_the_limit_trains(nested):
-    assert_takes_the_step_of_one_tanh(nested(MAX_NESTING))
+def test_nesting_up_to_the_limits_trains():
+    assert_takes_the_step_of_one_tanh(in_branches(MAX_SUBGRAPHS))
+    assert_takes_the_step_of_one_tanh(in_functions(MAX_CALLS))
 
 
 def test_external_data_in_the_folder_trains(tmp_path):

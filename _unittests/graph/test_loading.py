@@ -12,6 +12,7 @@ from onnxcustom import gradient
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.source import Source
 from onnxcustom.graph.tracing import trace
+from onnxcustom.testing import check_gradient
 
 from support import normal, parse, run
 
@@ -22,6 +23,12 @@ STEADY = """l (int64 i, bool go, float[N, 4] s) => (bool on, float[N, 4] t)
 
 def layer(body="y = MatMul(x, w)", opset=21, functions=""):
     return parse(f"g (float[N, 4] x) => (float[N, 100] y) {{ {body} }} {functions}", opset, w=W)
+
+
+def endless():
+    model = layer(f"h = Loop(count, go, x) <body = {STEADY}>  y = MatMul(h, w)")
+    model.graph.node[0].input[:2] = "", ""
+    return model
 
 
 def saved_apart(folder):
@@ -69,15 +76,15 @@ def test_a_folder_a_missing_file_and_another_object(tmp_path):
         (layer("a = Add(x, b)  b = Neg(a)  y = MatMul(b, w)"), "has a cycle"),
         (layer("y = MatMul(x, lost)"), "reads 'lost', which nothing computes"),
         (layer("z = MatMul(x, w)"), "reads 'y', which nothing computes"),
-        (layer("[wrong] y = MatMul(w, w)"), "node 'wrong'.*cannot be read"),
-        (layer("[wrong] y = MatMul(x)"), "node 'wrong'.*cannot be read"),
+        (layer("y = MatMul(w, w)"), "node 'y'.*cannot be read"),
+        (layer("y = MatMul(x)"), "node 'y'.*cannot be read"),
         (layer(opset=6), "too old"),
         (layer(opset=999), "opset 999, and onnx .* knows opsets up to"),
         (layer("y = MatMul(x, w)  y = Neg(w)"), "2 tensors are called 'y'"),
-        (layer("[wrong] y = Gemm <transA = 2> (x, w)"), "node 'wrong'.* has transA=2"),
+        (layer("y = ReduceSum <keepdims = 2> (w)"), "node ''.* has keepdims=2"),
         (layer().SerializeToString().replace(b"MatMul", b"MatMu\xff"), "is not text"),
         (layer(f"h = Tanh <body = {STEADY}> (x)  y = MatMul(h, w)"), "subgraphs are only"),
-        (layer(f'h = Loop("", "", x) <body = {STEADY}>  y = MatMul(h, w)'), "never ends"),
+        (endless(), "never ends"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -89,6 +96,11 @@ def test_damaged_graphs(model, message):
 def test_nodes_may_come_in_any_order():
     graph = trace(Source.load(layer("y = MatMul(h, w)  h = Tanh(x)")))
     assert graph.outputs["y"].node.input is graph.tensors["h"]
+
+
+def test_any_number_but_zero_transposes():
+    model = parse("g (float[N,4] x) => (float[N,4] y) { y = Gemm <transB = 2> (x, w) }", w=W[:, :4])
+    check_gradient(model, {"x": normal(4, 4)}, ["x", "w"])
 
 
 def test_sparse_initializers_are_refused():

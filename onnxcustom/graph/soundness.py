@@ -5,25 +5,24 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import onnx
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import storage
 
-MAX_NESTING = 24
-"""Protobuf parses some 30 levels of subgraphs, and a training step adds a few of its own."""
+MAX_SUBGRAPHS = 12
+"""Within one another. Each level doubles the time that onnxruntime 1.19 takes to load a graph."""
+MAX_CALLS = 32
+"""Of local functions, within one another."""
 MAX_NODES = 1_000_000
 """With each call of a local function written out, which a tiny file can make billions of."""
-TOO_DEEP = (
-    f"the model nests subgraphs and local functions more than {MAX_NESTING} deep, or has a "
-    "function that calls itself. Export it without local functions, or with fewer levels."
-)
+TOO_DEEP = f"the model nests subgraphs more than {MAX_SUBGRAPHS} deep. Write it with fewer levels."
 FunctionKey = tuple[str, str, str]
 _FLAGS = frozenset({
     "align_corners", "allowzero", "ceil_mode", "count_include_pad", "exclusive", "is_causal",
-    "keepdims", "largest", "layout", "noop_with_empty_axes", "reverse", "training_mode", "transA",
-    "transB",
+    "keepdims", "largest", "layout", "noop_with_empty_axes", "reverse", "training_mode",
 })  # fmt: skip
 _POSITIVE = frozenset({"dilations", "group", "kernel_shape", "num_groups", "strides"})
 
@@ -66,26 +65,31 @@ def functions_of(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto
 
 def _check_extent(model: onnx.ModelProto) -> None:
     functions = functions_of(model)
-    counted: dict[tuple[FunctionKey, int], int] = {}
 
-    def in_function(key: FunctionKey, depth: int) -> int:
-        if (key, depth) not in counted:
-            counted[key, depth] = count(functions[key], depth)
-        return counted[key, depth]
+    @cache
+    def in_function(key: FunctionKey, calls: int, depth: int) -> int:
+        if calls > MAX_CALLS:
+            raise UnsupportedModelError(
+                f"the model nests local functions more than {MAX_CALLS} deep, or has one that "
+                "calls itself. Export it without local functions."
+            )
+        return count(functions[key], calls, depth)
 
-    def count(scope: storage.Scope, depth: int) -> int:
-        if depth > MAX_NESTING:
+    def count(scope: storage.Scope, calls: int, depth: int) -> int:
+        if depth > MAX_SUBGRAPHS:
             raise UnsupportedModelError(TOO_DEEP)
         total = len(scope.node)
         for node in scope.node:
-            total += sum(count(graph, depth + 1) for graph in storage.subgraphs(node))
+            total += sum(count(graph, calls, depth + 1) for graph in storage.subgraphs(node))
             if (key := (node.domain, node.op_type, node.overload)) in functions:
-                total += in_function(key, depth + 1)
+                total += in_function(key, calls + 1, depth)
         return total
 
     for key in functions:  # even one that is never called is copied and parsed
-        in_function(key, 1)
-    if (total := count(model.graph, 0)) > MAX_NODES:
+        in_function(key, 1, 0)
+    total = count(model.graph, 0, 0)
+    functions.clear()  # the closures form a cycle, which must not keep a large model alive
+    if total > MAX_NODES:
         raise UnsupportedModelError(
             f"the model has {total:,} nodes once its local functions are written out, and the "
             f"limit is {MAX_NODES:,}. Write what repeats as a Loop or a Scan."

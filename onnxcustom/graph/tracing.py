@@ -199,6 +199,8 @@ class _Scope:
                 return [value if isinstance(value, Value) else constant(value, dtype)]
             case "Identity":
                 return [operands[0]]
+            case "Gemm":  # any number but 0 asks for a transposition
+                attributes |= {k: 1 for k in ("transA", "transB") if attributes.get(k)}
             case "CastLike" if operands[1].type.dtype is not None:
                 to = onnx.helper.np_dtype_to_tensor_dtype(operands[1].dtype)
                 return upgraded("Cast", opset, operands[:1], attributes | {"to": to}, 1, name)
