@@ -1,6 +1,7 @@
 """Each rule gives one gradient however the runtime is set, on tensors that threads would share."""
 
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ IMAGE, ROWS = (8, 16, 24, 24), (16, 64, 64)
 RNG = np.random.default_rng(0)
 PLACES = RNG.integers(0, 8, 64)  # they repeat
 REGIONS = np.sort(RNG.uniform(0, 23, (32, 4))).astype(np.float32)
+TRUE = "low = ReduceMin(x) high = ReduceMax(x) c = Less(low, high) "  # known only at run time
 
 
 def case(nodes, opset=21, **operands):
@@ -28,7 +30,7 @@ def each(op_types, nodes, opset=21, **operands):
 
 CASES = {
     **each(
-        """Abs Acos Asin Asinh Atan Atanh Celu Cos Cosh Dropout Elu Erf Exp Flatten Gelu
+        """Abs Acos Asin Asinh Atan Atanh Celu Cos Cosh Elu Erf Exp Flatten Gelu
         GlobalAveragePool GlobalLpPool GlobalMaxPool HardSigmoid HardSwish LeakyRelu LogSoftmax
         LpNormalization MeanVarianceNormalization Neg Relu Selu Sigmoid Sin Sinh Softmax Softplus
         Softsign Tan Tanh Transpose Trilu""",
@@ -44,13 +46,19 @@ CASES = {
         axes=[0],
     ),
     **each("CumProd CumSum", "y = OP(x, axis)", 26, axis=1),
-    **each("Cast CastLike", "d = Cast<to=11>(x) e = Mul(d, d) y = CastLike(e, x)"),
+    **each("Cast CastLike Identity", "d = Cast<to=11>(x) e = Identity(d) y = CastLike(e, x)"),
     **each("Squeeze Unsqueeze", "u = Unsqueeze(x, a) t = Tanh(u) y = Squeeze(t, a)", a=[1]),
     **each("DepthToSpace SpaceToDepth", "y = OP<blocksize=2>(x)"),
     **each("AveragePool LpPool MaxPool", "y = OP<kernel_shape=[3, 3], strides=[2, 2]>(x)"),
     **each("Conv ConvTranspose", "y = OP(x, w, b)", w=(16, 16, 3, 3), b=(16,)),
     **each("LayerNormalization RMSNormalization", "y = OP(x, s)", 23, s=(24,)),
-    **each("Optional OptionalGetElement", "o = Optional(x) y = OptionalGetElement(o)"),
+    **each(
+        "Optional OptionalGetElement",
+        TRUE
+        + """o = If(c) <then_branch = t () => (optional(float[]) a) { a = Optional(x) },
+                           else_branch = e () => (optional(float[]) b) { b = Optional(x) }>
+        y = OptionalGetElement(o)""",
+    ),
     **each(
         "DequantizeLinear QuantizeLinear",
         "q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)",
@@ -58,8 +66,8 @@ CASES = {
     ),
     **each(
         "SequenceAt SequenceConstruct SequenceErase SequenceInsert",
-        """a = SequenceConstruct(x, z) b = SequenceInsert(a, x) c = SequenceErase(b, i)
-        d = SequenceAt(c, i) y = Mul(d, z)""",
+        """a = SequenceConstruct(x, z) b = SequenceInsert(a, x, i) c = SequenceErase(b, i)
+        d = SequenceAt(c, i) y = Mul(d, x)""",
         i=1,
     ),
     **each(
@@ -81,6 +89,7 @@ CASES = {
     "DeformConv": case("y = DeformConv(x, w, z)", w=(4, 16, 2, 2), z=(8, 8, 23, 23)),
     "Det": case("y = Det(x)", x=(1024, 3, 3)),
     "DFT": case("y = DFT(x)", x=(512, 64, 2)),
+    "Dropout": case("y = Dropout(x, ratio, on)", ratio=np.float32(0), on=np.True_),
     "DynamicQuantizeLinear": case("q, y, p = DynamicQuantizeLinear(x)"),
     "Einsum": case('y = Einsum<equation="abij,abkj->aik">(x, z)'),
     "Expand": case("y = Expand(x, s)", s=[2, 1, 1, 1, 1]),
@@ -90,12 +99,10 @@ CASES = {
     "Gemm": case("y = Gemm<alpha=0.5>(x, z, b)", x=(256, 256), z=(256, 256), b=(256,)),
     "GridSample": case("y = GridSample(x, z)", z=(8, 24, 24, 2)),
     "GroupNormalization": case("y = GroupNormalization<num_groups=4>(x, s, s)", s=(16,)),
-    # Tracing drops the model's own Identity nodes, but a restated Softmax leaves one.
-    "Identity": case("y = Softmax(x)", 11),
     "If": case(
-        """y = If(c) <then_branch = t () => (float[] a) { a = Mul(x, z) },
-                      else_branch = e () => (float[] b) { b = Neg(x) }>""",
-        c=np.True_,
+        TRUE
+        + """y = If(c) <then_branch = t () => (float[] a) { a = Mul(x, z) },
+                           else_branch = e () => (float[] b) { b = Neg(x) }>"""
     ),
     "InstanceNormalization": case("y = InstanceNormalization(x, s, s)", s=(16,)),
     "Loop": case(
@@ -160,7 +167,12 @@ def test_optimizations_and_threads_change_nothing(op_type):
     stored = {name: array for name, array in operands.items() if name not in shapes}
     model = parse(f"g ({inputs}) => (float[] y) {{ {nodes} }}", opset, **stored)
     feeds["y_grad"] = rng.uniform(0.5, 1, run(model, feeds)["y"].shape).astype(np.float32)
+    table = registry.RULES if ("", op_type) in registry.RULES else registry.LOWERINGS
+    function = table["", op_type]
+    spy = Mock(wraps=function)
+    table.update({key: spy for key in table if table[key] is function})  # conftest.py undoes this
     backward = gradient(model, list(shapes))
+    assert spy.called
     expected = run(backward, feeds, threads=1, optimize=False)
     assert all(np.isfinite(array).all() and array.any() for array in expected.values())
     for threads, optimize in ((2, False), (1, True), (2, True)):
