@@ -58,8 +58,8 @@ def models():
         h = local.Layer <slope = 0.1> (x, w)  n = Size(x)  yes = Greater(n, two)
         b = If(yes) <then_branch = p () => (float[N,3] t) { t = Tanh(h) },
                      else_branch = q () => (float[N,3] e) { e = Neg(h) }>
-        count = Size(gain)
-        y = Loop(count, "", b) <body = l (int64 i, bool go, float[N,3] s) => (bool on, float[N,3] u)
+        runs = Size(gain)
+        y = Loop(runs, yes, b) <body = l (int64 i, bool go, float[N,3] s) => (bool on, float[N,3] u)
             { on = Identity(go)  u = Mul(s, gain) }> }
         <domain: "local", opset_import: ["": 21]>
         Layer <slope> (a, k) => (v) { m = MatMul(a, k)  v = LeakyRelu <alpha: float = @slope> (m) }
@@ -100,6 +100,7 @@ USES = {
     "describe": lambda model: repr(describe(model)),
     "gradient": gradient,
     "fit": lambda model: used(OnnxClassifier(model, **QUICK).fit(X, Y)),
+    "recipe": lambda model: used(OnnxClassifier(Head(LoRA(model, 1)), **QUICK).fit(X, Y)),
 }
 
 

@@ -103,6 +103,13 @@ def test_any_number_but_zero_transposes():
     check_gradient(model, {"x": normal(4, 4)}, ["x", "w"])
 
 
+def test_an_unknown_element_type():
+    model = layer()
+    model.graph.output[0].type.tensor_type.elem_type = 100
+    with pytest.raises(ValueError, match="'y' has an unknown element type"):
+        gradient(model)
+
+
 def test_sparse_initializers_are_refused():
     model = layer()
     model.graph.sparse_initializer.add()

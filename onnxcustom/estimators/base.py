@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +27,7 @@ from onnxcustom.estimators.splitting import hold_out
 from onnxcustom.models import MLP
 from onnxcustom.models.recipe import Ending, Problem, source_of
 from onnxcustom.runtime import resolve_device
-from onnxcustom.training.base import check_number, settings_of
+from onnxcustom.training.base import settings_of
 from onnxcustom.training.checkpoints import Folder
 from onnxcustom.training.course import Course, Observer
 from onnxcustom.training.engine import Engine
@@ -39,6 +38,7 @@ from onnxcustom.training.portable import TrainingStep, portable_step, with_state
 from onnxcustom.training.progress import ProgressBar
 from onnxcustom.training.rows import WEIGHT, Arrays, Rows
 from onnxcustom.training.run import Run
+from onnxcustom.training.settings import check_setting
 from onnxcustom.training.stream import Stream
 from onnxcustom.training.stream_loop import StreamLoop
 
@@ -332,8 +332,7 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
     def _predict(self, X: Any, name: str | None = None) -> Arrays:
         """The task's predictions, or just the one with this name."""
         run, device = self._require_fit(), resolve_device(self.device)
-        if self.n_threads is not None:  # it may have been set since the fit
-            check_number("n_threads", self.n_threads, "[1, inf)", Integral)
+        check_setting("n_threads", self.n_threads)  # it may have been set since the fit
         return self._engine.predict(run, self._read(X), name, device, self.n_threads)
 
     def training_step(self, X: Any, y: Any) -> TrainingStep:

@@ -72,7 +72,7 @@ def check_task(task: Any, source: Source) -> None:
     """Raise unless a task, and each that it is made of, is whole and is about this model."""
     if not conforms(vars(task), get_type_hints(type(task))):
         raise ValueError("its task is damaged.")
-    np.dtype(getattr(task, "dtype", float))
+    np.dtype(getattr(task, "dtype", float))  # raises if it names no type
     graph = source.structure().graph
     tensors = {name for node in graph.node for name in node.output} | {x.name for x in graph.input}
     about = [task.output] if hasattr(task, "output") else [*task.heads, *task.outputs]

@@ -1,4 +1,4 @@
-"""What a model must satisfy before anything copies, reads or traces it. It takes one pass."""
+"""What a model must satisfy before anything copies, reads or traces it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _FLAGS = frozenset({
     "align_corners", "allowzero", "ceil_mode", "count_include_pad", "exclusive", "is_causal",
     "keepdims", "largest", "layout", "noop_with_empty_axes", "reverse", "training_mode",
 })  # fmt: skip
+_ELEMENT_TYPES = {onnx.TensorProto.UNDEFINED, *onnx.helper.get_all_tensor_dtypes()}
 _POSITIVE = frozenset({"dilations", "group", "kernel_shape", "num_groups", "strides"})
 
 
@@ -111,6 +112,9 @@ def _faults(scope: storage.Scope) -> Iterator[str]:
         for name, count in Counter(names).items():
             if count > 1:
                 yield f"{count} tensors are called {name!r}"
+    for info in (*scope.input, *scope.output, *scope.value_info):
+        if not isinstance(info, str) and info.type.tensor_type.elem_type not in _ELEMENT_TYPES:
+            yield f"{info.name!r} has an unknown element type"
     for node in scope.node:
         if not node.output:
             yield f"{node.op_type} (node {node.name!r}) has no output"

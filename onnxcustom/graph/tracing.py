@@ -53,8 +53,7 @@ class Graph:
 def declared_inputs(model: onnx.ModelProto) -> dict[str, Type]:
     """The inputs that have to be fed: not those that only give an initializer a second listing."""
     stored = {tensor.name for tensor in model.graph.initializer}
-    with reading("the type of an input"):
-        return {i.name: Type.from_proto(i.type) for i in model.graph.input if i.name not in stored}
+    return {i.name: Type.from_proto(i.type) for i in model.graph.input if i.name not in stored}
 
 
 def trace(

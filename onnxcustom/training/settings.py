@@ -19,6 +19,10 @@ from onnxcustom.training.schedules import BaseLearningRate, as_schedule
 from onnxcustom.training.updates import BaseLearningUpdate
 
 AUTO_BATCH = 200
+_AS_GIVEN = (
+    "trainable", "frozen", "clip_norm", "accumulate", "shuffle", "tol", "n_iter_no_change",
+    "early_stopping", "n_threads",
+)  # fmt: skip
 # parameter: (its interval, its type, the one other value that it may have)
 _NUMBERS: dict[str, tuple[str, type, Any]] = {
     "clip_norm": ("(0, inf)", Real, None),
@@ -63,8 +67,6 @@ class Settings:
         def optional(name: str, base: Any) -> Any:
             return None if params[name] is None else copy(choose(name, params[name], base))
 
-        as_given = ("trainable", "frozen", "clip_norm", "accumulate", "shuffle", "tol")
-        as_given_too = ("n_iter_no_change", "early_stopping", "n_threads")
         settings = cls(
             penalty=optional("penalty", BaseLearningPenalty),
             average=optional("average", BaseLearningAverage),
@@ -74,7 +76,7 @@ class Settings:
             mixed_precision=params["precision"] == "mixed",
             batch_size=AUTO_BATCH if params["batch_size"] == "auto" else int(params["batch_size"]),
             device=resolve_device(params["device"]),
-            **{name: params[name] for name in (*as_given, *as_given_too)},
+            **{name: params[name] for name in _AS_GIVEN},
         )
         if lbfgs:
             _check_lbfgs(params, settings.penalty)
@@ -102,10 +104,16 @@ def _check_lbfgs(params: Mapping[str, Any], penalty: BaseLearningPenalty | None)
             )
 
 
+def check_setting(name: str, value: Any) -> None:
+    """Raise unless a numeric parameter may have this value."""
+    interval, kind, other = _NUMBERS[name]
+    if not (isinstance(value, type(other)) and value == other):
+        check_number(name, value, interval, kind)
+
+
 def _check(params: Mapping[str, Any]) -> None:
-    for name, (interval, kind, other) in _NUMBERS.items():
-        if not (isinstance(params[name], type(other)) and params[name] == other):
-            check_number(name, params[name], interval, kind)
+    for name in _NUMBERS:
+        check_setting(name, params[name])
     for name in ("shuffle", "early_stopping", "warm_start"):
         if not isinstance(params[name], bool | np.bool_):
             raise ValueError(f"{name} must be True or False, not {params[name]!r}.")
