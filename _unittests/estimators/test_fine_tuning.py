@@ -250,6 +250,15 @@ def test_a_trunk_that_mixes_rows_is_not_cached():
     close(fitted.weights_["b"], b)
 
 
+def test_a_trunk_that_compares_all_rows_is_not_cached():
+    text = """g (float[N,6] x) => (float[N,3] y) {
+        t = Transpose(x) s = MatMul(x, t) h = MatMul(x, b) y = MatMul(s, h) }"""
+    X, b = normal(10, 6) / 3, torch.tensor(normal(6, 3), requires_grad=True)
+    fitted = classifier(parse(text, b=normal(6, 3))).fit(X, Y)
+    torch_fit(lambda x: x @ x.T @ x @ b, torch.optim.SGD([b], 0.1), X, Y)
+    close(fitted.weights_["b"], b)
+
+
 def test_unfreezing_after_the_head_goes_on_from_it():
     feeds, module = zoo.inputs("gru", 10), zoo.module("gru")
     fitted = classifier(zoo.export("gru", dynamo=False), trainable="head.*", warm_start=True)

@@ -63,6 +63,8 @@ class Trunk:
             for picks in (np.arange(4), np.arange(1), np.arange(1, 4))
         )
         for key, array in together.items():
+            if not array.shape[1:] == first[key].shape[1:] == rest[key].shape[1:]:
+                return False
             apart = np.concatenate([first[key], rest[key]]).astype(float)
             if not np.allclose(array, apart, 0, 1e-4 * np.abs(apart).max(initial=0), True):
                 return False
