@@ -6,11 +6,11 @@ its three faces: each gives one of the result, the image and the filters from th
 
 from __future__ import annotations
 
-import itertools
 import math
 
 from onnxcustom.autodiff.registry import Gradients, NoGradient, rule
 from onnxcustom.autodiff.rules.windows import (
+    Axis,
     Window,
     from_reach,
     is_dilated,
@@ -22,6 +22,7 @@ from onnxcustom.autodiff.rules.windows import (
 )
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.tensors import (
+    Size,
     assume,
     reshape,
     reshape_like,
@@ -35,8 +36,6 @@ from onnxcustom.graph.tensors import (
 
 _FEW_FILTERS = 64
 """Up to here, ConvTranspose spends much of its time adding up patches, on one thread."""
-_FEW_CHANNELS = 8
-_FEW_TAPS = 27
 
 
 def _operands(node: Node, g: Value) -> tuple[Value, Value, Value]:
@@ -103,37 +102,45 @@ def _turned(w: Value, groups: int) -> Value:
     """The filters mirrored, with the input and output channels of each group exchanged."""
     _, channels, *kernel = sizes(w)
     taps = reshape(w, groups, -1, channels, math.prod(kernel))
-    mirrored = op.Slice(swap_axes(taps, 1, 2), [-1], [-(2**62)], [3], [-1])
-    return reshape(mirrored, groups * channels, -1, *kernel)
+    return reshape(_mirrored(swap_axes(taps, 1, 2), 3), groups * channels, -1, *kernel)
+
+
+def _mirrored(x: Value, axis: int) -> Value:
+    return op.Slice(x, [-1], [-(2**62)], [axis], [-1])
 
 
 def correlate(image: Value, response: Value, like: Value, window: Window, groups: int) -> Value:
     """The filters that add up the image's patches, weighted by the response to each."""
-    known = numbers(sizes(like)[1:])
-    if groups == 1 and known and known[0] >= _FEW_CHANNELS and math.prod(known[1:]) <= _FEW_TAPS:
-        return reshape_like(_tap_by_tap(image, response, window, known), like)
     # With the batch last, Gather copies long runs however few channels a group has.
-    filters, *per_filter = sizes(like)
-    batch_last = [*range(1, image.rank), 0]
-    seen = patches(transpose(image, batch_last), window, 1)
-    response = transpose(response, batch_last)
+    image, response = (transpose(x, [*range(1, x.rank), 0]) for x in (image, response))
+    filters, channels, *kernel = sizes(like)
+    if not _is_cheaper_by_rows(like, window, groups):
+        seen = patches(image, window, 1)
+        return reshape_like(_products(response, seen, groups, channels * math.prod(kernel)), like)
+    # Moving the image up is moving the response down: a 3 x 3 kernel takes 3 + 3 copies, not 9.
+    rows, *others = window
+    seen = patches(image, [Axis(rows.length, rows.length, 1, 1, 1, 0, 0), *others], 1)
+    margins = rows.span - 1 - rows.before, rows.span - 1 - rows.after
+    back = Axis(rows.stops, rows.length, rows.kernel, 1, rows.dilation, *margins)
+    found = _products(patches(response, [back], 1), seen, groups, channels * math.prod(kernel[1:]))
+    by_row = reshape(found, filters, rows.kernel, channels, -1)
+    return reshape_like(swap_axes(_mirrored(by_row, 1), 1, 2), like)
+
+
+def _is_cheaper_by_rows(w: Value, window: Window, groups: int) -> bool:
+    """Whether the first axis's taps are best taken from the response instead of the image."""
+    rows, known = window[0], numbers([*sizes(w), window[0].before, window[0].after])
+    if known is None or rows.stride > 1:
+        return False
+    filters, channels, height, *widths, before, after = known
+    keeps_height = before + after >= (height - 1) * rows.dilation - 2  # so products hardly grow
+    return keeps_height and height > 1 and filters < groups * channels * math.prod(widths)
+
+
+def _products(left: Value, right: Value, groups: int, count: Size) -> Value:
+    """In each group, every row of `left` times each of the `count` rows of `right`."""
     if groups == 1:
-        left, right = reshape(response, filters, -1), reshape(seen, math.prod(per_filter), -1)
-        return reshape_like(op.Gemm(left, right, transB=1), like)
-    right = reshape(seen, groups, math.prod(per_filter), -1)
-    return reshape_like(reshape(response, groups, -1, size(right, 2)) @ swap_axes(right), like)
-
-
-def _tap_by_tap(image: Value, response: Value, window: Window, filter_shape: list[int]) -> Value:
-    """One product for each tap, which never holds more than one shifted copy of the image."""
-    channels, *kernel = filter_shape
-    axes = list(range(1, image.rank - 1))
-    covered = to_reach(transpose(image, [0, *range(2, image.rank), 1]), window, 1)
-    response = reshape(swap_axes(response, 0, 1), size(response, 1), -1)
-    products = []
-    for tap in itertools.product(*map(range, kernel)):
-        starts = [i * a.dilation for i, a in zip(tap, window)]
-        ends = [start + a.reach - a.span + 1 for start, a in zip(starts, window)]
-        shifted = op.Slice(covered, starts, vector(*ends), axes, [a.stride for a in window])
-        products.append(op.Unsqueeze(op.Gemm(response, reshape(shifted, -1, channels)), [0]))
-    return transpose(op.Concat(*products, axis=0), [1, 2, 0])
+        right = reshape(right, count, -1)
+        return op.Gemm(reshape(left, -1, size(right, 1)), right, transB=1)
+    right = reshape(right, groups, count, -1)
+    return reshape(left, groups, -1, size(right, 2)) @ swap_axes(right)

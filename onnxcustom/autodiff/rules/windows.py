@@ -109,13 +109,15 @@ def from_reach(covered: Value, window: Window) -> Value:
 def patches(image: Value, window: Window, first_axis: int) -> Value:
     """What the window sees: the image's axes give way to two, for the taps and for the stops."""
     rank, shape = len(window), sizes(image)
+    covered = to_reach(image, window, first_axis)
+    flat = reshape(covered, *shape[:first_axis], -1, *shape[first_axis + rank :])
+    if all(axis.kernel == axis.stride == 1 for axis in window):
+        return op.Unsqueeze(flat, [first_axis])
     positions: Size = 0
     for i, axis in enumerate(window):
         positions = positions * axis.reach + axis.positions(i, rank)
     assert isinstance(positions, Value)
     positions = reshape(positions, math.prod(axis.kernel for axis in window), -1)
-    covered = to_reach(image, window, first_axis)
-    flat = reshape(covered, *shape[:first_axis], -1, *shape[first_axis + rank :])
     return op.Gather(flat, positions, axis=first_axis)
 
 
