@@ -10,7 +10,7 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.cost import elements
 from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.tensors import reshape_like, size, vector
+from onnxcustom.graph.tensors import size, vector
 
 _LARGE = 1 << 20
 
@@ -41,8 +41,8 @@ def _column_sums(node: Node) -> Value | None:
     x, axes = node.input, node.optional(1)
     if len(x.type.shape or ()) != 2 or axes is None or axes.type.content != (0,):
         return None
-    ones = op.Expand(np.ones((), x.dtype), vector(1, size(x, 0)))
-    return reshape_like(ones @ x, node.output)
+    shape = vector(*[1] * node["keepdims"], size(x, 0))
+    return op.Expand(np.ones((), x.dtype), shape) @ x
 
 
 def _late_zeros(node: Node) -> Value | None:
