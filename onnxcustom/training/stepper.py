@@ -12,6 +12,7 @@ from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.cost import seconds
 from onnxcustom.graph.hoisting import hoisted_scan
 from onnxcustom.graph.kernels import with_quick_kernels
+from onnxcustom.graph.layouts import MIN_BATCH, with_batch_last
 from onnxcustom.graph.precision import with_explicit_rounding
 from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.simplify import simplify
@@ -43,9 +44,11 @@ class Stepper:
     def __init__(self, step: Step, rows: Rows) -> None:
         self.step, settings = step, step.settings
         data, results = self._feed(step.data, [*step.next.values(), *step.metrics.values()], rows)
-        self._seconds = seconds(results, {str(BATCH): min(settings.batch_size, len(rows))})
+        batch = min(settings.batch_size, len(rows))
+        self._seconds = seconds(results, {str(BATCH): batch})
         if settings.device.is_host:
             results = with_quick_kernels(results)
+            results = with_batch_last(results) if batch >= MIN_BATCH else results
         inputs, outputs, self._totals = _scanned(step, data, results)
         threads = threads_for(self._seconds, settings.n_threads)
         is_quick = self._seconds < _QUICK_SECONDS
