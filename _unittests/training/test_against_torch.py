@@ -1,5 +1,7 @@
 """`fit` follows PyTorch step for step."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -169,3 +171,19 @@ def test_reduce_on_plateau():
         assert record["learning_rate"] == pytest.approx(optimizer.param_groups[0]["lr"])
         theirs.step(record["loss"])
     assert history[-1]["learning_rate"] == 0.02
+
+
+def test_adams_betas_may_change_between_calls():
+    optimizers = []
+
+    def make(parameters, lr):
+        optimizers.append(optim.Adam(parameters, lr))
+        return optimizers[0]
+
+    def epoch_end(_, epoch):
+        if epoch == 2:
+            optimizers[0].param_groups[0]["betas"] = (0.5, 0.9)
+
+    ours = pickle.loads(pickle.dumps(fit(max_iter=2, warm_start=True)))
+    ours.set_params(optimizer=t.Adam(0.5, 0.9)).fit(X, LABELS)
+    assert_close(ours.weights_, follow(make, epoch_end=epoch_end))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxcustom.graph.modes import switch_to_inference
@@ -14,8 +15,10 @@ from onnxcustom.graph.source import Source
 from onnxcustom.training.objective import Task
 from onnxcustom.training.rows import Arrays, Field
 from onnxcustom.training.step import AVERAGE, AVERAGE_COUNT, RANDOM_KEY, Step
+from onnxcustom.training.updates import slot_units
 
 Record = dict[str, Any]
+_UNITS = "optimizer.units"
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,8 @@ class Run:
             averages = {AVERAGE_COUNT, *(f"{name}.{AVERAGE}" for name in self.raw)}
             kept = {name: array for name, array in kept.items() if name not in averages}
         trained = tuple(dict.fromkeys(self.weights + weights))
-        return replace(
-            self, state=self.raw | step.start(kept), weights=trained, optimizer=optimizer
-        )
+        state = self.raw | step.start(kept) | _converted_slots(kept, step)
+        return replace(self, state=state, weights=trained, optimizer=optimizer)
 
     def ended(self, best: Arrays | None) -> Run:
         """The run as ``fit`` leaves it, with the `best` tensors put back if there are any."""
@@ -83,3 +85,15 @@ class Run:
         model = self.source.to_onnx(self.learned)
         switch_to_inference(model)
         return model
+
+
+def _converted_slots(state: Arrays, step: Step) -> Arrays:
+    """The slots whose units a change of settings has changed, and a note of the new units."""
+    update = step.settings.update
+    units = np.array(slot_units(update))
+    converted = {_UNITS: units} if units.size else {}
+    for slot, ratio in zip(update.slots, (state.get(_UNITS, units) / units).tolist()):
+        if ratio != 1:
+            names = (f"{weight}.{slot}" for weight in step.gradient.weights)
+            converted |= {name: (state[name] * ratio).astype(state[name].dtype) for name in names}
+    return converted

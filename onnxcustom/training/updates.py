@@ -172,6 +172,9 @@ class SGD(BaseLearningUpdate):
 class Adam(BaseLearningUpdate):
     """Step along a running mean of the gradient, divided by its running root mean square.
 
+    Its slots are those means over ``1 - beta1`` and ``1 - beta2``. An estimator converts them when
+    a beta changes between calls; a hand-written loop has to do so itself.
+
     Parameters
     ----------
     beta1 : float in [0, 1), default=0.9
@@ -207,6 +210,11 @@ class Adam(BaseLearningUpdate):
         root = op.Sqrt(squares) + epsilon
         sum_ = self.beta1 * sum_ + g  # in this order, two temporaries are alive at once, not three
         return weight - sum_ / root * (rate * scale), sum_, squares
+
+
+def slot_units(update: BaseLearningUpdate) -> list[float]:
+    """What turns each slot into the running mean that it stands for, where they differ."""
+    return [1 - update.beta1, 1 - update.beta2] if isinstance(update, Adam) else []
 
 
 @dataclass(repr=False, eq=False)
