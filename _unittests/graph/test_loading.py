@@ -163,6 +163,17 @@ def test_external_data_in_an_attribute_and_in_a_linked_folder(tmp_path):
     np.testing.assert_allclose(found, (normal(2, 4) + 3) @ W, atol=1e-4)
 
 
+def test_a_model_and_its_data_may_be_links_into_one_folder_as_in_a_hubs_cache(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    for folder in (blobs, snapshot):
+        folder.mkdir()
+    options = {"save_as_external_data": True, "size_threshold": 0, "location": "data"}
+    onnx.save(layer("y = MatMul(x, w)"), blobs / "model.onnx", **options)
+    for name, digest in (("model.onnx", "1a"), ("data", "2b")):
+        (snapshot / name).symlink_to((blobs / name).rename(blobs / digest))
+    np.testing.assert_array_equal(Source.load(snapshot / "model.onnx").arrays["w"], W)
+
+
 EVERYWHERE = """g (float[2] x, bool c, float[2] listed) => (float[2] y)
     <float[2] plain = {1, 2}, float[2] listed = {3, 4}> {
     tensor = Constant<value = float[2] {5, 6}>()  floats = Constant<value_floats = [7.0, 8.0]>()

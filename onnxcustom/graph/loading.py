@@ -15,7 +15,7 @@ ModelLike = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 
 def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
-    """A private copy of the model, and the folder where its external data would be."""
+    """A private copy of the model, and its path, which tells where its external data would be."""
     if isinstance(model, onnx.ModelProto):
         soundness.check(model, "the model")
         proto = onnx.ModelProto()
@@ -27,7 +27,7 @@ def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
         path = Path(model).expanduser()
         if path.is_dir():
             raise ValueError(f"'{path}' is a folder. Give the path of the .onnx file in it.")
-        return _parse(path.read_bytes(), f"the model file '{path}'"), path.parent
+        return _parse(path.read_bytes(), f"the model file '{path}'"), path
     raise TypeError(
         f"a model is an onnx.ModelProto, its bytes or its path, not {type(model).__name__}. "
         "Export it to ONNX first; from_sklearn does that for a scikit-learn estimator."

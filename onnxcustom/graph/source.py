@@ -32,16 +32,16 @@ class Source:
 
     @classmethod
     def load(cls, model: ModelLike) -> Source:
-        proto, folder = load(model)
+        proto, origin = load(model)
         holders = storage.holders(proto)
-        arrays = {name: storage.read(name, holder, folder) for name, holder in holders.items()}
+        arrays = {name: storage.read(name, holder, origin) for name, holder in holders.items()}
         for name, holder in holders.items():
             if _is_detached(holder, arrays[name]):
                 storage.clear(holder)
             elif storage.is_external(holder):
                 storage.write(holder, arrays[name])
         for tensor in filter(storage.is_external, storage.attribute_tensors(proto)):
-            storage.write(tensor, storage.read(tensor.name, tensor, folder))
+            storage.write(tensor, storage.read(tensor.name, tensor, origin))
         with reading("a linear model in the graph"):
             arrays |= ml.shaped_attributes(proto, holders, arrays)
             mirrored = ml.mirrored_arrays(proto, holders, arrays)

@@ -75,16 +75,17 @@ def _holders_in(scope: Scope) -> Iterator[tuple[str, Holder]]:
                 yield f"{node.name or node.op_type}.{attribute.name}", attribute
 
 
-def read(name: str, holder: Holder, folder: Path | None) -> np.ndarray:
+def read(name: str, holder: Holder, origin: Path | None) -> np.ndarray:
+    """`origin` is the model's file, if it has one."""
     if isinstance(holder, onnx.AttributeProto):
         return np.array(holder.f if holder.name == "value_float" else holder.floats, np.float32)
-    if is_external(holder) and folder is None:
+    if is_external(holder) and origin is None:
         raise ValueError(
             f"the tensor {name!r} is external data, which has not been loaded. "
             "Pass the path of the model, so that its data can be found beside it."
         )
     try:
-        data = _external_bytes(holder, folder) if folder and is_external(holder) else None
+        data = _external_bytes(holder, origin) if origin and is_external(holder) else None
         return _to_array(holder, data)
     except (ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
         raise ValueError(
@@ -110,11 +111,13 @@ def _to_array(tensor: onnx.TensorProto, data: bytes | None) -> np.ndarray:
     return numpy_helper.to_array(tensor)
 
 
-def _external_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
+def _external_bytes(tensor: onnx.TensorProto, origin: Path) -> bytes:
     """Which places and lengths ``onnx`` refuses to read depends on its version."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = (folder / entries["location"]).resolve()
-    if not path.is_relative_to(folder.resolve()):
+    path = (origin.parent / entries["location"]).resolve()
+    # In a hub's cache, the model and its data are both links into one other folder.
+    is_inside = path.is_relative_to(origin.parent.resolve())
+    if not (is_inside or path.parent == origin.resolve().parent):
         raise ValueError(
             f"{entries['location']!r} leads out of the model's folder, so it is not read. Copy "
             "the file to that folder, and do not link to it."

@@ -113,18 +113,18 @@ def _plain(value: Any, name: str) -> Any:
     return getattr(value, "__qualname__", None) or joblib.hash(value)
 
 
-def _of_message(message: Any, folder: Path | None) -> Any:
+def _of_message(message: Any, origin: Path | None) -> Any:
     if isinstance(message, bytes):
         return message.hex()
     if not isinstance(message, Message):
         return message
     if isinstance(message, onnx.TensorProto):
-        return [message.name, _of_array(storage.read(message.name, message, folder))]
+        return [message.name, _of_array(storage.read(message.name, message, origin))]
     fields = {}
     for field, value in message.ListFields():
         if field.name == "opset_import":
             fields[field.name] = sorted({(entry.domain, entry.version) for entry in value})
         elif field.name not in _REMARKS and field.full_name != "onnx.GraphProto.name":
             items = [value] if isinstance(value, Message | str | bytes | Real) else value
-            fields[field.name] = [_of_message(item, folder) for item in items]
+            fields[field.name] = [_of_message(item, origin) for item in items]
     return _digest(fields)
