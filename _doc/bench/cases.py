@@ -54,8 +54,8 @@ CASES = {
         Case("wide", "mlp", (1024,), 10, 5_120, 512, 6, (1024, 1024), peers=MLP_PEERS),
         Case("cnn", "image", (1, 28, 28), 10, 3_200, 64, 4, peers=("PyTorch", "OrtModule")),
         Case("resnet", "image", (3, 32, 32), 10, 1_280, 64, 3, peers=("PyTorch", "OrtModule")),
-        Case("minilm", "text", (64,), 4, 160, 16, 3, rate=2e-5),
-        Case("minilm-lora", "text", (64,), 4, 160, 16, 3, rate=1e-4),
+        Case("minilm", "text", (64,), 4, 160, 16, 3, rate=1e-4),
+        Case("minilm-lora", "text", (64,), 4, 160, 16, 3),
         Case("minilm-head", "text", (64,), 4, 160, 16, 10),
     )
 }
