@@ -96,3 +96,9 @@ def read_sample_weight(sample_weight: Any, count: int) -> np.ndarray | None:
     if 0 < (largest := float(weights.max())) < 1e-25 or largest > 1e25:  # float32 would lose them
         raise ValueError(f"sample_weight is at most {largest:.3g}. Divide it by its largest value.")
     return np.asarray(weights, float)
+
+
+def require_target(estimator: object, y: Any) -> None:
+    if y is None:
+        name = type(estimator).__name__
+        raise ValueError(f"{name} requires y to be passed, but the target y is None.")

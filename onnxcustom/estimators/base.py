@@ -393,9 +393,3 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
         self.__dict__.update(attributes)
         if self.__sklearn_is_fitted__():
             self._inputs, self._engine = Inputs(self._run.source, type(self).__name__), Engine()
-
-
-def require_target(estimator: OnnxEstimator, y: Any) -> None:
-    if y is None:
-        name = type(estimator).__name__
-        raise ValueError(f"{name} requires y to be passed, but the target y is None.")

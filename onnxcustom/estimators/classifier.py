@@ -13,7 +13,8 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.class_weight import compute_class_weight
 
 from onnxcustom.estimators import labels
-from onnxcustom.estimators.base import OnnxEstimator, require_target
+from onnxcustom.estimators.arrays import require_target
+from onnxcustom.estimators.base import OnnxEstimator
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.classification import Classification
 from onnxcustom.estimators.conversion import label_outputs

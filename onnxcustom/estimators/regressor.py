@@ -11,7 +11,8 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from onnxcustom.estimators.base import OnnxEstimator, require_target
+from onnxcustom.estimators.arrays import require_target
+from onnxcustom.estimators.base import OnnxEstimator
 from onnxcustom.estimators.regression import Regression, read_numbers
 from onnxcustom.graph import Value
 from onnxcustom.models.recipe import Ending
