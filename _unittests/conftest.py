@@ -18,7 +18,7 @@ settings.register_profile(
     "long", settings.get_profile("quick"), max_examples=10_000, derandomize=False, print_blob=True
 )
 
-BUILT_IN = [(table, table.copy()) for table in (registry.RULES, registry.LOWERINGS, registry.FLAT)]
+BUILT_IN = [(table, table.copy()) for table in (registry.RULES, registry.LOWERINGS)]
 
 
 def pytest_configure(config):

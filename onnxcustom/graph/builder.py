@@ -106,11 +106,15 @@ class Node:
     attributes: Mapping[str, Any]
     name: str = ""
     outputs: tuple[Value, ...] = ()
-    captures: tuple[Value, ...] = ()
+    captures: tuple[Value, ...] = field(init=False)
     """The outer values that the node's bodies read."""
-    inputs: tuple[Value, ...] = ()
+    inputs: tuple[Value, ...] = field(init=False)
     """Everything that the node reads: the operands that are there, then the captures."""
     born: int = field(default_factory=_clock.__next__)
+
+    def __post_init__(self) -> None:
+        self.captures = tuple(dict.fromkeys(v for body in self.bodies for v in body.captures))
+        self.inputs = (*[v for v in self.operands if v is not None], *self.captures)
 
     @property
     def op_type(self) -> str:
@@ -205,8 +209,6 @@ def apply(
     if len(outputs) == 1 and is_constant(known := outputs[0]):
         return (constant(np.reshape(known.content, known.shape), known.dtype),)  # type: ignore[arg-type]
     node = Node(operator, values, attributes, name)
-    node.captures = tuple(dict.fromkeys(value for body in node.bodies for value in body.captures))
-    node.inputs = (*[value for value in values if value is not None], *node.captures)
     node.outputs = tuple(Value(known, node) for known in outputs)
     return node.outputs
 

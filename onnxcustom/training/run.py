@@ -18,7 +18,6 @@ from onnxcustom.training.step import AVERAGE, AVERAGE_COUNT, RANDOM_KEY, Step
 from onnxcustom.training.updates import slot_units
 
 Record = dict[str, Any]
-_UNITS = "optimizer.units"
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,11 @@ class Run:
 
 def _converted_slots(state: Arrays, step: Step) -> Arrays:
     """The slots whose units a change of settings has changed, and a note of the new units."""
-    update = step.settings.update
-    units = np.array(slot_units(update))
-    converted = {_UNITS: units} if units.size else {}
-    for slot, ratio in zip(update.slots, (state.get(_UNITS, units) / units).tolist()):
-        if ratio != 1:
-            names = (f"{weight}.{slot}" for weight in step.gradient.weights)
-            converted |= {name: (state[name] * ratio).astype(state[name].dtype) for name in names}
+    converted = {}
+    for slot, unit in slot_units(step.settings.update).items():
+        key = f"optimizer.unit.{slot}"
+        converted[key] = np.array(unit, float)
+        if (ratio := float(state.get(key, unit)) / unit) != 1:
+            for name in (f"{weight}.{slot}" for weight in step.gradient.weights):
+                converted[name] = np.asarray(state[name] * ratio, state[name].dtype)
     return converted

@@ -25,7 +25,7 @@ from onnxcustom.training.sparse import with_sparse_inputs
 from onnxcustom.training.step import APPLY, STEP, Step, Values
 from onnxcustom.training.trunk import find_trunk
 
-_RUN_SECONDS, _RUN_BYTES = 0.02, 1 << 22
+_RUN_SECONDS, _RUN_BYTES = 0.02, 1 << 20
 """A run takes as many steps as fit in these, which saves Python's overhead on small models."""
 _QUICK_SECONDS, _SLOW_SECONDS = 1e-3, 0.1
 _LARGE = 1 << 16

@@ -212,9 +212,11 @@ class Adam(BaseLearningUpdate):
         return weight - sum_ / root * (rate * scale), sum_, squares
 
 
-def slot_units(update: BaseLearningUpdate) -> list[float]:
+def slot_units(update: BaseLearningUpdate) -> dict[str, float]:
     """What turns each slot into the running mean that it stands for, where they differ."""
-    return [1 - update.beta1, 1 - update.beta2] if isinstance(update, Adam) else []
+    if not isinstance(update, Adam):
+        return {}
+    return dict(zip(update.slots, [1 - update.beta1, 1 - update.beta2]))
 
 
 @dataclass(repr=False, eq=False)
