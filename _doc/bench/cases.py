@@ -55,7 +55,7 @@ CASES = {
         Case("cnn", "image", (1, 28, 28), 10, 3_200, 64, 4, peers=("PyTorch", "OrtModule")),
         Case("resnet", "image", (3, 32, 32), 10, 1_280, 64, 3, peers=("PyTorch", "OrtModule")),
         Case("minilm", "text", (64,), 4, 160, 16, 3, rate=1e-4),
-        Case("minilm-lora", "text", (64,), 4, 160, 16, 3),
+        Case("minilm-lora", "text", (64,), 4, 160, 16, 4),
         Case("minilm-head", "text", (64,), 4, 160, 16, 10),
     )
 }

@@ -102,7 +102,7 @@ def draw(everything: dict[str, Results], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="case", help=f"by default all: {list(CASES)}")
-    parser.add_argument("--rounds", type=int, help="by default 3 for an MLP, and otherwise 1")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--ort-training", metavar="PYTHON", help="an interpreter that has it")
     parser.add_argument("--chart", type=Path, default=Path("bench.png"))
     options = parser.parse_args()
@@ -113,8 +113,7 @@ def main() -> None:
     everything = {}
     for name in options.cases or CASES:
         pythons = {"onnxruntime-training": options.ort_training}
-        rounds = options.rounds or (3 if CASES[name].kind == "mlp" else 1)
-        everything[name] = measure(CASES[name], rounds, pythons)
+        everything[name] = measure(CASES[name], options.rounds, pythons)
         print_rows(CASES[name], everything[name])
     draw(everything, options.chart)
     if odd := {name: found for name, r in everything.items() if (found := disagrees(r))}:
