@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from onnxcustom.graph.builder import Body, Node, Value, nodes_of
 from onnxcustom.graph.schemas import OPSET
+from onnxcustom.graph.tensors import unwrapped
 
 _LARGE = 1 << 16
 
@@ -61,7 +62,7 @@ class _Writer:
         graph.name = self.fresh("graph")
         scope = {**outer, **{value: name for name, value in inputs}}
         given = set(scope)
-        results = [_unwrapped(value, given) for _, value in outputs]
+        results = [unwrapped(value, given) for _, value in outputs]
         wanted = {value: name for (name, _), value in zip(outputs, results)}
         for node in nodes_of(results, stop=given):
             if node.op_type == "Identity":
@@ -118,12 +119,6 @@ class _Writer:
             data_location=onnx.TensorProto.EXTERNAL,
             external_data=[onnx.StringStringEntryProto(key="location", value="memory")],
         )
-
-
-def _unwrapped(value: Value, given: set[Value]) -> Value:
-    while value not in given and (node := value.made_by("Identity")):
-        value = node.input
-    return value
 
 
 def _declarations(values: Iterable[tuple[str, Value]]) -> list[onnx.ValueInfoProto]:

@@ -16,7 +16,7 @@ from onnxcustom.graph.builder import Node, Value, apply, values_of
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.simplify import ELEMENTWISE
-from onnxcustom.graph.tensors import reshape_like
+from onnxcustom.graph.tensors import reshape_like, unwrapped
 
 MIN_BATCH = 32
 """With fewer rows than this, the usual layout is the quicker one."""
@@ -46,9 +46,7 @@ def with_batch_last(outputs: Iterable[Value]) -> list[Value]:
 
 def _moved(x: Value) -> Value | None:
     """`x` with the batch last, if it has been computed that way."""
-    while node := x.made_by("Identity"):
-        x = node.input
-    node = x.made_by("Transpose")
+    node = unwrapped(x).made_by("Transpose")
     return node.input if node and tuple(node["perm"] or ()) == _TO_FIRST else None
 
 

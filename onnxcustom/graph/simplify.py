@@ -11,7 +11,7 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of
 from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.rewriting import rebuild, rewrite
-from onnxcustom.graph.tensors import assume
+from onnxcustom.graph.tensors import assume, unwrapped
 
 ELEMENTWISE = BROADCASTING | {
     "Abs", "Cast", "Ceil", "Cos", "Erf", "Exp", "Floor", "Identity", "Log", "Neg", "Not",
@@ -68,7 +68,7 @@ def _shortcut(node: Node) -> Value | None:
 
 def _before_expanding(node: Node) -> Value | None:
     """An elementwise node on what its inputs were expanded from, since it broadcasts anyway."""
-    expansions = {x: inner for x in node.inputs if (inner := _expansion(x)) is not None}
+    expansions = {x: inner for x in node.inputs if (inner := unwrapped(x).made_by("Expand"))}
     if not expansions or node.op_type == "PRelu" or any(x.type.shape is None for x in node.inputs):
         return None
     operands = [expansions[x].input if x in expansions else x for x in node.inputs]
@@ -77,12 +77,6 @@ def _before_expanding(node: Node) -> Value | None:
         for expansion in expansions.values():
             y = op.Expand(y, expansion.inputs[1])
     return assume(y, node.output.shape)
-
-
-def _expansion(x: Value) -> Node | None:
-    while node := x.made_by("Identity"):
-        x = node.input
-    return x.made_by("Expand")
 
 
 def _merge_repeats(outputs: Sequence[Value]) -> list[Value]:

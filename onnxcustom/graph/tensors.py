@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,13 @@ def assume(x: Value, shape: Shape | None) -> Value:
     if shape is None or x.type.shape == shape:
         return x
     return apply(earliest("Identity"), [x], outputs=[Type(x.type.dtype, shape)])[0]
+
+
+def unwrapped(x: Value, stop: Container[Value] = ()) -> Value:
+    """`x` without the Identity nodes round it, as from `assume`. It ends at any of `stop`."""
+    while x not in stop and (node := x.made_by("Identity")):
+        x = node.input
+    return x
 
 
 def cast(x: Value, dtype: Any) -> Value:
