@@ -18,7 +18,7 @@ from onnxcustom import training as t
 from onnxcustom.estimators import pickling
 from onnxcustom.training import archive, base
 
-from support import normal
+from support import normal, pickled
 from support.twins import network
 
 DATA = Path(__file__).parent / "data"
@@ -81,6 +81,16 @@ def test_a_stored_pickle_predicts_and_trains_on(version):
         np.testing.assert_allclose(answer(learner, X), before, atol=1e-5)
         assert learner.n_iter_ == 2 and learner.to_onnx().graph.node
         np.testing.assert_allclose(answer(learner.partial_fit(X, y), X), after, atol=1e-4)
+
+
+OBJECTS = pickle.loads((DATA / "objects_1.pkl").read_bytes())
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_a_stored_object_does_what_it_did(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored, expected = OBJECTS[name]
+    np.testing.assert_allclose(pickled.use(pickle.loads(stored)), expected, 1e-4, 1e-6)
 
 
 def answer(learner, X):
