@@ -5,7 +5,7 @@ from collections import defaultdict
 from onnx import defs
 
 from onnxcustom.autodiff.registry import FLAT, LOWERINGS, RULES
-from onnxcustom.graph import tracing
+from onnxcustom.frontend import tracing
 from onnxcustom.graph.schemas import Operator
 
 NEWEST_OPSET = 28

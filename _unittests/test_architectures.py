@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional as F
 
 from onnxcustom import gradient
-from onnxcustom.graph.source import Source
+from onnxcustom.frontend.source import Source
 
 from support import normal, run, vision, zoo
 from support.fitting import classifier, close, labels, regressor, torch_fit, torch_run

@@ -15,8 +15,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import onnxcustom as oc
 from onnxcustom import training as t
-from onnxcustom.estimators import pickling
-from onnxcustom.training import archive, base
+from onnxcustom.stored import archive, pickling
+from onnxcustom.training import base
 
 from support import normal, pickled
 from support.twins import network

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxcustom.analysis.weights import find_weights, select
 from onnxcustom.autodiff.gradient import Names, gradient
-from onnxcustom.graph.loading import ModelLike
-from onnxcustom.graph.source import Source
-from onnxcustom.graph.tracing import trace
-from onnxcustom.graph.weights import find_weights, select
+from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import trace
 from onnxcustom.runtime import Device, Session
 
 __all__ = ["check_gradient"]

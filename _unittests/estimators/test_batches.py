@@ -11,7 +11,8 @@ from scipy import sparse
 
 from onnxcustom import MLP, DistilledRegressor, OnnxLearner
 from onnxcustom.exceptions import ConvergenceError
-from onnxcustom.training import SGD, engine
+from onnxcustom.fitting import sessions
+from onnxcustom.training import SGD
 
 from support.fitting import classifier, close, cross_entropy, labels, regressor, same_weights
 
@@ -117,8 +118,8 @@ def test_padded_text_equals_pytorch_and_is_compiled_twice(monkeypatch):
         ids, y = rng.integers(9, size=shape), rng.integers(3, size=shape)
         y[1:, 3:] = -100
         batches.append(({"ids": ids}, y))
-    built, original = [], engine.Stepper
-    monkeypatch.setattr(engine, "Stepper", lambda *args: built.append(1) or original(*args))
+    built, original = [], sessions.Stepper
+    monkeypatch.setattr(sessions, "Stepper", lambda *args: built.append(1) or original(*args))
     found = streaming(model=model, optimizer=SGD(momentum=0.9)).fit(batches, X_val=batches)
 
     speeds = {table: 0, head: 0}
@@ -156,7 +157,7 @@ def test_a_loader_may_refill_its_buffers():
 
 
 def test_batches_are_read_a_bounded_way_ahead_while_the_step_runs(monkeypatch):
-    read, ahead, run = threading.Semaphore(0), [], engine.Stepper.run
+    read, ahead, run = threading.Semaphore(0), [], sessions.Stepper.run
     batches = cut(X, X[:, 0], size=2)
 
     def generate():
@@ -171,7 +172,7 @@ def test_batches_are_read_a_bounded_way_ahead_while_the_step_runs(monkeypatch):
         monkeypatch.undo()
         return run(self, stack)
 
-    monkeypatch.setattr(engine.Stepper, "run", first_step)
+    monkeypatch.setattr(sessions.Stepper, "run", first_step)
     streaming(regressor, max_iter=1).fit(generate())
     assert len(set(ahead) - {threading.current_thread()}) == len(set(ahead)) == 1
 

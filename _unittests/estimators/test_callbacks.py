@@ -16,8 +16,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from onnxcustom import MLP, OnnxClassifier
+from onnxcustom.fitting.loop import Loop
 from onnxcustom.training import EMA, Step
-from onnxcustom.training.loop import Loop
 
 from support import normal
 from support.listening import Listener

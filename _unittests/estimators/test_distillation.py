@@ -255,7 +255,7 @@ def test_partial_fit_goes_on_through_a_pickle():
     student = OnnxClassifier(MLP((3,)), **SGD | {"optimizer": "adam"})
     whole = DistilledClassifier(student, FrozenEstimator(FOREST)).fit(X, Y)
     stored = pickle.dumps(clone(whole).partial_fit(X, Y))
-    assert b"onnxcustom.estimators.teachers" not in stored
+    assert b"onnxcustom.tasks" not in stored
     assert_allclose(pickle.loads(stored).partial_fit(X, Y).predict_proba(X), whole.predict_proba(X))
 
 

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from onnxcustom import DistilledClassifier, DistilledRegressor, OnnxClassifier, OnnxRegressor
-from onnxcustom.estimators.teachers import read_teachers
+from onnxcustom.tasks.teachers import read_teachers
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from onnxcustom import Head, LoRA
-from onnxcustom.training import stepper, trunk
+from onnxcustom.compiler import trunk
+from onnxcustom.step import stepper
 
 from support import normal, parse, run, zoo
 from support.fitting import (

@@ -144,7 +144,7 @@ def test_partial_fit_goes_on_through_a_pickle():
         learner = pickle.loads(pickle.dumps(learner.partial_fit(X, Y)))
     assert_same(learner.weights_, whole.weights_)
     assert learner.score(X, Y) == pytest.approx(whole.score(X, Y))
-    assert b"onnxcustom.estimators.tasks" not in pickle.dumps(learner)
+    assert b"onnxcustom.tasks" not in pickle.dumps(learner)
 
 
 def test_classes_are_declared_by_output():

@@ -12,8 +12,8 @@ from onnxruntime import OrtValue
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from onnxcustom import ForwardBackward, gradient
+from onnxcustom.compiler import halves
 from onnxcustom.exceptions import ProviderError, UnsupportedModelError
-from onnxcustom.training import halves
 
 from support import normal, parse, run
 

@@ -9,8 +9,8 @@ import onnx
 
 from onnxcustom.autodiff.registry import NoGradient
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.tracing import call_function
 from onnxcustom.graph import Node, Value
-from onnxcustom.graph.tracing import call_function
 
 
 def expand(node: Node) -> Sequence[Value] | None:

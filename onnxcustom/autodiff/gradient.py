@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import onnx
 
+from onnxcustom.analysis.weights import find_weights, select
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
+from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value
 from onnxcustom.graph.export import to_model
-from onnxcustom.graph.loading import ModelLike
 from onnxcustom.graph.rewriting import substitute
-from onnxcustom.graph.source import Source
 from onnxcustom.graph.tensors import zeros_like
-from onnxcustom.graph.tracing import Graph, trace
-from onnxcustom.graph.weights import find_weights, hint, select
+from onnxcustom.messages import hint
 
 Names = str | Sequence[str] | None
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from onnxcustom.autodiff.broadcasting import unbroadcast
 from onnxcustom.autodiff.registry import NoGradient
+from onnxcustom.frontend.lowerings.sequences import each
 from onnxcustom.graph import Value
 from onnxcustom.graph.containers import element, is_optional, is_sequence
-from onnxcustom.graph.sequences import each
 from onnxcustom.graph.tensors import cast, zeros_like
 from onnxcustom.graph.types import Type
 

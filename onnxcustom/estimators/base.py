@@ -15,32 +15,33 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
-from onnxcustom.estimators import pickling, resuming
-from onnxcustom.estimators.arrays import check_length, read_sample_weight
+from onnxcustom.data.arrays import check_length, read_sample_weight
+from onnxcustom.data.inputs import Inputs, is_by_name, matrix_features
+from onnxcustom.data.rows import WEIGHT, Arrays, Rows
+from onnxcustom.data.splitting import hold_out
+from onnxcustom.data.stream import Stream
 from onnxcustom.estimators.batches import parts, streams_of
 from onnxcustom.estimators.callbacks import Callbacks
 from onnxcustom.estimators.conversion import ConvertibleMixin
-from onnxcustom.estimators.inputs import Inputs, is_by_name, matrix_features
 from onnxcustom.estimators.parameters import Parameters
 from onnxcustom.estimators.results import ResultsMixin
-from onnxcustom.estimators.splitting import hold_out
+from onnxcustom.fitting.course import Course, Observer
+from onnxcustom.fitting.exchange import portable_step, with_state
+from onnxcustom.fitting.lbfgs import Lbfgs
+from onnxcustom.fitting.loop import Loop
+from onnxcustom.fitting.progress import ProgressBar
+from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.sessions import Engine
+from onnxcustom.fitting.stream_loop import StreamLoop
 from onnxcustom.models import MLP
-from onnxcustom.models.recipe import Ending, Problem, source_of
+from onnxcustom.models.recipe import LastLayer, Problem, source_of
 from onnxcustom.runtime import resolve_device
+from onnxcustom.step.network import Network
+from onnxcustom.step.settings import check_setting
+from onnxcustom.stored import pickling, resuming
+from onnxcustom.stored.folder import Folder
 from onnxcustom.training.base import settings_of
-from onnxcustom.training.checkpoints import Folder
-from onnxcustom.training.course import Course, Observer
-from onnxcustom.training.engine import Engine
-from onnxcustom.training.lbfgs import Lbfgs
-from onnxcustom.training.loop import Loop
-from onnxcustom.training.network import Network
-from onnxcustom.training.portable import TrainingStep, portable_step, with_state
-from onnxcustom.training.progress import ProgressBar
-from onnxcustom.training.rows import WEIGHT, Arrays, Rows
-from onnxcustom.training.run import Run
-from onnxcustom.training.settings import check_setting
-from onnxcustom.training.stream import Stream
-from onnxcustom.training.stream_loop import StreamLoop
+from onnxcustom.training.portable import TrainingStep
 
 logger = logging.getLogger("onnxcustom")
 _UNCONVERGED = {
@@ -60,7 +61,7 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
         """y as arrays, checked as far as that is possible without the model."""
         raise NotImplementedError
 
-    def _ending(self, y: Any, classes: Any, rank: int) -> Ending:
+    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         """How a recipe's model is to end."""
         raise NotImplementedError
 
@@ -273,7 +274,7 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         problem = Problem(
             lambda: matrix_features(X),
-            lambda rank: self._ending(y, classes, rank),
+            lambda rank: self._last_layer(y, classes, rank),
             np.random.default_rng(seed),
         )
         source = source_of(MLP() if self.model is None else self.model, problem)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.training.rows import WEIGHT, Rows
-from onnxcustom.training.settings import Settings, is_lbfgs
-from onnxcustom.training.stream import Stream
+from onnxcustom.data.rows import WEIGHT, Rows
+from onnxcustom.data.stream import Stream
+from onnxcustom.step.settings import Settings, is_lbfgs
 
 
 def is_batches(X: Any, y: Any = None) -> bool:

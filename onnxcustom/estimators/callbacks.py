@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Self
 
-from onnxcustom.training.course import Course, Observer
-from onnxcustom.training.engine import Engine
-from onnxcustom.training.run import Record
+from onnxcustom.fitting.course import Course, Observer
+from onnxcustom.fitting.run import Record
+from onnxcustom.fitting.sessions import Engine
 
 
 class Callbacks(Observer):

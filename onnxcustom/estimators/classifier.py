@@ -12,19 +12,19 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.class_weight import compute_class_weight
 
-from onnxcustom.estimators import labels
-from onnxcustom.estimators.arrays import require_target
+from onnxcustom.data import labels
+from onnxcustom.data.arrays import require_target
+from onnxcustom.data.rows import Arrays, Rows, target_key
+from onnxcustom.data.stream import Stream
 from onnxcustom.estimators.base import OnnxEstimator
 from onnxcustom.estimators.batches import parts
-from onnxcustom.estimators.classification import Classification
 from onnxcustom.estimators.conversion import label_outputs
 from onnxcustom.graph import Value
-from onnxcustom.models.recipe import Ending
+from onnxcustom.models.recipe import LastLayer
+from onnxcustom.step.network import Network
+from onnxcustom.tasks.classification import Classification
 from onnxcustom.training import BaseLearningLoss, Poisson
 from onnxcustom.training.base import choose
-from onnxcustom.training.network import Network
-from onnxcustom.training.rows import Arrays, Rows, target_key
-from onnxcustom.training.stream import Stream
 
 
 class OnnxClassifier(ClassifierMixin, OnnxEstimator):
@@ -254,16 +254,20 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
             raise ValueError("the Poisson loss is for counts. Use it with OnnxRegressor.")
         return copy(loss)
 
-    def _ending(self, y: np.ndarray, classes: Any, rank: int) -> Ending:
+    def _last_layer(self, y: np.ndarray, classes: Any, rank: int) -> LastLayer:
         if rank == 2 and labels.is_multilabel(y, rank):
-            return Ending(y.shape[-1], "multilabel")
+            return LastLayer(y.shape[-1], "multilabel")
         seen = labels.seen_classes(y.ravel() if rank == 2 else y, classes)
         if len(seen) < 2:
             raise ValueError(
                 f"y has only one class, {seen.tolist()}, and a classifier needs two. With "
                 "partial_fit, pass all of them as classes= in the first call."
             )
-        return Ending(1, "sigmoid", seen) if len(seen) == 2 else Ending(len(seen), "softmax", seen)
+        return (
+            LastLayer(1, "sigmoid", seen)
+            if len(seen) == 2
+            else LastLayer(len(seen), "softmax", seen)
+        )
 
     def _new_task(self, network: Network, y: np.ndarray, classes: Any) -> Classification:
         return Classification.of(network, self.output, self._loss(), y, classes)

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxcustom.data.rows import BATCH, Rows, input_key
+from onnxcustom.fitting.run import Run
 from onnxcustom.graph import Value, op, placeholder
 from onnxcustom.graph.export import to_model
-from onnxcustom.graph.modes import for_inference
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import OPSET, Operator
 from onnxcustom.graph.tensors import cast, reshape
 from onnxcustom.graph.types import numpy_dtype
-from onnxcustom.training.network import Network
-from onnxcustom.training.rows import BATCH, Rows, input_key
-from onnxcustom.training.run import Run
+from onnxcustom.passes.modes import for_inference
+from onnxcustom.step.network import Network
 
 
 class ConvertibleMixin:

@@ -8,23 +8,23 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from onnxcustom.analysis.logits import find_scores
+from onnxcustom.analysis.outputs import float_tensors
+from onnxcustom.analysis.weights import Patterns, find_weights, select
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
 from onnxcustom.autodiff.tangents import stand_in
 from onnxcustom.estimators.tables import Table
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.adapters import with_adapters
+from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
 from onnxcustom.graph import Value
-from onnxcustom.graph.adapters import with_adapters
-from onnxcustom.graph.loading import ModelLike
-from onnxcustom.graph.logits import find_scores
-from onnxcustom.graph.modes import for_inference, running_statistics
-from onnxcustom.graph.outputs import float_tensors
-from onnxcustom.graph.precision import widen, widened
 from onnxcustom.graph.rewriting import substitute
-from onnxcustom.graph.source import Source
-from onnxcustom.graph.tracing import Graph, declared_inputs, trace
-from onnxcustom.graph.types import Type
-from onnxcustom.graph.weights import Patterns, find_weights, select
+from onnxcustom.graph.types import Type, widened
 from onnxcustom.models.recipe import Problem, Recipe, source_of
+from onnxcustom.passes.modes import for_inference, running_statistics
+from onnxcustom.passes.precision import widen
 
 
 class WeightInfo(NamedTuple):

@@ -9,26 +9,26 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.estimators.base import OnnxEstimator
-from onnxcustom.estimators.classification import Classification
 from onnxcustom.estimators.classifier import OnnxClassifier
-from onnxcustom.estimators.lessons import (
+from onnxcustom.estimators.regressor import OnnxRegressor
+from onnxcustom.fitting.sessions import Engine
+from onnxcustom.models.recipe import LastLayer, Recipe
+from onnxcustom.runtime import resolve_device
+from onnxcustom.step.network import Network
+from onnxcustom.tasks.classification import Classification
+from onnxcustom.tasks.distillation import (
     Lesson,
     TaughtClassification,
     TaughtRegression,
     all_classes,
     warn_of_untaught,
 )
-from onnxcustom.estimators.regression import Regression
-from onnxcustom.estimators.regressor import OnnxRegressor
-from onnxcustom.estimators.teachers import Teacher, read_teachers
-from onnxcustom.models.recipe import Ending, Recipe
-from onnxcustom.runtime import resolve_device
+from onnxcustom.tasks.regression import Regression
+from onnxcustom.tasks.teachers import Teacher, read_teachers
 from onnxcustom.training.base import check_number
-from onnxcustom.training.engine import Engine
-from onnxcustom.training.network import Network
 from onnxcustom.training.portable import TrainingStep
-from onnxcustom.training.rows import Arrays, Rows, target_key
 
 _SETTINGS = frozenset(inspect.signature(OnnxClassifier).parameters)
 
@@ -178,9 +178,9 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
         device = resolve_device(self.device)
         return [teacher.opinion(X, device, self.n_threads) for teacher in self._teachers()]
 
-    def _ending(self, y: Any, classes: Any, rank: int) -> Ending:
+    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         known = all_classes(y, classes)
-        return super()._ending(known, known, rank)
+        return super()._last_layer(known, known, rank)
 
     def _new_task(self, network: Network, y: Any, classes: Any) -> TaughtClassification:
         known = all_classes(y, classes)
@@ -256,8 +256,8 @@ class DistilledRegressor(_Distilled, OnnxRegressor):
             raise ValueError("a teacher predicts NaN or infinity for some rows of X.")
         return mean
 
-    def _ending(self, y: Any, classes: None, rank: int) -> Ending:
-        return super()._ending(y.answers, classes, rank)
+    def _last_layer(self, y: Any, classes: None, rank: int) -> LastLayer:
+        return super()._last_layer(y.answers, classes, rank)
 
     def _new_task(self, network: Network, y: Any, classes: None) -> TaughtRegression:
         task = super()._new_task(network, y.answers if y.y is None else y.y, classes)

@@ -9,14 +9,20 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from onnxcustom.estimators.arrays import read_sample_weight
+from onnxcustom.data.arrays import read_sample_weight
+from onnxcustom.data.inputs import is_by_name
+from onnxcustom.data.rows import Arrays, input_key
 from onnxcustom.estimators.base import OnnxEstimator
-from onnxcustom.estimators.classification import Classification
 from onnxcustom.estimators.classifier import OnnxClassifier
-from onnxcustom.estimators.inputs import is_by_name
-from onnxcustom.estimators.planning import NO_TARGET, plan
 from onnxcustom.estimators.regressor import OnnxRegressor
-from onnxcustom.estimators.tasks import (
+from onnxcustom.graph import Value
+from onnxcustom.graph.tensors import reshape
+from onnxcustom.models.recipe import LastLayer
+from onnxcustom.step.network import Network
+from onnxcustom.step.settings import Settings
+from onnxcustom.tasks.classification import Classification
+from onnxcustom.tasks.planning import NO_TARGET, plan
+from onnxcustom.tasks.several import (
     AUTO,
     Losses,
     SeveralTasks,
@@ -25,13 +31,7 @@ from onnxcustom.estimators.tasks import (
     named_targets,
     read_losses,
 )
-from onnxcustom.graph import Value
-from onnxcustom.graph.tensors import reshape
-from onnxcustom.models.recipe import Ending
-from onnxcustom.training.network import Network
 from onnxcustom.training.portable import TrainingStep
-from onnxcustom.training.rows import Arrays, input_key
-from onnxcustom.training.settings import Settings
 
 
 class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimator):
@@ -178,7 +178,7 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
     def _loss(self) -> Losses:
         return read_losses(self.loss)
 
-    def _ending(self, y: Any, classes: Any, rank: int) -> Ending:
+    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         if y is None:
             raise ValueError(NO_TARGET)
         losses, targets = self._loss(), named_targets(y, ()) or {"": y}
@@ -189,7 +189,7 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         is_for_labels = holds_names(y) if loss in (AUTO, None) else loss.takes_labels
         single = (OnnxClassifier if is_for_labels else OnnxRegressor)(loss=loss)
         declared = next(iter(classes.values())) if isinstance(classes, Mapping) else classes
-        return single._ending(single._read_target(y), declared, rank)
+        return single._last_layer(single._read_target(y), declared, rank)
 
     def _new_task(self, network: Network, y: Any, classes: Any) -> SeveralTasks:
         return plan(network, self.output, self._loss(), y, classes)

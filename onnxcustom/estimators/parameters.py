@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from onnxcustom.models import MLP
 from onnxcustom.printing import HoldsModels
+from onnxcustom.step.settings import Settings, is_lbfgs
 from onnxcustom.training import (
     BaseLearningAverage,
     BaseLearningLoss,
@@ -14,7 +15,6 @@ from onnxcustom.training import (
     BaseLearningUpdate,
 )
 from onnxcustom.training.base import check_number, choose, settings_of
-from onnxcustom.training.settings import Settings, is_lbfgs
 
 _NAMED: dict[str, Any] = {
     "loss": BaseLearningLoss,

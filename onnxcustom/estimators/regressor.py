@@ -11,14 +11,14 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from onnxcustom.estimators.arrays import require_target
+from onnxcustom.data.arrays import require_target
 from onnxcustom.estimators.base import OnnxEstimator
-from onnxcustom.estimators.regression import Regression, read_numbers
 from onnxcustom.graph import Value
-from onnxcustom.models.recipe import Ending
+from onnxcustom.models.recipe import LastLayer
+from onnxcustom.step.network import Network
+from onnxcustom.tasks.regression import Regression, read_numbers
 from onnxcustom.training import BaseLearningLoss, Poisson
 from onnxcustom.training.base import choose
-from onnxcustom.training.network import Network
 
 
 class OnnxRegressor(RegressorMixin, OnnxEstimator):
@@ -74,9 +74,9 @@ class OnnxRegressor(RegressorMixin, OnnxEstimator):
             raise ValueError(f"{loss!r} is a loss for classes. Use it with OnnxClassifier.")
         return copy(loss)
 
-    def _ending(self, y: np.ndarray, classes: None, rank: int) -> Ending:
+    def _last_layer(self, y: np.ndarray, classes: None, rank: int) -> LastLayer:
         link = "exp" if isinstance(self._loss(), Poisson) else "identity"
-        return Ending(math.prod(y.shape[rank - 1 :]), link)
+        return LastLayer(math.prod(y.shape[rank - 1 :]), link)
 
     def _new_task(self, network: Network, y: np.ndarray, classes: None) -> Regression:
         output = network.only_output(network.outputs(self.output))

@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 from sklearn.utils.validation import check_is_fitted
 
-from onnxcustom.training.rows import Arrays
-from onnxcustom.training.run import Record, Run
+from onnxcustom.data.rows import Arrays
+from onnxcustom.fitting.run import Record, Run
 
 
 class ResultsMixin:

@@ -1,4 +1,4 @@
-"""ONNX in, ONNX out: load a model, trace it into values, build on those, and export them."""
+"""Values, operators and types: the expression graphs that all else is written in."""
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Body, Node, Value, constant, placeholder

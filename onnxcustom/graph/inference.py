@@ -16,15 +16,7 @@ from onnxcustom.graph import einsum
 from onnxcustom.graph.folding import MAX_CONTENT, content_of, is_constant, window
 from onnxcustom.graph.schemas import Operator
 from onnxcustom.graph.standard import standard_types
-from onnxcustom.graph.types import (
-    Dim,
-    Shape,
-    Symbol,
-    Type,
-    broadcast,
-    product,
-    quotient,
-)
+from onnxcustom.graph.types import Dim, Shape, Symbol, Type, broadcast, product, quotient
 
 BROADCASTING = frozenset({
     "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater",

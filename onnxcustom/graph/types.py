@@ -180,3 +180,8 @@ def onnx_dtype(dtype: Any) -> int:
 def numpy_dtype(code: int) -> np.dtype[Any]:
     """The numpy element type of a ``TensorProto`` code."""
     return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+
+
+def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that tensors of this type are trained in."""
+    return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype

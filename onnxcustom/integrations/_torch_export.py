@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from onnxcustom.compiler.halves import as_exported
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import placeholder
 from onnxcustom.graph.schemas import OPSET
-from onnxcustom.graph.source import Source
-from onnxcustom.graph.tracing import Graph, trace
 from onnxcustom.integrations._torch_semantics import AsInTraining, activate_dropout, check_autograd
-from onnxcustom.training.halves import as_exported
 
 KEY = "key"
 Tensors = Mapping[str, torch.Tensor]

@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_map_only
 
 from onnxcustom.autodiff.registry import FLAT, key
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.tracing import RESTATED
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.schemas import Operator
-from onnxcustom.graph.tracing import RESTATED
 
 _DOMAIN, _STOP = "onnxcustom", "StopGradient"
 FLAT.add((_DOMAIN, _STOP))

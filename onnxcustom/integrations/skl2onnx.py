@@ -13,8 +13,8 @@ from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from onnxcustom.data.inputs import COLUMNS
 from onnxcustom.estimators import OnnxClassifier, OnnxRegressor
-from onnxcustom.estimators.inputs import COLUMNS
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.runtime import Device, Session
 

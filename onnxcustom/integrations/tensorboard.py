@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from onnxcustom.training.run import Record
+from onnxcustom.fitting.run import Record
 
 try:
     from tensorboard.compat.proto.event_pb2 import Event

@@ -17,13 +17,13 @@ from torch import nn
 
 from onnxcustom.autodiff.gradient import derive
 from onnxcustom.autodiff.sweep import carrying
+from onnxcustom.compiler.halves import Buffers, Halves, Program, Tape
 from onnxcustom.graph.builder import values_of
-from onnxcustom.graph.simplify import simplify
 from onnxcustom.integrations._torch_export import KEY, Call, Export
 from onnxcustom.integrations._torch_semantics import without_stops
+from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Device, OrtValue, resolve_device
 from onnxcustom.runtime.buffers import adopt, lend
-from onnxcustom.training.halves import Buffers, Halves, Program, Tape
 
 __all__ = ["OrtModule"]
 _SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")

@@ -5,20 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from onnxcustom.analysis.logits import find_scores
+from onnxcustom.analysis.outputs import feature_axis, float_tensors
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.export import to_model
-from onnxcustom.graph.grafting import graft
-from onnxcustom.graph.loading import ModelLike
-from onnxcustom.graph.logits import find_scores
-from onnxcustom.graph.outputs import feature_axis, float_tensors
-from onnxcustom.graph.precision import widened
-from onnxcustom.graph.source import Source
 from onnxcustom.graph.tensors import cast, mean, transpose
-from onnxcustom.graph.tracing import Graph, trace
-from onnxcustom.graph.types import Type
-from onnxcustom.graph.weights import hint
+from onnxcustom.graph.types import Type, widened
+from onnxcustom.messages import hint
+from onnxcustom.models.grafting import graft
 from onnxcustom.models.recipe import Problem, Recipe, glorot, source_of
 
 WEIGHTS = ("head.weight", "head.bias")
@@ -80,11 +79,11 @@ class Head(Recipe):
             joints["mask"] = mask
             inputs["mask"] = Value(graph.inputs[mask].type.with_shape(x.shape[:-1]))
         x = self._pooled(x, inputs.get("mask"))
-        ending, width = problem.ending(x.rank), x.shape[-1]
+        last, width = problem.last_layer(x.rank), x.shape[-1]
         assert isinstance(width, int)
-        weight, bias = map(constant, glorot(problem.rng, width, ending.width, x.dtype))
+        weight, bias = map(constant, glorot(problem.rng, width, last.width, x.dtype))
         z = op.Gemm(x, weight, bias) if x.rank == 2 else x @ weight + bias
-        layer = to_model(inputs, ending.outputs(z), names=dict(zip(WEIGHTS, (weight, bias))))
+        layer = to_model(inputs, last.outputs(z), names=dict(zip(WEIGHTS, (weight, bias))))
         return graft(source, layer, joints, "head")
 
     def _features(self, graph: Graph) -> str:

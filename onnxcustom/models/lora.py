@@ -9,14 +9,15 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from onnxcustom.analysis.weights import Patterns, Weight, find_weights
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.source import Source, factors
+from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph import Node, Value
 from onnxcustom.graph.builder import nodes_of
-from onnxcustom.graph.loading import ModelLike
-from onnxcustom.graph.precision import widened
-from onnxcustom.graph.source import Source, factors
-from onnxcustom.graph.tracing import trace
-from onnxcustom.graph.weights import Patterns, Weight, find_weights, hint
+from onnxcustom.graph.types import widened
+from onnxcustom.messages import hint
 from onnxcustom.models import head
 from onnxcustom.models.recipe import Problem, Recipe, source_of
 

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.export import to_model
-from onnxcustom.graph.source import Source
 from onnxcustom.models.recipe import Problem, Recipe, glorot
 
 _ACTIVATIONS = {"relu": op.Relu, "tanh": op.Tanh, "logistic": op.Sigmoid, "identity": op.Identity}
@@ -50,12 +50,12 @@ class MLP(Recipe):
             raise ValueError(
                 f"activation must be in {list(_ACTIVATIONS)}, not {self.activation!r}."
             )
-        (n_features, dtype), ending = problem.features(), problem.ending(2)
+        (n_features, dtype), last = problem.features(), problem.last_layer(2)
         gain = 2 if self.activation == "logistic" else 6
         z = x = placeholder(dtype, ["N", n_features])
         weights: dict[str, Value] = {}
-        for i, fans in enumerate(pairwise([n_features, *hidden, ending.width])):
+        for i, fans in enumerate(pairwise([n_features, *hidden, last.width])):
             weight, bias = map(constant, glorot(problem.rng, *fans, dtype, gain))
             weights |= {f"layer{i}.weight": weight, f"layer{i}.bias": bias}
             z = op.Gemm(_ACTIVATIONS[self.activation](z) if i else z, weight, bias)
-        return Source.load(to_model({"X": x}, ending.outputs(z), names=weights))
+        return Source.load(to_model({"X": x}, last.outputs(z), names=weights))

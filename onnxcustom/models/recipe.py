@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, constant, op
-from onnxcustom.graph.loading import ModelLike
-from onnxcustom.graph.source import Source
 from onnxcustom.graph.tensors import cast
 from onnxcustom.printing import HoldsModels
 
 
 @dataclass(frozen=True)
-class Ending:
+class LastLayer:
     """What the last layer of a new model has to give."""
 
     width: int
@@ -48,8 +48,8 @@ class Problem:
 
     features: Callable[[], tuple[int, np.dtype[Any]]]
     """The width and the float type of X, as a matrix."""
-    ending: Callable[[int], Ending]
-    """The ending that y calls for, if the last layer's output has this rank."""
+    last_layer: Callable[[int], LastLayer]
+    """The last layer that y calls for, if its output has this rank."""
     rng: np.random.Generator
 
 

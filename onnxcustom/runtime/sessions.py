@@ -17,11 +17,12 @@ from onnxcustom.exceptions import ProviderError, UnsupportedModelError
 from onnxcustom.runtime.buffers import share
 from onnxcustom.runtime.devices import Device
 
-_STATE = ort.capi.onnxruntime_pybind11_state
+NATIVE = ort.capi.onnxruntime_pybind11_state
+"""The runtime's compiled module. That of onnxruntime-training also builds gradients."""
 RUNTIME_ERRORS = (
     RuntimeError,
-    *(getattr(_STATE, name) for name in ("Fail", "InvalidArgument", "InvalidGraph")),
-    *(getattr(_STATE, name) for name in ("NotImplemented", "RuntimeException")),
+    *(getattr(NATIVE, name) for name in ("Fail", "InvalidArgument", "InvalidGraph")),
+    *(getattr(NATIVE, name) for name in ("NotImplemented", "RuntimeException")),
 )
 _FATAL = 4  # the runtime's errors are raised; there is no need for it to print them too
 _BORROW = "session.use_external_initializer_file_buffers_directly"

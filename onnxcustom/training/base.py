@@ -16,8 +16,8 @@ from sklearn.base import BaseEstimator
 
 from onnxcustom.graph import Value, placeholder
 from onnxcustom.graph.export import to_model
-from onnxcustom.graph.simplify import simplify
-from onnxcustom.graph.weights import hint
+from onnxcustom.messages import hint
+from onnxcustom.passes.simplify import simplify
 from onnxcustom.printing import HoldsModels
 from onnxcustom.runtime import Binding, DeviceLike, OrtValue, Session, Tensor, resolve_device
 from onnxcustom.runtime.buffers import dtype_of, shape_of

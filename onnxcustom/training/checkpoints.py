@@ -1,45 +1,15 @@
-"""A folder of checkpoints: which files it has, and who may write to it."""
+"""The setting that says where and how often a run is saved."""
 
 from __future__ import annotations
 
-import logging
 import os
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from sklearn.base import BaseEstimator
 
-from onnxcustom.exceptions import CheckpointError
-from onnxcustom.training import archive
-from onnxcustom.training.base import check_number
-from onnxcustom.training.conformity import conforms
-from onnxcustom.training.locking import lock
-
-logger = logging.getLogger("onnxcustom")
-Document = dict[str, Any]
 _EPOCH = re.compile(r"epoch-(\d{6}|[1-9]\d{6,})\.checkpoint")
-_LABEL = {"identity": dict[str, str], "seed": int, "answers": np.ndarray | None}
-_MODEL_FORM = _LABEL | {"fitted": dict}
-_EPOCH_FORM = _LABEL | {
-    "epoch": int,
-    "patience": {
-        "best_loss": float,
-        "stale_epochs": int,
-        "best_state": dict[str, np.ndarray] | None,
-    },
-    "stopped": bool,
-    "state": dict[str, np.ndarray],
-    "weights": tuple[str, ...],
-    "optimizer": tuple[str, ...],
-    "history": list[dict[str, float]],
-}
 
 
 @dataclass(repr=False, eq=False)
@@ -78,105 +48,3 @@ class Checkpoint(BaseEstimator):
         files = Path(self.folder).expanduser().glob("epoch-*")
         names = (_EPOCH.fullmatch(path.name) for path in files)
         return sorted(int(name[1]) for name in names if name)
-
-
-class Folder:
-    """Reads and writes the files of a `Checkpoint`, or of a path."""
-
-    def __init__(self, given: Any) -> None:
-        checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given)
-        if not isinstance(checkpoint.folder, str | os.PathLike) or checkpoint.folder == "":
-            raise ValueError(f"checkpoint must be a folder's path or a Checkpoint, not {given!r}.")
-        check_number("Checkpoint's every", checkpoint.every, "[1, inf)", Integral)
-        if checkpoint.keep is not None:
-            check_number("Checkpoint's keep", checkpoint.keep, "[1, inf)", Integral)
-        self.path = Path(checkpoint.folder).expanduser().absolute()
-        self.every, self._keep = checkpoint.every, checkpoint.keep
-        self.epochs = Checkpoint(self.path).epochs
-        self._model = self.path / "model.checkpoint"
-        self._damaged: list[int] = []
-
-    def _file(self, epoch: int) -> Path:
-        return self.path / f"epoch-{epoch:06d}.checkpoint"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the only writer. Readers need no lock, since files appear whole."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            held = lock(self.path / "lock")
-        except OSError as error:
-            message = f"cannot keep checkpoints in {self.path}: {error.strerror}."
-            raise CheckpointError(message) from error
-        if held is None:
-            raise CheckpointError(
-                f"another run is writing to {self.path}. Wait for it to end, or give each run a "
-                "folder of its own."
-            )
-        with held:
-            for path in self.path.glob(f"*.checkpoint{archive.UNFINISHED}"):
-                _remove(path)
-            yield
-
-    def read(self, epoch: int) -> Document:
-        if epoch not in (epochs := self.epochs()):
-            raise CheckpointError(f"{self.path} has no checkpoint of epoch {epoch}, only {epochs}.")
-        document = _read(path := self._file(epoch), _EPOCH_FORM)
-        history = document["history"]
-        is_whole = document["weights"] and all("loss" in record for record in history)
-        if not (is_whole and document["epoch"] == len(history) == epoch):
-            raise archive.Damaged(f"{path} is damaged: it is not a run of {epoch} epochs.")
-        return document
-
-    def latest(self) -> Document | None:
-        """The last checkpoint that is whole, with a warning if there were later ones."""
-        faults: list[str] = []
-        for epoch in reversed(epochs := self.epochs()):
-            try:
-                document = self.read(epoch)
-            except archive.Damaged as error:
-                faults.append(str(error))
-                self._damaged.append(epoch)
-                continue
-            except CheckpointError:
-                if self.epochs() == epochs:
-                    raise
-                return self.latest()  # a run that is under way has replaced it
-            if faults:
-                warnings.warn(f"{' '.join(faults)} Falling back to epoch {epoch}.", stacklevel=2)
-            return document
-        if faults:
-            raise CheckpointError(
-                f"{' '.join(faults)} There is no earlier checkpoint. To start again, empty the "
-                "folder or choose another."
-            )
-        return None
-
-    def write(self, epoch: int, document: Document) -> None:
-        """Save a checkpoint, and only then remove those that are too old or damaged."""
-        archive.write(self._file(epoch), document)
-        logger.info("saved epoch %d in %s", epoch, self.path)
-        damaged, self._damaged = set(self._damaged) - {epoch}, []
-        whole = [n for n in self.epochs() if n not in damaged]
-        for old in (*damaged, *(whole[: -self._keep] if self._keep else ())):
-            _remove(self._file(old))
-
-    def read_model(self) -> Document:
-        """What the epochs have in common."""
-        return _read(self._model, _MODEL_FORM)
-
-    def write_model(self, document: Document) -> None:
-        archive.write(self._model, document)
-
-
-def _read(path: Path, form: Document) -> Document:
-    if not conforms(document := archive.read(path), form):
-        raise archive.Damaged(f"{path} is damaged: it does not hold what a checkpoint does.")
-    return dict(document)
-
-
-def _remove(path: Path) -> None:
-    try:
-        path.unlink(missing_ok=True)
-    except OSError as error:  # on Windows, a reader has it open; the next save tries again
-        logger.warning("cannot remove %s: %s", path, error.strerror)

@@ -7,31 +7,29 @@ from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import onnx
 from sklearn.utils import check_random_state
 
 from onnxcustom.autodiff.gradient import Names, choose_names, derive
+from onnxcustom.compiler.halves import Buffers, Halves, Program, as_exported
+from onnxcustom.compiler.ort_training import Agent
 from onnxcustom.exceptions import ProviderError
+from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value, placeholder
 from onnxcustom.graph.builder import values_of
-from onnxcustom.graph.loading import ModelLike
-from onnxcustom.graph.modes import for_inference, running_statistics, switch_to_inference
 from onnxcustom.graph.rewriting import substitute
-from onnxcustom.graph.simplify import simplify
-from onnxcustom.graph.source import Source
-from onnxcustom.graph.tracing import Graph, trace
 from onnxcustom.graph.types import Dim, Type
-from onnxcustom.graph.weights import hint
+from onnxcustom.messages import hint
+from onnxcustom.passes.modes import for_inference, running_statistics, switch_to_inference
+from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Device, DeviceLike, OrtValue, Tensor, resolve_device
 from onnxcustom.runtime.buffers import download, dtype_of, placed, shape_of
 from onnxcustom.training.base import check_format, check_number
-from onnxcustom.training.halves import Buffers, Halves, Program, as_exported
-
-if TYPE_CHECKING:
-    from onnxcustom.integrations.ort_training import Agent
 
 FORMAT = 1
 _KEY, _NEXT = "<dropout key>", "<next> "
@@ -124,8 +122,6 @@ class ForwardBackward:
         graph = Graph(self._inputs | self._free | {_KEY: key}, outputs, {}, {})
         self._is_random = key in values_of(results)
         if self._engine == "ort-training":
-            from onnxcustom.integrations.ort_training import Agent
-
             return Agent(graph, self._wrt, self._device, self._n_threads)
         found = derive(graph, self._wrt, self._seeded)
         return Halves(

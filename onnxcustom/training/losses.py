@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from onnxcustom.analysis.logits import find_scores
 from onnxcustom.autodiff.rules.arithmetic import nonzero
+from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import declared_inputs, trace
 from onnxcustom.graph import Value, op, placeholder
-from onnxcustom.graph.loading import ModelLike
-from onnxcustom.graph.logits import find_scores
-from onnxcustom.graph.source import Source
 from onnxcustom.graph.tensors import cast, mask, mean, size, softplus, total
-from onnxcustom.graph.tracing import declared_inputs, trace
 from onnxcustom.graph.types import Shape, Type
 from onnxcustom.training.base_loss import BaseLearningLoss
 

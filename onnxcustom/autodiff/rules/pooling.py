@@ -20,15 +20,7 @@ from onnxcustom.autodiff.rules.windows import (
 )
 from onnxcustom.graph import Node, Value, constant, op
 from onnxcustom.graph.builder import apply
-from onnxcustom.graph.tensors import (
-    assume,
-    cast,
-    expand_like,
-    mask,
-    reshape,
-    sizes,
-    vector,
-)
+from onnxcustom.graph.tensors import assume, cast, expand_like, mask, reshape, sizes, vector
 
 _GAPS = "the runtime and ONNX differ on auto_pad for windows with gaps; give pads"
 

@@ -13,7 +13,6 @@ import numpy as np
 from onnxcustom.autodiff.registry import lowering, rule
 from onnxcustom.autodiff.rules.windows import along, window_of
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.precision import widened
 from onnxcustom.graph.tensors import (
     Size,
     assume,
@@ -27,6 +26,7 @@ from onnxcustom.graph.tensors import (
     transpose,
     vector,
 )
+from onnxcustom.graph.types import widened
 
 Taps = list[tuple[Value, Value]]
 """Along one axis, the pixels that a sample mixes, each with its weight."""

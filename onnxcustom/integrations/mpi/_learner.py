@@ -12,15 +12,15 @@ import numpy as np
 from sklearn.base import is_regressor
 from sklearn.utils import check_random_state
 
+from onnxcustom.data.labels import read_labels, seen_classes
+from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.estimators.base import OnnxEstimator
-from onnxcustom.estimators.labels import read_labels, seen_classes
-from onnxcustom.estimators.resuming import Keeper
-from onnxcustom.estimators.tasks import named_targets
 from onnxcustom.integrations.mpi._loop import RankLoop
 from onnxcustom.integrations.mpi._ranks import Ranks
 from onnxcustom.runtime import available_threads
-from onnxcustom.training import fingerprint
-from onnxcustom.training.rows import Arrays, Rows, target_key
+from onnxcustom.stored import fingerprint
+from onnxcustom.stored.resuming import Keeper
+from onnxcustom.tasks.several import named_targets
 
 _MAY_DIFFER = ("verbose", "device", "n_threads", "checkpoint", "random_state", "model")
 """The model is compared once it is built."""

@@ -8,15 +8,15 @@ from itertools import chain, islice
 
 import numpy as np
 
+from onnxcustom.data.rows import Arrays, Rows
+from onnxcustom.fitting.course import Course, Observer, Outcome
+from onnxcustom.fitting.loop import Loop
+from onnxcustom.fitting.run import Record, Run
+from onnxcustom.fitting.sessions import Engine
 from onnxcustom.integrations.mpi._ranks import Ranks
 from onnxcustom.integrations.mpi._stepper import IDLE, SplitStep, SplitStepper
-from onnxcustom.training.course import Course, Ending, Observer
-from onnxcustom.training.engine import Engine
-from onnxcustom.training.loop import Loop
-from onnxcustom.training.objective import Gradient, Objective
-from onnxcustom.training.rows import Arrays, Rows
-from onnxcustom.training.run import Record, Run
-from onnxcustom.training.settings import Settings
+from onnxcustom.step.objective import Gradient, Objective
+from onnxcustom.step.settings import Settings
 
 
 class RankLoop(Loop):
@@ -30,7 +30,7 @@ class RankLoop(Loop):
         self.batches_per_epoch = max(ranks.gather(self.batches_per_epoch))
         self._rows = _Padded(**vars(self._rows), n_batches=self.batches_per_epoch)
 
-    def train(self, epochs: int, observers: Sequence[Observer] = (), *, may_stop: bool) -> Ending:
+    def train(self, epochs: int, observers: Sequence[Observer] = (), *, may_stop: bool) -> Outcome:
         if self._ranks.any(bool(observers)):
             observers = [_Relay(self._ranks, observers)]
         return super().train(epochs, observers, may_stop=may_stop)
@@ -85,7 +85,7 @@ class _Relay(Observer):
     def on_epoch(self, course: Course, record: Record) -> bool:
         return self._ranks.any(sum(o.on_epoch(course, record) for o in self._observers) > 0)
 
-    def on_end(self, course: Course, ending: Ending) -> None:
+    def on_end(self, course: Course, ending: Outcome) -> None:
         for observer in self._observers:
             observer.on_end(course, ending)
 

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.autodiff.rules.arithmetic import nonzero
+from onnxcustom.compiler.compiling import compile_graph
+from onnxcustom.data.rows import Arrays, Rows
 from onnxcustom.graph import Value, op, placeholder
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.tensors import cast
 from onnxcustom.integrations.mpi._ranks import Ranks
 from onnxcustom.runtime import Binding
 from onnxcustom.runtime.buffers import allocate, peek, share
-from onnxcustom.training.compiling import compile_graph
-from onnxcustom.training.layout import Group
-from onnxcustom.training.objective import Gradient
-from onnxcustom.training.rows import Arrays, Rows
-from onnxcustom.training.step import APPLY, Step, Values
-from onnxcustom.training.stepper import Stepper
+from onnxcustom.step.buffers import Group
+from onnxcustom.step.graph import APPLY, Step, Values
+from onnxcustom.step.objective import Gradient
+from onnxcustom.step.stepper import Stepper
 
 IDLE = "idle"
 """The only column in the batch of a rank whose rows have run out, and which adds zeros."""

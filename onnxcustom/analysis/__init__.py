@@ -1,0 +1,1 @@
+"""Facts about a graph: its weights, its logits, and what its outputs are."""

@@ -1,0 +1,1 @@
+"""From a `Function` to a session of the runtime."""

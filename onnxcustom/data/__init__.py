@@ -1,0 +1,1 @@
+"""What users pass as X and y, read as rows and batches."""

@@ -1,0 +1,104 @@
+"""Checks on the numbers in the data, made without copying it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import check_array
+
+from onnxcustom.data.deferred import Deferred, blocks, deferred
+
+
+def as_numbers(data: Any, name: str) -> Any:
+    """Real numbers as an array, a `Deferred` one or a CSR matrix. An array is not copied."""
+    if isinstance(data, np.ndarray) and data.dtype.kind in "fiub" and data.size:
+        if np.ma.is_masked(data):
+            raise ValueError(f"{name} has masked values. Fill them in, or drop their rows.")
+        return np.asarray(data)
+    if (later := deferred(data, name)) is not None:
+        return later
+    if not sparse.issparse(data) and not hasattr(data, "dtypes"):
+        data = np.asarray(data)
+        if data.ndim == 0:
+            raise ValueError(f"{name} must be an array with a row for each sample, not {data!r}.")
+    return check_array(
+        data,
+        accept_sparse="csr",
+        ensure_2d=False,
+        allow_nd=True,
+        ensure_all_finite=False,
+        ensure_min_features=0,
+        input_name=name,
+    )
+
+
+def check_cast(array: Any, dtype: np.dtype[Any], name: str, *, allow_nan: bool = False) -> bool:
+    """Raise if casting to `dtype` would lose meaning. Returns whether there is a NaN."""
+    if isinstance(array, Deferred):
+        return sum(check_cast(part, dtype, name, allow_nan=allow_nan) for part in blocks(array)) > 0
+    dtype = np.dtype(np.float32) if dtype.name == "bfloat16" else dtype  # their range is the same
+    values = array.data if sparse.issparse(array) else array
+    if values.size == 0 or values.dtype == bool:
+        return False
+    low, high = values.min(), values.max()
+    has_nan = bool(low != low)
+    if has_nan and not (allow_nan and dtype.kind == "f"):
+        raise ValueError(
+            f"Input {name} contains NaN. Impute the missing values, or drop their rows."
+        )
+    if has_nan:
+        low, high = np.fmin.reduce(values, None, initial=0), np.fmax.reduce(values, None, initial=0)
+    smallest, largest = _range(dtype)
+    if not smallest <= low.item() <= high.item() <= largest:
+        if np.isinf(low) or np.isinf(high):
+            raise ValueError(f"Input {name} contains infinity. Clip it, or drop those rows.")
+        raise ValueError(
+            f"Input {name} has values from {low:.6g} to {high:.6g}, too large for the model's "
+            f"{dtype}: the cast would overflow. Scale them first."
+        )
+    if (
+        dtype.kind != "f"
+        and values.dtype.kind == "f"
+        and any((b % 1).any() for b in blocks(values))
+    ):
+        raise ValueError(f"Input {name} has fractions, but the model takes {dtype} there.")
+    return has_nan
+
+
+def _range(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind == "f":
+        return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def check_length(array: Any, count: int, name: str) -> None:
+    if array.shape[0] != count:
+        raise ValueError(
+            f"Found inputs with inconsistent numbers of samples: {name} has {array.shape[0]} rows, "
+            f"but X has {count}."
+        )
+
+
+def read_sample_weight(sample_weight: Any, count: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(count, sample_weight)
+    weights = np.asarray(as_numbers(sample_weight, "sample_weight"))
+    if weights.ndim != 1:
+        raise ValueError(f"sample_weight must have one number for each row, not {weights.shape}.")
+    check_length(weights, count, "sample_weight")
+    check_cast(weights, np.dtype(np.float32), "sample_weight")
+    if weights.min() < 0:
+        raise ValueError("Negative values in sample_weight: a row cannot count less than nothing.")
+    if 0 < (largest := float(weights.max())) < 1e-25 or largest > 1e25:  # float32 would lose them
+        raise ValueError(f"sample_weight is at most {largest:.3g}. Divide it by its largest value.")
+    return np.asarray(weights, float)
+
+
+def require_target(estimator: object, y: Any) -> None:
+    if y is None:
+        name = type(estimator).__name__
+        raise ValueError(f"{name} requires y to be passed, but the target y is None.")

@@ -1,0 +1,164 @@
+"""Data, read a bounded chunk at a time. It is cast and made dense only as it is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from onnxcustom.data.deferred import Deferred
+from onnxcustom.data.sparse import MIN_COLUMNS, Packing
+from onnxcustom.graph import Value, placeholder
+from onnxcustom.graph.types import Symbol
+
+BATCH = Symbol(("batch",))
+"""The number of rows, which stays symbolic so that one session serves every batch."""
+WEIGHT = "sample_weight"
+SOFT = "y.teachers"
+"""The column of the teachers' answers in distillation."""
+Arrays = dict[str, np.ndarray]
+
+
+class Field(NamedTuple):
+    """The type of one row of a column. A string in its shape is a size that varies."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def placeholder(self) -> Value:
+        return placeholder(self.dtype, [BATCH, *self.shape])
+
+
+def fields_of(arrays: Mapping[str, np.ndarray]) -> dict[str, Field]:
+    return {key: Field(array.dtype.str, array.shape[1:]) for key, array in arrays.items()}
+
+
+def input_key(name: str) -> str:
+    """The column that feeds one of the model's inputs."""
+    return f"X.{name}"
+
+
+def target_key(name: str = "") -> str:
+    """The column of the target, or of one of several."""
+    return f"y.{name}" if name else "y"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Columns of equal length: arrays, `Deferred` ones, or sparse matrices in CSR form."""
+
+    columns: Mapping[str, Any]
+    fields: Mapping[str, Field]
+    subset: np.ndarray | None = None
+    """The rows of the columns that are meant, if not all."""
+    compute: Callable[[slice | np.ndarray], Arrays] | None = None
+    """Gives the fields of some rows, where they are derived from the columns."""
+    packings: Mapping[str, Packing] | None = None
+    """The fields that are given by their non-zeros, as several arrays."""
+
+    def __len__(self) -> int:
+        if self.subset is not None:
+            return len(self.subset)
+        return int(next(iter(self.columns.values())).shape[0])
+
+    def __or__(self, arrays: Mapping[str, np.ndarray]) -> Rows:
+        """These rows with more columns."""
+        return Rows({**self.columns, **arrays}, {**self.fields, **fields_of(arrays)})
+
+    def select(self, rows: np.ndarray) -> Rows:
+        return replace(self, subset=rows if self.subset is None else self.subset[rows])
+
+    @property
+    def row_bytes(self) -> int:
+        fields: Any = self.fields.values()
+        return sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in fields)
+
+    @property
+    def sparse_keys(self) -> tuple[str, ...]:
+        """The fields that are worth giving by their non-zeros, to a graph that can take those."""
+        if self.compute is not None:
+            return ()
+        return tuple(
+            key
+            for key, (dtype, shape) in self.fields.items()
+            if len(shape) == 1
+            and not isinstance(column := self.columns.get(key), np.ndarray)
+            and sparse.issparse(column)
+            and column.shape[-1] >= MIN_COLUMNS  # type: ignore[union-attr]
+            and np.dtype(dtype).kind == "f"
+        )
+
+    def shuffled(self, rng: np.random.Generator) -> np.ndarray:
+        """A random order of the rows. Those of one block stay together, if a column has blocks."""
+        order = rng.permutation(len(self))
+        cuts = [c.edges for c in self.columns.values() if isinstance(c, Deferred) and c.edges]
+        if not cuts:
+            return order
+        edges = np.unique(np.concatenate(cuts))
+        numbers = order if self.subset is None else self.subset[order]
+        turns = rng.permutation(len(edges))[np.searchsorted(edges, numbers, side="right")]
+        return order[np.argsort(turns, kind="stable")]
+
+    def take(self, rows: slice | np.ndarray) -> Arrays:
+        """Some rows as C-ordered arrays, which are views of the columns where they can be."""
+        if self.compute is not None:
+            return self.compute(rows)
+        if self.subset is not None:
+            rows = self.subset[rows]
+        taken: Arrays = {}
+        for key, (dtype, shape) in self.fields.items():
+            column = self.columns[key]
+            if self.packings and key in self.packings:
+                taken |= self.packings[key](column[rows], dtype)
+                continue
+            if not isinstance(column, np.ndarray):
+                part = column[rows]
+                part = part.toarray() if sparse.issparse(part) else part
+            elif isinstance(rows, slice) or not column.flags.c_contiguous:
+                part = column[rows]  # `take` would first copy all of a strided array
+            else:
+                part = column.take(rows, axis=0)
+            taken[key] = np.ascontiguousarray(part, dtype).reshape(len(part), *shape)
+        return taken
+
+    def chunks(self, size: int, elements: int) -> Iterator[slice]:
+        """Up to `size` rows at a time; fewer where their non-zeros make more than `elements`."""
+        for start in range(0, len(self), size):
+            edges = [start, min(start + size, len(self))]
+            if self.packings:
+                numbers = np.arange(*edges) if self.subset is None else self.subset[slice(*edges)]
+                sizes = np.zeros(len(numbers), np.int64)
+                for key, packing in self.packings.items():
+                    offsets = self.columns[key].indptr
+                    sizes += packing.elements(offsets[numbers + 1] - offsets[numbers])
+                edges[1:1] = start + 1 + np.flatnonzero(np.diff(sizes.cumsum() // elements))
+            yield from (slice(*pair) for pair in pairwise(edges))
+
+    def batches(self, size: int, at_once: int, order: np.ndarray | None) -> Iterator[Arrays]:
+        """Stacks of up to `at_once` batches. A short last batch is a stack of its own."""
+        at_once = 1 if self.packings else at_once  # batches differ in their non-zeros
+        whole = len(self) - len(self) % size
+        edges = [*range(0, whole, size * at_once), whole, len(self)]
+        for start, stop in pairwise(edges):
+            if start < stop:
+                arrays = self.take(slice(start, stop) if order is None else order[start:stop])
+                count = max((stop - start) // size, 1)
+                yield {
+                    key: array.reshape(count, len(array) // count, *array.shape[1:])
+                    for key, array in arrays.items()
+                }
+
+
+def generalise(known: Mapping[str, Field], found: Mapping[str, Field]) -> dict[str, Field]:
+    """The fields `found`, with a symbol for each size that has been seen to vary."""
+    fields = dict(found)
+    for key, (dtype, shape) in found.items():
+        if key in known and known[key].shape != shape and len(known[key].shape) == len(shape):
+            pairs = enumerate(zip(known[key].shape, shape), 1)
+            fields[key] = Field(dtype, tuple(m if m == n else f"{key}.{i}" for i, (m, n) in pairs))
+    return fields

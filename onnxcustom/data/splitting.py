@@ -1,0 +1,34 @@
+"""Setting rows aside for early stopping."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+
+import numpy as np
+from sklearn.model_selection import train_test_split
+
+from onnxcustom.data.rows import Rows
+
+_AT_ONCE = 1 << 17
+"""Rows. scikit-learn takes some 80 bytes for each, so more are split a stretch at a time."""
+
+
+def hold_out(rows: Rows, share: float, seed: int, strata: np.ndarray | None) -> tuple[Rows, Rows]:
+    """The rows to train on and those to validate on, each in their own order."""
+    if math.ceil(share * len(rows)) >= len(rows):
+        raise ValueError(
+            f"early_stopping would set aside all of n_samples={len(rows)}, at validation_fraction="
+            f"{share}. Lower that, or pass X_val."
+        )
+    is_held = np.zeros(len(rows), bool)
+    edges = np.linspace(0, len(rows), math.ceil(len(rows) / _AT_ONCE) + 1).astype(int)
+    for start, stop in pairwise(edges):
+        numbers, settings = np.arange(start, stop), {"test_size": share, "random_state": seed}
+        try:
+            classes = None if strata is None else strata[start:stop]
+            _, held = train_test_split(numbers, stratify=classes, **settings)
+        except ValueError:  # a class is too rare to be in both parts
+            _, held = train_test_split(numbers, **settings)
+        is_held[held] = True
+    return rows.select(np.flatnonzero(~is_held)), rows.select(np.flatnonzero(is_held))

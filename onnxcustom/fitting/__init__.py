@@ -1,0 +1,1 @@
+"""Many steps: the loop, validation, and the trainer that owns a run."""

@@ -1,0 +1,103 @@
+"""The progress bar, for a terminal or a notebook."""
+
+from __future__ import annotations
+
+import io
+import sys
+from html import escape
+from textwrap import shorten
+from typing import Any
+
+from tqdm import tqdm
+
+from onnxcustom.fitting.course import Course, Observer, Outcome
+from onnxcustom.fitting.run import Record
+
+_METER = "{percentage:3.0f}%|{bar}|"
+_LAYOUT = "{desc} " + _METER + " {elapsed}<{remaining}{postfix}"
+
+
+class ProgressBar(Observer):
+    """Shows the epoch, the losses, the learning rate and the time left."""
+
+    def on_start(self, course: Course, epochs: int) -> None:
+        self._last_epoch = course.epochs_done + epochs
+        self._batches, self._validation = 0, ""
+        kind = _NotebookBar if _in_notebook() else _TerminalBar
+        title = f"epoch {course.epochs_done}/{self._last_epoch}"
+        self._bar = kind(desc=title, total=epochs, bar_format=_LAYOUT, miniters=0)
+
+    def on_steps(self, course: Course, count: int, record: Record) -> bool:
+        self._batches += count
+        # A stream with no length shows how many batches it has only at the end of an epoch.
+        share = self._batches / course.batches_per_epoch
+        self._show(record, len(course.records) + share if share < 1 else self._bar.n)
+        return False
+
+    def on_epoch(self, course: Course, record: Record) -> bool:
+        self._batches = 0
+        if "val_loss" in record:
+            self._validation = f", val_loss={record['val_loss']:.4g}"
+        self._show(record, len(course.records))
+        return False
+
+    def on_end(self, course: Course, ending: Outcome) -> None:
+        if hasattr(self, "_bar") and self._bar.n < self._bar.total:
+            self._bar.bar_format = _LAYOUT.replace("<{remaining}", f" {ending}")
+
+    def close(self) -> None:
+        if hasattr(self, "_bar"):
+            self._bar.close()
+
+    def _show(self, record: Record, epochs: float) -> None:
+        status = f"loss={record['loss']:.4g}{self._validation}"
+        if "learning_rate" in record:
+            status += f", rate={record['learning_rate']:.3g}"
+        self._bar.set_description_str(f"epoch {record['epoch']}/{self._last_epoch}", refresh=False)
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.n = epochs
+        self._bar.update(0)  # draws, at most ten times a second
+
+
+class _TerminalBar(tqdm):
+    monitor_interval = 0  # the monitor is a thread, which would outlive the fit
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(nrows=20, **options)  # or nothing shows on a terminal that tells no size
+
+    def __str__(self) -> str:
+        if (self.ncols or 0) < 1:
+            return self._line(self.bar_format)
+        if (line := super().__str__()).endswith(self.postfix or ""):
+            return str(line)
+        # tqdm has cut the line to the terminal's width, which may turn 1e-08 into 1e-0.
+        fields = self._line(self.bar_format.replace(_METER, ""))
+        return shorten(fields, self.ncols, placeholder="", break_long_words=False)
+
+    def _line(self, layout: str) -> str:
+        return str(self.format_meter(**self.format_dict | {"bar_format": layout, "ncols": None}))
+
+
+class _NotebookBar(_TerminalBar):
+    """One output that is replaced in place. Unlike a widget, it is saved with the notebook."""
+
+    def __init__(self, **options: Any) -> None:
+        self._output: Any = None
+        super().__init__(file=io.StringIO(), **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        from IPython.display import display
+
+        left, _, right = self._line(self.bar_format.replace("{bar}", "")).split("|")
+        bar = f'<progress value="{self.n:g}" max="{self.total}" style="width: 7em"></progress>'
+        html = f'<div style="font: 13px/2 monospace">{escape(left)} {bar}{escape(right)}</div>'
+        views = {"text/plain": left + right, "text/html": html}
+        if self._output is None:
+            self._output = display(views, raw=True, display_id=True)
+        else:
+            self._output.update(views, raw=True)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

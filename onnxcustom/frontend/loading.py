@@ -1,0 +1,51 @@
+"""Reading a model from a proto, bytes or a path, with errors that say what is wrong with it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend import validation
+
+ModelLike = onnx.ModelProto | bytes | str | os.PathLike[str]
+
+
+def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
+    """A private copy of the model, and its path, which tells where its external data would be."""
+    if isinstance(model, onnx.ModelProto):
+        validation.check(model, "the model")
+        proto = onnx.ModelProto()
+        proto.CopyFrom(model)
+        return proto, None
+    if isinstance(model, bytes):
+        return _parse(model, "the model"), None
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        if path.is_dir():
+            raise ValueError(f"'{path}' is a folder. Give the path of the .onnx file in it.")
+        return _parse(path.read_bytes(), f"the model file '{path}'"), path
+    raise TypeError(
+        f"a model is an onnx.ModelProto, its bytes or its path, not {type(model).__name__}. "
+        "Export it to ONNX first; from_sklearn does that for a scikit-learn estimator."
+    )
+
+
+def _parse(data: bytes, what: str) -> onnx.ModelProto:
+    if not data:
+        raise ValueError(f"{what} is empty. Export or download it again.")
+    if data.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{what} is a Git LFS pointer, not the model. Run 'git lfs pull'.")
+    try:
+        proto = onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise UnsupportedModelError(validation.TOO_DEEP) from error
+        raise ValueError(
+            f"{what} is truncated, damaged, or not an ONNX model. Export or download it again."
+        ) from error
+    validation.check(proto, what)
+    return proto

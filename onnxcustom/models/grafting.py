@@ -1,0 +1,155 @@
+"""Giving a model another last layer, in its own opset, with what it no longer needs cut off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend import storage
+from onnxcustom.frontend.source import Source, factors
+
+_OLDEST_OPSET = 9
+_AXES_BECAME_AN_INPUT = 18
+_INITIALIZERS_LEFT_THE_INPUTS = 4  # an IR version
+
+
+def graft(source: Source, layer: onnx.ModelProto, joints: Mapping[str, str], stem: str) -> Source:
+    """The source with the layer's outputs in place of its own.
+
+    `joints` names the tensor that feeds each of the layer's inputs. Apart from ReduceMean, the
+    layer may only use operators that are alike from opset 9 on. Its outputs, and the names that
+    start with `stem`, are kept, and its other names get `stem` as a prefix. Whatever in the source
+    has one of those names gets the prefix ``base.``.
+    """
+    model = source.structure()
+    before = storage.holders(model)
+    _prune(model, joints.values())
+    if _settle_opset(model) < _AXES_BECAME_AN_INPUT:
+        _axes_as_attributes(layer.graph)
+    made_up = _defined(layer.graph) - {*joints, *(output.name for output in layer.graph.output)}
+    _rename(layer.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
+    moved = _make_room(model.graph, _defined(layer.graph) - set(joints))
+    _rename(layer.graph, {joint: moved.get(name, name) for joint, name in joints.items()})
+    added = Source.load(layer)
+    # Pruning and renaming change what arrays are called, but not the messages that hold them.
+    old = {id(holder): name for name, holder in before.items()}
+    names = {old[id(holder)]: name for name, holder in storage.holders(model).items()}
+    for name in names.keys() & source.adapted.keys():
+        names.update(zip(factors(name), factors(names[name])))
+    for field in ("node", "initializer", "output"):
+        getattr(model.graph, field).extend(getattr(added.structure().graph, field))
+    model.ir_version = max(model.ir_version, _INITIALIZERS_LEFT_THE_INPUTS)
+
+    def kept(items: Mapping[str, Any]) -> dict[str, Any]:
+        return {names[name]: item for name, item in items.items() if name in names}
+
+    return Source(
+        model.SerializeToString(),
+        kept(source.arrays) | dict(added.arrays),
+        kept(source.mirrored),
+        kept(source.adapted),
+        tuple(kept(dict.fromkeys(source.frozen))),
+    )
+
+
+def _prune(model: onnx.ModelProto, wanted: Iterable[str]) -> None:
+    """Keep what these tensors are computed from. The inputs all stay, so the same X serves."""
+    graph = model.graph
+    makers = {name: node for node in graph.node for name in node.output if name}
+    needed, pending = set(), list(wanted)
+    while pending:
+        if (name := pending.pop()) and name not in needed:
+            needed.add(name)
+            pending += _reads(makers[name]) if name in makers else ()
+    dropped = {tensor.name for tensor in graph.initializer} - needed
+    _remove(graph.node, lambda node: needed.isdisjoint(node.output))
+    _remove(graph.initializer, lambda tensor: tensor.name in dropped)
+    _remove(graph.input, lambda info: info.name in dropped)
+    _remove(graph.value_info, lambda info: info.name not in needed)
+    del graph.output[:]
+    for _ in range(len(model.functions)):  # one may be called only by another that is not
+        called = {(n.domain, n.op_type) for scope in storage.scopes(model) for n in scope.node}
+        _remove(model.functions, lambda f, called=called: (f.domain, f.name) not in called)
+
+
+def _remove(items: Any, is_unwanted: Callable[..., bool]) -> None:
+    for position in reversed(range(len(items))):
+        if is_unwanted(items[position]):
+            del items[position]
+
+
+def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    for graph in (a.g for node in nodes for a in node.attribute if a.HasField("g")):
+        yield graph
+        yield from _subgraphs(graph.node)
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    names = list(node.input)
+    for graph in _subgraphs([node]):
+        names += [name for inner in graph.node for name in inner.input]
+        names += [output.name for output in graph.output]
+    return names
+
+
+def _defined(graph: onnx.GraphProto) -> set[str]:
+    """The names of the tensors and nodes in a graph and its subgraphs."""
+    names = set()
+    for scope in (graph, *_subgraphs(graph.node)):
+        names |= {item.name for item in (*scope.input, *scope.initializer, *scope.node)}
+        names |= {name for node in scope.node for name in node.output}
+    return names - {""}
+
+
+def _make_room(graph: onnx.GraphProto, wanted: set[str]) -> dict[str, str]:
+    """Rename what has one of the wanted names, and say how."""
+    if inputs := wanted & ({i.name for i in graph.input} - {t.name for t in graph.initializer}):
+        raise UnsupportedModelError(
+            f"the new layer needs the names {sorted(inputs)}, which inputs have. Rename those."
+        )
+    defined, moved = _defined(graph), {}
+    for name in wanted & defined:
+        moved[name] = name
+        while moved[name] in defined:
+            moved[name] = f"base.{moved[name]}"
+    _rename(graph, moved)
+    return moved
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for scope in (graph, *_subgraphs(graph.node)):
+        for item in (*scope.input, *scope.output, *scope.value_info, *scope.initializer):
+            item.name = names.get(item.name, item.name)
+        for node in scope.node:
+            node.name = names.get(node.name, node.name)
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def _settle_opset(model: onnx.ModelProto) -> int:
+    """The model's default opset. One that none of its nodes is in may be raised, or added."""
+    entries = [entry for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    if (opset := max((entry.version for entry in entries), default=0)) >= _OLDEST_OPSET:
+        return int(opset)
+    if any(node.domain in ("", "ai.onnx") for s in storage.scopes(model) for node in s.node):
+        raise UnsupportedModelError(
+            f"a new layer needs opset {_OLDEST_OPSET} or later, but the model has {opset}. "
+            "Convert it with onnx.version_converter."
+        )
+    for entry in entries or [model.opset_import.add(domain="")]:
+        entry.version = _OLDEST_OPSET
+    return _OLDEST_OPSET
+
+
+def _axes_as_attributes(graph: onnx.GraphProto) -> None:
+    stored, moved = {tensor.name: tensor for tensor in graph.initializer}, set()
+    for node in graph.node:
+        if node.op_type == "ReduceMean":
+            moved.add(name := node.input.pop())
+            axes = numpy_helper.to_array(stored[name]).tolist()
+            node.attribute.append(helper.make_attribute("axes", axes))
+    _remove(graph.initializer, lambda tensor: tensor.name in moved)

@@ -1,0 +1,1 @@
+"""Rewrites of a graph. `onnxcustom.compiler.pipeline` says which run, and in what order."""

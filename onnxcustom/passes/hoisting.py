@@ -1,0 +1,155 @@
+"""A Scan with as few nodes in its body as may be.
+
+On small tensors a node costs the same whatever it computes. So what does not depend on the state
+is computed for all iterations at once before the Scan, and what only the stacked outputs need is
+computed after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from onnxcustom.graph import op
+from onnxcustom.graph.builder import Node, Value, apply, nodes_of, values_of
+from onnxcustom.graph.control import scan
+from onnxcustom.graph.rewriting import dependents, rewrite, substitute
+from onnxcustom.graph.tensors import Size, assume, size, vector
+from onnxcustom.graph.types import Dim, Symbol, product
+from onnxcustom.passes.simplify import ELEMENTWISE, is_random, simplify
+
+_SMALL = 256
+"""In elements for each row. Larger tensors are better off in the body, where they stay in cache."""
+_ALONG_AXES = ("ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze")
+
+
+def hoisted_scan(
+    first: Mapping[Value, Value],
+    stacks: Mapping[Value, Value],
+    following: Sequence[Value],
+    outputs: Sequence[Value],
+) -> tuple[list[Value], list[Value]]:
+    """Iterate a graph. Gives the last states, and the outputs stacked.
+
+    The graph's inputs are the keys of `first`, which are the states, and those of `stacks`,
+    which are slices. `following` has the next value of each state.
+    """
+    count = size(next(iter(stacks.values())), 0)
+    unchanged = {state: first[state] for state, new in zip(first, following) if new is state}
+    results = rewrite([*following, *outputs], _SizesFrom(stacks), unchanged)
+    results = simplify(results)
+    nexts, outputs = dict(zip(first, results)), results[len(first) :]
+    lasts, ahead = dict(unchanged), dict(stacks)
+    for state, new in nexts.items():
+        if _counts(state, new):
+            steps = op.Squeeze(vector(count))
+            lasts[state], ahead[state] = first[state] + steps, first[state] + op.Range(0, steps, 1)
+    carried = [state for state in first if state not in lasts]
+    random = [value for node in nodes_of(results) if is_random(node) for value in node.outputs]
+    varying = dependents(results, [*carried, *ahead, *random])
+    for node in nodes_of(results):
+        inputs = varying.intersection(node.inputs)
+        if inputs and inputs <= ahead.keys() and _can_stack(node, varying):
+            ahead[node.output] = _stacked(node, ahead)
+
+    in_body = set(values_of([nexts[state] for state in carried], stop=ahead))
+    behind = {
+        value for value in values_of(outputs, stop=in_body | ahead.keys()) if value in varying
+    }
+    after = [
+        v.node for v in behind - in_body - ahead.keys() if v.node and _can_stack(v.node, varying)
+    ]
+    inner = behind - ahead.keys() - {node.output for node in after}
+    cuts = [value for value in values_of(outputs, stop=inner | ahead.keys()) if value in inner]
+    body = [*(nexts[state] for state in carried), *cuts]
+    slices = [value for value in values_of(body, stop=ahead) if value in ahead] or [*stacks][:1]
+    # What depends on neither a state nor a slice is left outside, unless it has to be drawn anew.
+    scanned = scan(
+        lambda *args: substitute(body, dict(zip([*carried, *slices], args)), copy=bool(random)),
+        [first[state] for state in carried],
+        [ahead[value] for value in slices],
+    )
+    lasts.update(zip(carried, scanned))
+    ahead.update(zip(cuts, scanned[len(carried) :]))
+    for node in nodes_of(outputs, stop=ahead):
+        if node.output in varying:
+            ahead[node.output] = _stacked(node, ahead)
+    stacked = [
+        ahead[y] if y in ahead else op.Expand(y, vector(count, *[1] * y.rank)) for y in outputs
+    ]
+    return [lasts[state] for state in first], stacked
+
+
+class _SizesFrom:
+    """Rewrites Shape and Size to read the stacks, not tensors that are made in each iteration."""
+
+    def __init__(self, stacks: Mapping[Value, Value]) -> None:
+        self.known = {
+            dim.factors[0]: size(stack, axis)
+            for stack in stacks.values()
+            for axis, dim in enumerate(stack.shape)
+            if isinstance(dim, Symbol) and dim == Symbol(dim.factors[:1])
+        }
+
+    def __call__(self, node: Node) -> Value | None:
+        dims = node.output.type.content if node.op_type in ("Shape", "Size") else None
+        factors = {factor for dim in dims or () for factor in getattr(dim, "factors", ())}
+        if not dims or not factors <= self.known.keys():
+            return None
+        sizes = vector(*map(self._size, dims))
+        return sizes if node.op_type == "Shape" else op.Squeeze(sizes)
+
+    def _size(self, dim: Dim) -> Size:
+        if isinstance(dim, int):
+            return dim
+        return reduce(lambda a, b: a * b, [self.known[f] for f in dim.factors]) * dim.coefficient
+
+
+def _counts(state: Value, following: Value) -> bool:
+    node = following.made_by("Add")
+    is_integer = state.type.dtype == "int64" and state.type.shape == ()
+    return is_integer and node is not None and node.input is state and node.inputs[1].const == 1
+
+
+def _can_stack(node: Node, varying: set[Value]) -> bool:
+    for value in (*node.inputs, *node.outputs):
+        shape = value.type.shape
+        width = (
+            None
+            if shape is None
+            else product(shape[1:] if shape[:1] and isinstance(shape[0], Symbol) else shape)
+        )
+        if not isinstance(width, int) or width > _SMALL:
+            return False
+    if node.op_type in _ALONG_AXES:
+        axes = node.optional(1)
+        if axes is None:
+            return (
+                node.op_type != "Squeeze"
+                and node.input.rank > 0
+                and not node["noop_with_empty_axes"]
+            )
+        return axes.const is not None and axes.const.size > 0
+    return node.op_type in ELEMENTWISE or (
+        node.op_type == "Expand" and node.inputs[1] not in varying
+    )
+
+
+def _stacked(node: Node, stacks: Mapping[Value, Value]) -> Value:
+    """A node applied to all iterations at once, which lie along a new first axis."""
+    if node.op_type in _ALONG_AXES:
+        axes = node.optional(1)
+        listed = (
+            range(node.input.rank) if axes is None or axes.const is None else axes.const.tolist()
+        )
+        operands = [stacks[node.input], [axis + (axis >= 0) for axis in listed]]
+    else:
+
+        def aligned(x: Value) -> Value:
+            missing = list(range(1, 1 + node.output.rank - x.rank))
+            return op.Unsqueeze(stacks[x], missing) if missing else stacks[x]
+
+        operands = [aligned(x) if x in stacks else x for x in node.inputs]
+    (result,) = apply(node.operator, operands, node.attributes, name=node.name)
+    steps = next(stacks[x] for x in node.inputs if x in stacks).shape[0]
+    return assume(result, (steps, *node.output.shape))

@@ -1,0 +1,142 @@
+"""Dropout and BatchNormalization, which do one thing in training and another in inference."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx
+
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend import storage
+from onnxcustom.graph import op
+from onnxcustom.graph.builder import Body, Node, Value, apply, constant, nodes_of
+from onnxcustom.graph.rewriting import rewrite, substitute
+from onnxcustom.graph.tensors import cast, expand_like, mask, mean, reshape, reshape_like
+
+_PRIME = 2**31 - 1
+
+
+def for_inference(outputs: Iterable[Value]) -> list[Value]:
+    """The outputs with no dropout, normalised by running statistics."""
+
+    def switch(node: Node) -> Sequence[Value] | None:
+        if node.op_type == "Dropout":
+            return node.input, expand_like(constant(True), node.input)
+        if _uses_batch_statistics(node):
+            y = op.BatchNormalization(*node.inputs, epsilon=node["epsilon"])
+            return y, *node.inputs[3:]
+        return None
+
+    return rewrite(outputs, switch)
+
+
+def for_training(outputs: Iterable[Value], key: Value) -> tuple[list[Value], dict[Value, Value]]:
+    """The outputs in training mode, and what each running statistic becomes after the batch.
+
+    Dropout masks are a function of `key`, an int64 scalar. The runtime's own Dropout would not
+    do: its optimizer removes the node, and its random state lives in the session, where no pickle
+    could hold it. Its BatchNormalization would write the new statistics over its inputs.
+    """
+    streams = itertools.count(1)
+    statistics: dict[Value, Value] = {}
+
+    def switch(node: Node) -> Sequence[Value] | None:
+        if node.op_type == "Dropout":
+            return _dropout(node, key, next(streams))
+        if node.op_type in ("Loop", "Scan") and key in node.captures:
+            return _with_a_key_for_each_run(node, key)
+        if not _uses_batch_statistics(node):
+            return None
+        x, scale, bias, *running = node.inputs
+        axes, momentum = [0, *range(2, x.rank)], node["momentum"]
+        centre = mean(x, axes, keepdims=True)
+        deviation = x - centre
+        batch = reshape(centre, -1), mean(deviation * deviation, axes)
+        for old, new in zip(running, batch):
+            statistics[old] = statistics.get(old, old) * momentum + new * (1 - momentum)
+        y = op.BatchNormalization(x, scale, bias, *batch, epsilon=node["epsilon"])
+        return y, *(statistics[old] for old in running)
+
+    return rewrite(outputs, switch), statistics
+
+
+def _with_a_key_for_each_run(node: Node, key: Value) -> Sequence[Value]:
+    """A Loop or a Scan whose body draws other masks each time that it runs."""
+    body: Body = node["body"]
+    counter = [constant(0)] * (node.op_type == "Scan")  # a Loop's first parameter is one already
+    extra = len(counter)
+
+    def step(*arguments: Value) -> list[Value]:
+        i = arguments[0]
+        known = {value: value for value in body.captures}
+        known |= dict(zip(body.parameters, arguments[extra:]))
+        known[key] = op.Mod(key, _PRIME) * 1_000_003 + i
+        return [*[i + 1] * extra, *substitute(body.results, known, copy=True)]
+
+    counted = Body.trace(step, [value.type for value in (*counter, *body.parameters)])
+    types = [value.type.without_content() for value in (*counter, *node.outputs)]
+    attributes = {**node.attributes, "body": counted}
+    return apply(node.operator, [*counter, *node.operands], attributes, types, node.name)[extra:]
+
+
+def _dropout(node: Node, key: Value, stream: int) -> tuple[Value, Value]:
+    x, ratio = node.input, node.optional(1)
+    ratio = constant(0.5) if ratio is None else ratio
+    if ratio.const is not None and ratio.const.item() == 0:
+        return x, expand_like(constant(True), x)
+    kept = _uniform(x, key, stream) >= cast(cast(ratio, float) * _PRIME, np.int32)
+    return x * (mask(kept, x) * (1 / (1 - cast(ratio, x.dtype)))), kept
+
+
+def _uniform(like: Value, key: Value, stream: int) -> Value:
+    """Pseudo-random int32 values from 0 to 2**31, one for each element of `like`."""
+    seed = op.Mod(key, _PRIME)
+    words = []
+    for salt in (48271, 69621):
+        for _ in range(2):
+            seed = op.Mod(seed * seed + op.Mod(seed * salt + stream, _PRIME), _PRIME)
+        words.append(cast(seed, np.int32))
+    # Products wrap round and mix bits upwards; each quotient brings the high bits down again.
+    h = op.Range(0, cast(op.Size(like), np.int32), 1) * 0x2C1B3C6D + words[0]
+    h = op.BitwiseXor(h, h / 2**15) * 0x297A2D39 + words[1]
+    h = op.BitwiseXor(h, h / 2**13) * 0x21F0AAAD
+    return reshape_like(op.BitwiseAnd(h, _PRIME), like)
+
+
+def running_statistics(outputs: Iterable[Value]) -> list[Value]:
+    """The running means and variances that training these outputs updates."""
+    nodes = nodes_of(outputs)
+    for node in nodes:
+        for body in node.bodies:
+            if any(map(_uses_batch_statistics, body.nodes)):
+                raise UnsupportedModelError(
+                    f"{node} holds a BatchNormalization in training mode, whose statistics cannot "
+                    "be updated there. Export the model for inference."
+                )
+    return [value for node in nodes if _uses_batch_statistics(node) for value in node.inputs[3:]]
+
+
+def _uses_batch_statistics(node: Node) -> bool:
+    return node.op_type == "BatchNormalization" and bool(node["training_mode"])
+
+
+def switch_to_inference(model: onnx.ModelProto) -> None:
+    """Take a model's nodes out of training mode, in place."""
+    dropped = set()
+    for scope in storage.scopes(model):
+        for node in scope.node:
+            if node.op_type == "Dropout":
+                del node.input[2:]
+            elif node.op_type == "BatchNormalization":
+                dropped.update(node.output[1:])
+                del node.output[1:]
+                for attribute in node.attribute:
+                    if attribute.name == "training_mode":
+                        attribute.ClearField("ref_attr_name")
+                        attribute.i = 0
+    for declared in (model.graph.output, model.graph.value_info):
+        for position in reversed(range(len(declared))):
+            if declared[position].name in dropped:
+                del declared[position]

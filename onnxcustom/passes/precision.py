@@ -1,0 +1,78 @@
+"""Moving between float16 and float32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxcustom.graph import op
+from onnxcustom.graph.builder import Node, Value, apply, nodes_of
+from onnxcustom.graph.cost import PRODUCTS
+from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.tensors import cast
+from onnxcustom.graph.types import widened
+
+
+def widen(node: Node) -> Sequence[Value] | None:
+    """Make a node that brings half floats into a graph bring float32 instead."""
+    dtype = node.output.type.dtype
+    if dtype is None or widened(dtype) == dtype:
+        return None
+    return [cast(node.input if node.op_type == "Cast" else node.output, np.float32)]
+
+
+def with_half_products(outputs: Iterable[Value]) -> list[Value]:
+    """The outputs with float16 matrix products and convolutions; so, too, their gradients'."""
+
+    outputs = list(outputs)
+    if any(n.op_type in PRODUCTS and n.output.type.dtype == float for n in nodes_of(outputs)):
+        raise ValueError(
+            "precision='mixed' needs a float32 or float16 model, and this one is float64. "
+            "MLP is float32 when X is."
+        )
+
+    def halve(node: Node) -> Value | None:
+        if node.op_type not in PRODUCTS or node.output.type.dtype != np.float32:
+            return None
+        a, b, *bias = node.inputs
+        halves = [cast(a, np.float16), cast(b, np.float16)]
+        y = cast(apply(node.operator, halves, node.attributes, name=node.name)[0], np.float32)
+        if not bias:
+            return y
+        # The bias stays outside, so that the sum that is its gradient is taken in float32.
+        if node.op_type == "Gemm":
+            return y + bias[0] * node["beta"]
+        return y + op.Unsqueeze(bias[0], list(range(1, y.rank - 1)))
+
+    return rewrite(outputs, halve)
+
+
+def with_explicit_rounding(outputs: Iterable[Value]) -> list[Value]:
+    """Each float16 node as a float32 one whose result is rounded, for a CPU.
+
+    The runtime has few float16 kernels there. It would widen the nodes itself, but then drop the
+    casts between them, and with those all rounding and overflow.
+    """
+
+    def is_half(value: Value | None) -> bool:
+        return value is not None and value.type.dtype == np.float16
+
+    def emulate(node: Node) -> Sequence[Value] | None:
+        if (
+            node.op_type in ("Cast", "Identity")
+            or node.bodies
+            or not any(map(is_half, node.inputs))
+        ):
+            return None
+        operands = [
+            cast(v, np.float32) if v is not None and is_half(v) else v for v in node.operands
+        ]
+        types = [
+            replace(y.type, dtype=np.dtype("f")) if is_half(y) else y.type for y in node.outputs
+        ]
+        results = apply(node.operator, operands, node.attributes, types, node.name)
+        return [cast(result, y.dtype) for result, y in zip(results, node.outputs)]
+
+    return rewrite(outputs, emulate)

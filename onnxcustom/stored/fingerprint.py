@@ -1,0 +1,130 @@
+"""Digests that tell whether two runs are the same one.
+
+They are taken of what the user gave, never of anything computed from it, so they do not change
+with the platform or with the inside of this library. Stored checkpoints depend on them.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import math
+import os
+from collections.abc import Collection, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+import onnx
+from google.protobuf.message import Message
+from scipy import sparse
+
+from onnxcustom.data.deferred import deferred
+from onnxcustom.frontend import storage
+from onnxcustom.frontend.loading import load
+
+_MODELS = ("model", "teachers")
+"""The parameters in which a string is the path of a model."""
+_REMARKS = {"doc_string", "metadata_props", "producer_name", "producer_version", "value_info"}
+"""Fields that mean nothing to training, and that may differ between two exports of a model."""
+_CHUNK_ELEMENTS = 1 << 20
+
+
+def of_parameters(owner: Any, ignored: Collection[str] = ()) -> dict[str, str]:
+    """A digest of each parameter that is not at its default, so that new ones can be added."""
+    declared = inspect.signature(type(owner)).parameters
+    digests = {}
+    for name, value in owner.get_params(deep=False).items():
+        if name not in ignored:
+            plain, default = _plain(value, name), declared[name].default
+            if default is inspect.Parameter.empty or plain != _plain(default, name):
+                digests[name] = _digest(plain)
+    return digests
+
+
+def of_data(data: Any) -> str:
+    """A digest of an array, sparse matrix, DataFrame or dict of those, whatever its layout."""
+    if isinstance(data, Mapping):
+        return _digest({str(key): of_data(item) for key, item in data.items()})
+    if sparse.issparse(data):
+        matrix = data.tocsr()
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        parts = matrix.shape, matrix.indptr, matrix.indices, matrix.data
+        return _digest([of_data(part) for part in parts])
+    if hasattr(data, "__dask_graph__") and (by_block := deferred(data, "the data")) is not None:
+        return _of_array(by_block)
+    if hasattr(data, "columns"):
+        return _digest([[str(name), _of_array(np.asarray(data[name]))] for name in data.columns])
+    if not isinstance(getattr(data, "dtype", None), np.dtype) or hasattr(data, "iloc"):
+        data = np.asarray(data)
+    if data.dtype.names:
+        return of_data({name: data[name] for name in data.dtype.names})
+    return _of_array(data)
+
+
+def _digest(plain: Any) -> str:
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
+
+
+def _of_array(array: Any) -> str:
+    """Read in chunks, since the array may be on the disk, and larger than the memory."""
+    textual = array.dtype.kind in "OUST"
+    dtype = np.dtype(np.int64) if array.dtype.kind in "iu" else array.dtype
+    digest = hashlib.sha256(json.dumps(["text" if textual else dtype.name, array.shape]).encode())
+    array = array if array.shape else np.atleast_1d(array)
+    rows = max(1, _CHUNK_ELEMENTS // max(math.prod(array.shape[1:]), 1))
+    for start in range(0, array.shape[0], rows):
+        part = np.asarray(array[start : start + rows])
+        if textual:
+            digest.update("".join(f"{item}\0" for item in part.ravel().tolist()).encode())
+        else:
+            little = dtype.newbyteorder("<") if dtype.byteorder == ">" else dtype
+            digest.update(np.ascontiguousarray(part, little).tobytes())
+    return digest.hexdigest()
+
+
+def _plain(value: Any, name: str) -> Any:
+    """The value of the parameter with this name, as JSON."""
+    if isinstance(value, onnx.ModelProto | bytes | os.PathLike) or (
+        isinstance(value, str) and name in _MODELS
+    ):
+        return _of_message(*load(value))
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, Real | np.bool_):
+        return float(value).hex()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, name) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return _plain(sorted(value), name)
+    if isinstance(value, list | tuple):
+        return [_plain(item, name) for item in value]
+    if isinstance(value, np.ndarray):
+        return _plain(value.tolist(), name)
+    if hasattr(value, "fit"):
+        return "estimator"  # a teacher, which only its answers can describe
+    if hasattr(value, "get_params"):
+        return [type(value).__name__, of_parameters(value)]
+    return getattr(value, "__qualname__", None) or joblib.hash(value)
+
+
+def _of_message(message: Any, origin: Path | None) -> Any:
+    if isinstance(message, bytes):
+        return message.hex()
+    if not isinstance(message, Message):
+        return message
+    if isinstance(message, onnx.TensorProto):
+        return [message.name, _of_array(storage.read(message.name, message, origin))]
+    fields = {}
+    for field, value in message.ListFields():
+        if field.name == "opset_import":
+            fields[field.name] = sorted({(entry.domain, entry.version) for entry in value})
+        elif field.name not in _REMARKS and field.full_name != "onnx.GraphProto.name":
+            items = [value] if isinstance(value, Message | str | bytes | Real) else value
+            fields[field.name] = [_of_message(item, origin) for item in items]
+    return _digest(fields)

@@ -1,0 +1,1 @@
+"""What y means for a model: the targets, the losses and the predictions of each job."""

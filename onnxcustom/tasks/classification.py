@@ -1,0 +1,160 @@
+"""Training a model's logits on class labels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.analysis.logits import Scores, find_scores, from_probabilities
+from onnxcustom.analysis.outputs import feature_axis
+from onnxcustom.data import labels
+from onnxcustom.data.rows import Arrays, target_key
+from onnxcustom.frontend.lowerings.ml import class_labels
+from onnxcustom.graph import Value, op
+from onnxcustom.graph.tensors import assume, cast, mask, reshape, softplus, transpose
+from onnxcustom.step.network import Network
+from onnxcustom.step.objective import Term
+from onnxcustom.stored.pickling import stored_task
+from onnxcustom.training import BaseLearningLoss
+from onnxcustom.training.losses import one_hot, two_columns
+
+
+@stored_task
+@dataclass(frozen=True, eq=False)
+class Classification:
+    output: str
+    loss: BaseLearningLoss
+    classes: np.ndarray
+    multilabel: bool = False
+    per_item: bool = False
+    """Whether there is a label for each token or pixel of a row."""
+    axis: int = -1
+    """The axis of the output along which the classes lie."""
+    log: bool = False
+    """Whether the output holds probabilities that have no logits behind them."""
+
+    @classmethod
+    def of(
+        cls, network: Network, chosen: Any, loss: BaseLearningLoss, y: np.ndarray, classes: Any
+    ) -> Classification:
+        by_logits = {
+            find_scores(network.graph.tensors[k]).logits: k for k in network.outputs(chosen)
+        }
+        output = network.only_output(list(by_logits.values()))
+        task = cls(output, loss, np.empty(0), log=_holds_probabilities(network, output))
+        if (axis := task._axis_of_items(network, y)) is not None:
+            task = replace(task, per_item=True, axis=axis)
+        scores = task._scores(network)
+        row = network.row_shape(scores.logits)
+        if len(row) > 1 and not task.per_item:
+            raise ValueError(
+                f"the model's {output!r} has the shape {(len(y), *row)}, and y has {y.shape}. Give "
+                "a label for each position, or pool the positions with Head(pooling=...)."
+            )
+        count = row[-1]
+        if not task.per_item and labels.is_multilabel(y, 2):
+            if scores.link == "softmax":
+                raise ValueError(
+                    f"y has {y.shape[1]} columns, but the model's classes exclude one another. "
+                    "Pass one label for each row, such as y.argmax(axis=1)."
+                )
+            return replace(task, multilabel=True, classes=np.arange(count))
+        named = class_labels(network.source.structure(), network.source.arrays)
+        seen = labels.seen_classes(y if task.per_item else y.ravel(), classes)
+        return replace(task, classes=labels.match_classes(seen, named, max(count, 2)))
+
+    def _axis_of_items(self, network: Network, y: np.ndarray) -> int | None:
+        """The axis of the classes, if y has a label for each position of the output."""
+        scores = find_scores(network.tensor(self.output))
+        row = network.row_shape(network.by_row(scores.logits, self.output))
+        if y.ndim != len(row) or y.ndim == 1:
+            return None
+        first, last = row[1:] == y.shape[1:], row[:-1] == y.shape[1:]
+        if sum(n != 1 for n in row) < 2:  # one logit for each position, or else no positions
+            return -1 if last and row[-1] == 1 and y[0].size > 1 else None
+        if scores.axis is not None:
+            return 1 if scores.axis % (len(row) + 1) == 1 else -1
+        return 1 if first and (not last or feature_axis(scores.logits) == 1) else -1
+
+    def encode(self, y: np.ndarray) -> Arrays:
+        if not self.multilabel:
+            y = y if self.per_item else labels.as_column(y)
+            return {target_key(): labels.to_columns(y, self.classes)}
+        if y.shape[1:] != self.classes.shape:
+            raise ValueError(
+                f"y has the shape {y.shape}, but the model scores {len(self.classes)} labels."
+            )
+        labels.check_indicators(y)
+        return {target_key(): y.astype(np.int64, copy=False)}
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        if self.multilabel:
+            return (logits > 0).astype(int)
+        return self.classes[
+            (logits[..., 0] > 0).astype(int) if logits.shape[-1] == 1 else logits.argmax(-1)
+        ]
+
+    def _scores(self, network: Network) -> Scores:
+        """The output's scores, with the rows first and the classes last."""
+        value = network.tensor(self.output)
+        scores = from_probabilities(value) if self.log else find_scores(value)
+
+        def arranged(x: Value) -> Value:
+            x = network.by_row(x, self.output)
+            if self.axis == 1:
+                return transpose(x, [0, *range(2, x.rank), 1])
+            sizes = [n for n in x.shape[1:] if n != 1]
+            if self.per_item or len(sizes) > 1 or x.rank == 2:
+                return x
+            return assume(reshape(x, -1, *sizes or [1]), (x.shape[0], *(sizes or [1])))  # type: ignore[arg-type]
+
+        own = None if scores.probabilities is None else arranged(scores.probabilities)
+        return replace(scores, logits=arranged(scores.logits), probabilities=own)
+
+    def predictions(self, network: Network) -> dict[str, Value]:
+        scores = self._scores(network)
+        z, own = scores.logits, scores.probabilities
+        if self.multilabel:
+            probabilities = op.Sigmoid(z)
+        elif z.shape[-1] == 1:
+            both = op.Concat(op.Sigmoid(-z), op.Sigmoid(z), axis=-1)
+            probabilities = own if own is not None and own.shape[-1] == 2 else both
+        elif own is not None and own.shape == z.shape:
+            probabilities = own
+        else:
+            probabilities = op.Softmax(-softplus(-z) if scores.link == "sigmoid" else z)
+        return {"logits": z, "probabilities": probabilities}
+
+    def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
+        scores, target = self._scores(network), data[target_key()]
+        z, counted = scores.logits, None
+        target = network.fitting(
+            target, z, z.shape if self.multilabel else z.shape[:-1], self.output
+        )
+        if self.per_item:
+            counted, target = mask(target >= 0, z), op.Max(target, 0)
+        if scores.link == "sigmoid" and z.shape[-1] != 1 and not self.multilabel:
+            target = cast(one_hot(target, z), np.int64)  # one class against the rest, for each
+        if target.rank == z.rank:
+            z = op.Unsqueeze(z, [-1])
+        return {self.output: Term(scores.logits, label_loss(self.loss, z, target), mask=counted)}
+
+
+def label_loss(loss: BaseLearningLoss, logits: Value, target: Value) -> Value:
+    """A loss on class numbers. One that is not made for those gets them as rows of 0 and 1."""
+    if loss.takes_labels:
+        return loss.loss(logits, target)
+    logits = two_columns(logits)
+    return loss.loss(logits, one_hot(target, logits))
+
+
+def _holds_probabilities(network: Network, output: str) -> bool:
+    """Whether an output with no known ending is seen to hold rows of probabilities."""
+    scores = find_scores(network.tensor(output))
+    if scores.link is not None or scores.logits.made_by("Add", "Gemm", "MatMul", "Conv"):
+        return False
+    seen = network.sample.probe(network.by_row(scores.logits, output))
+    return bool(seen.shape[-1] > 1 and seen.min() >= 0 and np.allclose(seen.sum(-1), 1, atol=1e-4))

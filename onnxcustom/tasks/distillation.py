@@ -1,0 +1,134 @@
+"""The tasks of distillation, in which the teachers' answers are a second target."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.data import labels
+from onnxcustom.data.rows import SOFT, Arrays, target_key
+from onnxcustom.graph import Value
+from onnxcustom.graph.tensors import softplus
+from onnxcustom.step.network import Network
+from onnxcustom.step.objective import Term
+from onnxcustom.stored.pickling import stored_task
+from onnxcustom.tasks.classification import Classification
+from onnxcustom.tasks.regression import Regression
+from onnxcustom.tasks.teachers import Opinion
+from onnxcustom.training import KLDivergence
+from onnxcustom.training.losses import two_columns
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What the tasks here take in place of y."""
+
+    y: Any
+    """The true targets, or None."""
+    answers: Any
+    """An `Opinion` from each teacher of classes, or the mean of the teachers' numbers."""
+
+
+def _mixed(soft: Term, hard: dict[str, Term], alpha: float) -> dict[str, Term]:
+    if not hard:
+        return {"teachers": soft}
+    (term,) = hard.values()
+    return {"teachers": replace(soft, share=alpha), "labels": replace(term, share=1 - alpha)}
+
+
+@stored_task
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TaughtClassification(Classification):
+    dtype: str
+    temperature: float
+    alpha: float
+
+    def encode(self, y: Any) -> Arrays:
+        soft = np.zeros((len(y.answers[0].logits), len(self.classes)))
+        for opinion in y.answers:
+            soft[:, self._columns(opinion)] += opinion.softened(self.temperature) / len(y.answers)
+        return ({} if y.y is None else super().encode(y.y)) | {SOFT: soft.astype(self.dtype)}
+
+    def _columns(self, opinion: Opinion) -> np.ndarray:
+        """The student's column for each of a teacher's."""
+        classes, count = self.classes.tolist(), opinion.logits.shape[1]
+        if opinion.classes is None and count == len(classes):
+            return np.argsort(self.classes)
+        if opinion.classes is None or not set(opinion.classes.tolist()) <= set(classes):
+            own = f"{count} unnamed" if opinion.classes is None else opinion.classes.tolist()
+            raise ValueError(f"a teacher has the classes {own}, but the student has {classes}.")
+        return np.array([classes.index(label) for label in opinion.classes.tolist()])
+
+    def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
+        scores, t = self._scores(network), self.temperature
+        z = scores.logits
+        if scores.link == "sigmoid" and z.shape[-1] != 1:
+            z = -softplus(-z)  # one class against the rest: the logs of their probabilities
+        soft = Term(scores.logits, t * t * KLDivergence().loss(two_columns(z) / t, data[SOFT]))
+        hard = super().terms(network, data) if target_key() in data else {}
+        return _mixed(soft, hard, self.alpha)
+
+
+@stored_task
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TaughtRegression(Regression):
+    alpha: float
+
+    def encode(self, y: Any) -> Arrays:
+        soft = super().encode(y.answers)[target_key()]
+        hard = {} if y.y is None else super().encode(y.y)
+        if hard and hard[target_key()].shape[1:] != soft.shape[1:]:
+            raise ValueError(
+                f"y has the shape {y.y.shape}, but the teachers predict {y.answers.shape}."
+            )
+        return hard | {SOFT: soft}
+
+    def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
+        (soft,) = super().terms(network, {target_key(): data[SOFT]}).values()
+        hard = super().terms(network, data) if target_key() in data else {}
+        return _mixed(soft, hard, self.alpha)
+
+
+def all_classes(lesson: Lesson, declared: Any) -> np.ndarray:
+    """The sorted labels of the teachers and of y."""
+    if lesson.y is not None and lesson.y.size != len(lesson.y):
+        raise ValueError(f"y has the shape {lesson.y.shape}. Distillation needs one class a row.")
+    given = lesson.y if declared is None else declared
+    own = [] if given is None else [np.unique(given)]
+    named = [opinion.classes for opinion in lesson.answers if opinion.classes is not None]
+    seen, taught = ({label for a in arrays for label in a.tolist()} for arrays in (own, named))
+    is_mixed = len({isinstance(label, str) for label in seen | taught}) > 1
+    if is_mixed or not (seen <= taught or taught <= seen):
+        raise ValueError(
+            f"the teachers have the classes {[a.tolist() for a in named]}, and y has "
+            f"{sorted(seen)}. Classes are matched by label, so all must use the same labels."
+        )
+    known = own[0] if own and seen >= taught else np.array(sorted(taught))
+    for logits, classes in lesson.answers:
+        count = logits.shape[1]
+        if classes is None and len(known) != count:
+            known = _numbered(known, count)
+    return known
+
+
+def _numbered(known: np.ndarray, count: int) -> np.ndarray:
+    """The classes of a teacher that has no labels, and more columns than there are `known`."""
+    try:
+        return labels.match_classes(known, None, count) if len(known) else np.arange(count)
+    except ValueError:
+        raise ValueError(
+            f"a teacher scores {count} unnamed classes, which cannot be matched to the labels "
+            f"{known.tolist()}. Number those from 0, or declare all with partial_fit(classes=...)."
+        ) from None
+
+
+def warn_of_untaught(lesson: Lesson, classes: np.ndarray) -> None:
+    if all(opinion.classes is not None for opinion in lesson.answers):
+        taught = {label for opinion in lesson.answers for label in opinion.classes.tolist()}
+        if untaught := [label for label in classes.tolist() if label not in taught]:
+            message = f"No teacher knows the classes {untaught}, so they teach against them."
+            warnings.warn(f"{message} A lower alpha gives y more say.", stacklevel=2)

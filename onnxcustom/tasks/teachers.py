@@ -1,0 +1,202 @@
+"""Asking teachers, which are ONNX models or fitted scikit-learn estimators, about some rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.base import is_classifier, is_regressor
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+from onnxcustom.analysis.logits import find_scores
+from onnxcustom.data.inputs import Inputs, is_by_name
+from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.sessions import Engine
+from onnxcustom.frontend.lowerings.ml import class_labels
+from onnxcustom.frontend.source import Source
+from onnxcustom.graph import Value
+from onnxcustom.runtime import Device
+from onnxcustom.step.network import Network
+from onnxcustom.tasks.classification import Classification
+from onnxcustom.training import LogLoss
+
+_USUAL_OUTPUTS = ("logits", "probabilities", "output_probability", "prediction", "variable")
+_NO_REGRESSOR = "{} is not a regressor. For classes, use DistilledClassifier."
+_ROUNDING = 4e-6
+"""What is left of 1 - p, where p is a float32 sum of votes that should be 1."""
+
+
+class Opinion(NamedTuple):
+    """What one teacher makes of the class of each row."""
+
+    logits: np.ndarray
+    classes: np.ndarray | None
+    """The label of each column, unless the teacher does not say."""
+
+    def softened(self, temperature: float) -> np.ndarray:
+        return np.asarray(softmax(self.logits / temperature, axis=1))
+
+
+class EstimatorTeacher:
+    def __init__(self, estimator: Any, name: str) -> None:
+        try:
+            check_is_fitted(estimator)
+        except NotFittedError:
+            raise NotFittedError(
+                f"{name}, a {type(estimator).__name__}, is not fitted. If it was, then clone has "
+                "reset it, as searches and cross-validation do. Wrap the fitted teacher in "
+                "sklearn.frozen.FrozenEstimator."
+            ) from None
+        self.estimator, self.name = estimator, name
+
+    def opinion(self, X: Any, device: Device, n_threads: int | None) -> Opinion:
+        estimator, X = self.estimator, _unnamed(X)
+        has_probabilities = hasattr(estimator, "predict_proba")
+        has_scores = has_probabilities or hasattr(estimator, "decision_function")
+        if is_regressor(estimator) or not has_scores or not hasattr(estimator, "classes_"):
+            raise ValueError(
+                f"{self.name} is not a classifier with predict_proba or decision_function. "
+                "For a teacher that predicts numbers, use DistilledRegressor."
+            )
+        if has_probabilities:
+            logits = _log(_matrix(estimator.predict_proba(X), self.name))
+            if not _add_up(np.exp(logits)):
+                raise ValueError(f"{self.name} is multilabel, or its probabilities are not finite.")
+        else:
+            if getattr(estimator, "decision_function_shape", None) == "ovo":
+                raise ValueError(f"{self.name} scores pairs. Use decision_function_shape='ovr'.")
+            logits = _matrix(estimator.decision_function(X), self.name)
+        return _opinion(logits, np.asarray(estimator.classes_), self.name)
+
+    def numbers(self, X: Any, device: Device, n_threads: int | None) -> np.ndarray:
+        if is_classifier(self.estimator) or not hasattr(self.estimator, "predict"):
+            raise ValueError(_NO_REGRESSOR.format(self.name))
+        return np.asarray(self.estimator.predict(_unnamed(X)), float)
+
+
+class ModelTeacher:
+    """An ONNX model, run in inference mode. Its session is kept from one call to the next."""
+
+    def __init__(self, model: Any, name: str) -> None:
+        self.source, self.name = Source.load(model), name
+        self.classes = class_labels(self.source.structure(), self.source.arrays)
+        self._inputs = Inputs(self.source, name)
+        self._started: tuple[Engine, Run] | None = None
+
+    def opinion(self, X: Any, device: Device, n_threads: int | None) -> Opinion:
+        found = self._run(X, device, n_threads, classifies=True)
+        scores = _matrix(found["logits"], self.name)
+        opinion = _opinion(scores, self.classes, self.name)
+        if "probabilities" in found:
+            # Logits keep the small probabilities that a temperature brings out. But not every
+            # ending is their softmax: one class against the rest is not.
+            if np.allclose(opinion.softened(1), found["probabilities"], atol=1e-4):
+                return opinion
+            return _opinion(_log(found["probabilities"]), self.classes, self.name)
+        if scores.shape[1] > 1 and scores.min() > -1e-4 and _add_up(scores):
+            shares = scores * (scores > _ROUNDING) if scores.shape[1] == 2 else scores
+            return _opinion(_log(shares), self.classes, self.name)
+        if "label" in found and self.classes is not None:
+            chosen = self.classes[opinion.logits.argmax(axis=1)]
+            if np.mean(chosen == found["label"].ravel()) < 0.9:  # as in an exported SVC
+                raise ValueError(
+                    f"the scores of {self.name} do not pick its own labels, so they are not "
+                    "logits. Pass the fitted estimator, or export one that gives probabilities."
+                )
+        return opinion
+
+    def numbers(self, X: Any, device: Device, n_threads: int | None) -> np.ndarray:
+        if self.classes is not None:
+            raise ValueError(_NO_REGRESSOR.format(self.name))
+        return self._run(X, device, n_threads, classifies=False)["numbers"].astype(float)
+
+    def _run(
+        self, X: Any, device: Device, n_threads: int | None, *, classifies: bool
+    ) -> dict[str, np.ndarray]:
+        if is_by_name(X := _unnamed(X)):  # it may need fewer inputs than the student
+            X = {name: X[name] for name in self._inputs.types if name in X}
+        rows, _ = self._inputs.read(X)
+        if self._started is None:
+            network = Network(self.source, rows.fields, rows)
+            reading: Any = _Reading(self._output(network), classifies)
+            self._started = Engine(network), Run(self.source, reading, 0, {})
+        engine, run = self._started
+        return engine.predict(run, rows, None, device, n_threads)
+
+    def _output(self, network: Network) -> str:
+        tensors = network.graph.tensors
+        names = list({find_scores(tensors[k]).logits: k for k in network.outputs()}.values())
+        usual = [name for name in names if name in _USUAL_OUTPUTS]
+        if len(names) != 1 and len(usual) != 1:
+            raise ValueError(
+                f"{self.name} has the float outputs {names}. Keep the one to learn from, with "
+                "onnx.utils.extract_model."
+            )
+        return (usual or names)[0]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What is read from a teacher. It has "probabilities" only if it is known to end in them."""
+
+    output: str
+    classifies: bool
+
+    def predictions(self, network: Network) -> dict[str, Value]:
+        value = network.tensor(self.output)
+        if not self.classifies:
+            return {"numbers": network.by_row(value, self.output)}
+        found = Classification(self.output, LogLoss(), np.empty(0)).predictions(network)
+        if find_scores(value).link is not None:
+            return found
+        labels = [v for name, v in network.graph.outputs.items() if name.endswith("label")]
+        return dict(zip(("logits", "label"), (found["logits"], *labels)))
+
+
+Teacher = EstimatorTeacher | ModelTeacher
+
+
+def read_teachers(teachers: Any) -> list[Teacher]:
+    """The ``teachers`` parameter: one, or a list."""
+    named = {"the teacher": teachers}
+    if isinstance(teachers, list | tuple):
+        named = {f"teachers[{i}]": teacher for i, teacher in enumerate(teachers)}
+    if teachers is None or not named:
+        raise ValueError("teachers is empty. Give an ONNX model, a fitted estimator, or a list.")
+    return [
+        (EstimatorTeacher if hasattr(teacher, "fit") else ModelTeacher)(teacher, name)
+        for name, teacher in named.items()
+    ]
+
+
+def _unnamed(X: Any) -> Any:
+    """The student's only input without its name, which a teacher need not share."""
+    return next(iter(X.values())) if is_by_name(X) and len(X) == 1 else X
+
+
+def _matrix(scores: Any, name: str) -> np.ndarray:
+    if isinstance(scores, list) or scores.ndim > 2:
+        raise ValueError(f"{name} gives several classes for each row. Distillation needs one.")
+    return np.asarray(scores, float).reshape(len(scores), -1)
+
+
+def _add_up(probabilities: np.ndarray) -> bool:
+    return np.allclose(probabilities.sum(axis=1), 1, atol=1e-3)
+
+
+def _log(probabilities: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(np.maximum(probabilities, 0, dtype=float)))
+
+
+def _opinion(logits: np.ndarray, classes: np.ndarray | None, name: str) -> Opinion:
+    if logits.shape[1] == 1 and (classes is None or len(classes) == 2):
+        logits = np.hstack([np.zeros_like(logits), logits])
+    if classes is not None and classes.shape != logits.shape[1:]:
+        raise ValueError(f"{name} has {len(classes)} classes, but gives {logits.shape[1]} scores.")
+    if not np.isfinite(logits.max(axis=1)).all():
+        raise ValueError(f"{name} gives NaN or infinity for some rows of X.")
+    return Opinion(logits, classes)
