@@ -1,4 +1,4 @@
-"""Reading a model from a proto, bytes or a path, with errors that say what is wrong with it."""
+"""Reading a model from a proto, bytes, a file, a folder or a hub, with errors that say why not."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend import validation
+from onnxcustom.frontend import folders, hub, storage, validation
 
 ModelLike = onnx.ModelProto | bytes | str | os.PathLike[str]
 
@@ -24,14 +24,28 @@ def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(model, bytes):
         return _parse(model, "the model"), None
     if isinstance(model, str | os.PathLike):
-        path = Path(model).expanduser()
-        if path.is_dir():
-            raise ValueError(f"'{path}' is a folder. Give the path of the .onnx file in it.")
-        return _parse(path.read_bytes(), f"the model file '{path}'"), path
+        path, _ = locate(model)
+        return _read(path), path
     raise TypeError(
         f"a model is an onnx.ModelProto, its bytes or its path, not {type(model).__name__}. "
         "Export it to ONNX first; from_sklearn does that for a scikit-learn estimator."
     )
+
+
+def locate(model: str | os.PathLike[str]) -> tuple[Path, Path | None]:
+    """The model's file on the disk; and the folder, if it is a folder that was given."""
+    if hub.is_address(model):
+        address = hub.Address.parse(model)
+        path, given, beside = address.fetch_model()
+        if locations := storage.external_files(_read(path)):
+            beside.fetch_folder(locations)
+        return path, given
+    path = Path(model).expanduser()
+    return (folders.model_in(path), path) if path.is_dir() else (path, None)
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    return _parse(path.read_bytes(), f"the model file '{path}'")
 
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 
-from onnxcustom.frontend import storage
-from onnxcustom.frontend.loading import ModelLike, load
+from onnxcustom.frontend import folders, storage
+from onnxcustom.frontend.loading import ModelLike, load, locate
 from onnxcustom.frontend.lowerings import ml
 from onnxcustom.frontend.validation import reading
 
@@ -30,10 +32,21 @@ class Source:
     """Matrices that stand for ``w + scale * left @ right``, with their scales; see `factors`."""
     frozen: tuple[str, ...] = ()
     """Weights that are not trained unless the user asks for them."""
+    path: str = "model.onnx"
+    """Where the model lay in its folder, such as ``onnx/model_quantized.onnx``."""
+    data_path: str = ""
+    """The file of its external data, from the model's own folder, if it had such data."""
+    companions: Mapping[str, bytes] = field(default_factory=dict)
+    """The tokenizer and configuration that came with it, by their paths in the folder."""
 
     @classmethod
     def load(cls, model: ModelLike) -> Source:
+        path, companions = cls.path, dict[str, bytes]()
+        if isinstance(model, str | os.PathLike):
+            model, folder = locate(model)
+            path, companions = folders.layout(model, folder)
         proto, origin = load(model)
+        data_path = _data_path(path, storage.external_files(proto))
         holders = storage.holders(proto)
         arrays = {name: storage.read(name, holder, origin) for name, holder in holders.items()}
         for name, holder in holders.items():
@@ -49,7 +62,15 @@ class Source:
         arrays |= {name: arrays[name].take([1], axis) for name, axis in mirrored.items()}
         for array in arrays.values():
             array.flags.writeable = False
-        return cls(proto.SerializeToString(), arrays, mirrored)
+        skeleton = proto.SerializeToString()
+        return cls(
+            skeleton, arrays, mirrored, path=path, data_path=data_path, companions=companions
+        )
+
+    def companion(self, name: str) -> bytes | None:
+        """A file such as ``tokenizer.json``: the one beside the model, or else the folder's."""
+        beside = posixpath.join(posixpath.dirname(self.path), name)
+        return self.companions.get(beside, self.companions.get(name))
 
     def check(self) -> None:
         """Raise a ``ValueError`` unless the parts belong together, for those read from a file."""
@@ -60,6 +81,9 @@ class Source:
         adapters = (key for name in self.adapted for key in (name, *factors(name)))
         if missing := {*adapters, *self.mirrored} - self.arrays.keys():
             raise ValueError(f"the arrays {sorted(missing)} are missing.")
+        for name in filter(None, (self.path, self.data_path, *self.companions)):
+            if not folders.is_inside(name):
+                raise ValueError(f"the path {name!r} leads out of the model's folder.")
 
     def structure(self) -> onnx.ModelProto:
         """A fresh copy of the model, whose large tensors have no data."""
@@ -81,9 +105,20 @@ class Source:
         return proto
 
 
+for _name in ("path", "data_path", "companions"):  # format 1 requires every annotated field
+    del Source.__annotations__[_name]
+
+
 def factors(name: str) -> tuple[str, str]:
     """The names, among a source's arrays, of the two factors of an adapted matrix."""
     return f"{name}.lora_left", f"{name}.lora_right"
+
+
+def _data_path(path: str, files: list[str]) -> str:
+    """Data that lay in several files is written back as one."""
+    if len(files) == 1 and folders.is_inside(files[0]):
+        return files[0]
+    return f"{posixpath.basename(path)}.data" if files else ""
 
 
 def _is_detached(holder: storage.Holder, array: np.ndarray) -> bool:

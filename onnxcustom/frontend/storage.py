@@ -97,6 +97,14 @@ def is_external(holder: Holder) -> bool:
     return isinstance(holder, onnx.TensorProto) and holder.data_location == holder.EXTERNAL
 
 
+def external_files(model: onnx.ModelProto) -> list[str]:
+    """The files that hold the model's external data, by their paths from its own folder."""
+    stored = (tensor for scope in scopes(model) for tensor in getattr(scope, "initializer", ()))
+    tensors = filter(is_external, (*stored, *attribute_tensors(model)))
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return sorted({str(entry.value) for entry in entries if entry.key == "location"})
+
+
 def _to_array(tensor: onnx.TensorProto, data: bytes | None) -> np.ndarray:
     """`data` stands in for the tensor's own."""
     kind, dims = tensor.data_type, list(tensor.dims)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -47,12 +48,13 @@ def graft(source: Source, layer: onnx.ModelProto, joints: Mapping[str, str], ste
     def kept(items: Mapping[str, Any]) -> dict[str, Any]:
         return {names[name]: item for name, item in items.items() if name in names}
 
-    return Source(
-        model.SerializeToString(),
-        kept(source.arrays) | dict(added.arrays),
-        kept(source.mirrored),
-        kept(source.adapted),
-        tuple(kept(dict.fromkeys(source.frozen))),
+    return replace(
+        source,
+        skeleton=model.SerializeToString(),
+        arrays=kept(source.arrays) | dict(added.arrays),
+        mirrored=kept(source.mirrored),
+        adapted=kept(source.adapted),
+        frozen=tuple(kept(dict.fromkeys(source.frozen))),
     )
 
 

@@ -1,0 +1,97 @@
+"""A model's folder: which file is the model, and which small files belong with it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+_TELLING = (
+    "genai_config.json", "modules.json", "preprocessor_config.json", "processor_config.json",
+    "tokenizer.json", "tokenizer_config.json",
+)  # fmt: skip
+"""Names that only a model's folder has."""
+COMPANIONS = (
+    *_TELLING,
+    "config.json", "generation_config.json", "ort_config.json", "quantize_config.json",
+    "added_tokens.json", "special_tokens_map.json", "merges.txt", "vocab.json", "vocab.txt",
+    "sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
+    "config_sentence_transformers.json", "sentence_bert_config.json",
+    "[0-9]_*/config.json", "[0-9]_Dense/model.safetensors", "[0-9]_Dense/pytorch_model.bin",
+)  # fmt: skip
+"""Patterns of the files that travel with a model. The last are sentence-transformers' modules."""
+_DEPTH = 3
+
+
+def model_in(folder: Path) -> Path:
+    """The one model in a folder or its subfolders."""
+    found = (path for depth in range(_DEPTH) for path in folder.glob("*/" * depth + "*"))
+    names = (path.relative_to(folder).as_posix() for path in found if not path.is_dir())
+    return folder / only_model(names, str(folder))
+
+
+def only_model(names: Iterable[str], folder: str) -> str:
+    """The one model among the relative paths of a folder's files."""
+    visible = (name for name in names if "/." not in f"/{name}")
+    models = sorted(name for name in visible if name.lower().endswith(".onnx"))
+    if not models:
+        raise ValueError(
+            f"'{folder}' is a folder with no .onnx file in it. Export the model to ONNX first, or "
+            "give the path of its file."
+        )
+    if len(models) > 1:
+        raise ValueError(
+            f"'{folder}' is a folder with {len(models)} models: {', '.join(models)}. Give the path "
+            f"of one, such as '{folder.rstrip('/')}/{models[0]}'."
+        )
+    return models[0]
+
+
+def layout(model: Path, given: Path | None = None) -> tuple[str, dict[str, bytes]]:
+    """The model's path in its folder, and its companions by theirs.
+
+    `given` is the folder that the user named, if any. Otherwise the folder is the file's own, or
+    the one above where the tokenizer and configuration are there, as on a hub.
+    """
+    model = _absolute(model)
+    root = own = model.parent
+    if given is not None and _absolute(given) != own:
+        root = _absolute(given)
+    elif (own.name == "onnx" or not _is_of_a_model(own)) and _is_of_a_model(own.parent):
+        root = own.parent
+    files = {
+        path.relative_to(root).as_posix(): path.read_bytes()
+        for folder in filter(_is_of_a_model, dict.fromkeys([root, own]))
+        for pattern in COMPANIONS
+        for path in sorted(folder.glob(pattern))
+        if path.is_file() and (path != folder / "config.json" or _describes_a_model(path))
+    }
+    return model.relative_to(root).as_posix(), files
+
+
+def is_inside(name: str) -> bool:
+    """Whether a stored path names a file within a folder, on every system."""
+    path = PurePosixPath(name.replace("\\", "/"))
+    return bool(path.parts) and not (path.is_absolute() or ".." in path.parts or name[1:2] == ":")
+
+
+def _absolute(path: Path) -> Path:
+    """Links stay: in a hub's cache, each file is a link to a nameless one elsewhere."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _is_of_a_model(folder: Path) -> bool:
+    is_told = any(os.access(folder / name, os.R_OK) for name in _TELLING)
+    return is_told or _describes_a_model(folder / "config.json")
+
+
+def _describes_a_model(path: Path) -> bool:
+    """Any program may have a config.json, and it may hold what must not be passed on."""
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    keys = ("model_type", "architectures", "pretrained_cfg", "id2label")
+    return isinstance(config, dict) and any(key in config for key in keys)
