@@ -50,6 +50,10 @@ def find_scores(output: Value) -> Scores:
                 return Scores(positive)
             if _is_complement(negative, positive) and (z := _behind_sigmoid(positive)) is not None:
                 return Scores(z, "sigmoid", output)
+        case "Add" if (pair := node.input.made_by("Concat")) and len(pair.inputs) == 2:
+            shift = node.inputs[1].const
+            if _is_negation(*pair.inputs) and shift is not None and shift.tolist() == [1, 0]:
+                return Scores(pair.inputs[1])  # a LinearClassifier with one score
         case "Div" if (shares := _normalised(*node.inputs)) is not None:
             if (inner := find_scores(shares)).link is not None:
                 return replace(inner, probabilities=output)

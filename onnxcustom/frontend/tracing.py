@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend import storage
-from onnxcustom.frontend.lowerings import fused, ml, sequences
+from onnxcustom.frontend import opaque, storage
+from onnxcustom.frontend.lowerings import experimental, fused, ml, sequences
 from onnxcustom.frontend.lowerings.upgrades import OLDEST_OPSET, upgraded
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.validation import FunctionKey, functions_of, reading
@@ -35,6 +35,7 @@ Tensors = MutableMapping[str, Value]
 RESTATED: dict[tuple[str, str], Callable[..., Sequence[Value] | None]] = {
     **{(ML, op_type): function for op_type, function in ml.LOWERINGS.items()},
     **{("", op_type): function for op_type, function in sequences.LOWERINGS.items()},
+    **{("", op_type): function for op_type, function in experimental.LOWERINGS.items()},
     **fused.LOWERINGS,
 }
 """By domain and operator, what is traced as other operators. A function may decline with None."""
@@ -165,9 +166,10 @@ class _Scope:
             with reading(where):
                 results = self.run_node(node, name, operands, tensors)
                 made = results[0].node if results else None
-                if made is not None and any(v.type == Type() for v in made.outputs):
-                    results = _guessed(made, [declared.get(key) for key in node.output])
-                elif made is not None and self.adjust is not None and made.name == name:
+                if made is not None and opaque.is_untyped(made):
+                    results = opaque.typed(made, [declared.get(key) for key in node.output])
+                    made = results[0].node
+                if made is not None and self.adjust is not None and made.name == name:
                     results = self.adjust(made) or results
             tensors.update((key, value) for key, value in zip(node.output, results) if key)
 
@@ -274,25 +276,6 @@ def _loop(
 
     count, condition = (None if x is None else reshape(x) for x in operands[:2])
     return control.loop(scalar_step, count, condition, operands[2:], name)
-
-
-def _guessed(node: Node, declared: Sequence[onnx.TypeProto | None]) -> Sequence[Value]:
-    """Type the outputs that ``onnx`` cannot, such as those of the runtime's own operators.
-
-    A declaration is believed for its element type and rank. Without one, the output is taken for
-    a float tensor, so that a gradient which would have to cross it is refused, not dropped.
-    """
-    floats = [value.dtype for value in node.inputs if value.type.is_float]
-    types = []
-    for value, proto in zip(node.outputs, [*declared, *[None] * len(node.outputs)]):
-        known = value.type
-        if known == Type() and proto is not None:
-            known = Type.from_proto(proto, {})
-            known = known.with_shape(known.shape and [None] * len(known.shape))
-        if known == Type():
-            known = Type(floats[0] if floats else np.dtype(np.float32))
-        types.append(known)
-    return apply(node.operator, node.operands, node.attributes, types, node.name)
 
 
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:

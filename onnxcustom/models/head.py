@@ -69,7 +69,7 @@ class Head(Recipe):
             raise ValueError(f"pooling must be in {list(_POOLINGS)}, not {self.pooling!r}.")
         source = source_of(self.model, problem)
         graph = trace(source)
-        joints = {"features": self._features(graph)}
+        joints = {"features": _unzipped(self._features(graph), source)}
         inputs = {"features": Value(_type_of(joints["features"], graph, source))}
         x = cast(inputs["features"], widened(inputs["features"].dtype))
         if self.pooling == "average" or feature_axis(graph.tensors[joints["features"]]) == 1:
@@ -178,6 +178,12 @@ def _default_features(graph: Graph) -> str:
         f"Head: the model has {len(found)} float outputs. Choose the tensor to read with output="
         + (f", such as one of {choices}." if choices else ".")
     )
+
+
+def _unzipped(name: str, source: Source) -> str:
+    """The tensor behind a ZipMap's list of dicts, which no layer could read."""
+    zips = (node for node in source.structure().graph.node if node.op_type == "ZipMap")
+    return next((node.input[0] for node in zips if node.output[0] == name), name)
 
 
 def _classified(output: Value) -> Value:

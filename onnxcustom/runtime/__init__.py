@@ -4,6 +4,7 @@ from onnxruntime import OrtValue
 
 from onnxcustom.runtime.bindings import Binding, Tensor
 from onnxcustom.runtime.devices import Device, DeviceLike, resolve_device
+from onnxcustom.runtime.inference import output_types
 from onnxcustom.runtime.sessions import Session
 from onnxcustom.runtime.threads import available_threads
 
@@ -15,5 +16,6 @@ __all__ = [
     "Session",
     "Tensor",
     "available_threads",
+    "output_types",
     "resolve_device",
 ]

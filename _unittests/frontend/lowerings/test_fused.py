@@ -127,12 +127,14 @@ def test_a_head_behind_an_unknown_operator(head):
     check_gradient(opaque_trunk(head), {"x": x}, ["w", "b"])
 
 
-def test_a_declaration_gives_the_rank_behind_an_unknown_operator():
+def test_the_runtime_or_a_declaration_gives_the_rank_behind_an_unknown_operator():
     model = opaque_trunk("m = MatMul(h, w)  n = Add(m, b)  y = Gather<axis=1>(n, one)")
+    check_gradient(model, {"x": normal(3, 4, 4) + 4 * np.eye(4, dtype=np.float32)}, ["w", "b"])
+    model.graph.node[0].domain = "local"
     with pytest.raises(UnsupportedModelError, match="rank"):
         gradient(model)
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("h", 1, ["N", 4, 4]))
-    check_gradient(model, {"x": normal(3, 4, 4) + 4 * np.eye(4, dtype=np.float32)}, ["w", "b"])
+    gradient(model)
 
 
 def test_a_gradient_across_an_unknown_operator_is_refused():

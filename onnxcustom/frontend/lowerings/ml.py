@@ -100,7 +100,10 @@ def _scores(x: Value, attributes: Attributes) -> Value:
 
 
 def _transformed(scores: Value, attributes: Attributes) -> Value:
-    match attributes.get("post_transform", "NONE"):
+    transform = attributes.get("post_transform", "NONE")
+    if scores.shape[1] == 1 and transform != "PROBIT":  # the runtime leaves a lone score as it is
+        return scores
+    match transform:
         case "NONE":
             return scores
         case "LOGISTIC":
@@ -112,7 +115,10 @@ def _transformed(scores: Value, attributes: Attributes) -> Value:
 
 
 def _linear_regressor(inputs: Sequence[Value], attributes: Attributes) -> list[Value]:
-    return [_transformed(_scores(inputs[0], attributes), attributes)]
+    z, targets = _scores(inputs[0], attributes), attributes.get("targets", 1)
+    if z.shape[1] != targets:
+        raise TypeError(f"it has {z.shape[1]} intercept(s) for {targets} target(s)")
+    return [_transformed(z, attributes)]
 
 
 def _linear_classifier(inputs: Sequence[Value], attributes: Attributes) -> list[Value]:
@@ -125,6 +131,8 @@ def _linear_classifier(inputs: Sequence[Value], attributes: Attributes) -> list[
     if is_binary and attributes.get("post_transform") == "LOGISTIC":
         p = op.Sigmoid(z)
         return [label, op.Concat(1 - p, p, axis=1)]
+    if is_binary and attributes.get("post_transform") != "PROBIT":
+        return [label, op.Add(scores, [1, 0])]  # the runtime gives 1 - z and z
     return [label, _transformed(scores, attributes)]
 
 
