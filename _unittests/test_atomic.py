@@ -1,4 +1,7 @@
+import errno
 import os
+import stat
+from contextlib import nullcontext
 
 import pytest
 
@@ -65,3 +68,17 @@ def test_a_folder_is_never_a_usable_mix_and_is_restored_after_an_error(
     else:
         assert failing == 5 and contents(tmp_path) == OLD | NEW
     assert all(state == OLD or "key" not in state for state in seen)
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EIO])
+def test_a_file_system_need_not_be_able_to_sync_a_folder(tmp_path, monkeypatch, code):
+    def fsync(descriptor, real=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    fails = pytest.raises(OSError, match="Input/output") if code == errno.EIO else nullcontext()
+    with fails, writing_folder(tmp_path / "new", "key") as draft:
+        fill(draft, NEW)
+    assert contents(tmp_path / "new") == ({} if code == errno.EIO else NEW)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
 import shutil
@@ -12,6 +13,8 @@ from typing import BinaryIO
 
 UNFINISHED = ".unfinished"
 """The suffix of what is still being written. Only a killed process leaves such a thing behind."""
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
+"""How network and FUSE file systems say that they cannot sync a folder. The rename stands."""
 
 
 @contextmanager
@@ -106,5 +109,8 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno in _CANNOT_SYNC and path.is_dir()):
+            raise
     finally:
         os.close(descriptor)

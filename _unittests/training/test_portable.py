@@ -196,3 +196,19 @@ def test_a_diverged_state_and_a_bare_dict_are_refused():
 def test_what_acts_between_epochs_is_refused(params):
     with pytest.raises(ValueError, match="acts between epochs"):
         classifier(**params).training_step(X, NAMES)
+
+
+@pytest.mark.parametrize("full_at", ["step.onnx", "state.bin"])
+def test_a_failed_save_keeps_the_step_that_was_there(tmp_path, monkeypatch, full_at):
+    def write_bytes(path, data, real=Path.write_bytes):
+        real(path, data[:10] if path.name == full_at else data)
+        if path.name == full_at:
+            raise OSError("No space left on device")
+
+    old, new = (OnnxRegressor(MLP((n,))).training_step(np.eye(2), np.eye(2)) for n in (2, 3))
+    old.save(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    with pytest.raises(OSError, match="No space"):
+        new.save(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -10,20 +10,18 @@ import hashlib
 import json
 import math
 import operator
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxcustom import atomic
 from onnxcustom.exceptions import CheckpointError
 
 FORMAT = 1
-UNFINISHED = ".unfinished"
-"""The suffix of a file that is still being written."""
+UNFINISHED = atomic.UNFINISHED
 _MAGIC = b"onnxcustom checkpoint "
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -37,25 +35,18 @@ def write(path: Path, document: Any) -> None:
     buffers: list[np.ndarray] = []
     header = json.dumps(_encode(document, buffers), separators=(",", ":"))
     lines = b"%s%d\n%s\n" % (_MAGIC, FORMAT, header.encode())
-    temporary, digest = path.with_name(path.name + UNFINISHED), hashlib.sha256()
+    digest = hashlib.sha256()
     try:
-        with temporary.open("wb") as file:
+        with atomic.writing_file(path) as file:
             for part in chain([memoryview(lines)], map(_raw, buffers)):
                 file.write(part)
                 digest.update(part)
             file.write(digest.digest())
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-        _sync_folder(path.parent)
     except OSError as error:
         raise CheckpointError(
             f"cannot write {path}: {error.strerror}. The earlier checkpoints are intact; mend "
             "the cause and call fit again to resume."
         ) from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
 
 
 def read(path: Path) -> Any:
@@ -85,16 +76,6 @@ def _decoded(data: bytes, body: memoryview, path: Path) -> Any:
     if decoder.rest:
         raise ValueError("it holds more data than it describes")
     return document
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make a rename outlast a power cut. Windows cannot open a folder, and has no need to."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _raw(array: np.ndarray) -> memoryview:

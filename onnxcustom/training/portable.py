@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnxcustom.atomic import writing_folder
 from onnxcustom.data.rows import Arrays
 from onnxcustom.exceptions import CheckpointError
 
@@ -69,7 +70,10 @@ class TrainingStep:
     frozen_digest: str
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write ``step.onnx``, ``state.bin`` and ``manifest.json``. The folder is made if new."""
+        """Write ``step.onnx``, ``state.bin`` and ``manifest.json``. The folder is made if new.
+
+        If it raises, a step that was saved there before is still whole.
+        """
         manifest = {
             "format": FORMAT,
             "version": VERSION,
@@ -78,12 +82,10 @@ class TrainingStep:
             "state": _entries(self.state),
             "frozen_digest": self.frozen_digest,
         }
-        path = Path(folder).expanduser()
-        path.mkdir(parents=True, exist_ok=True)
-        (path / _MANIFEST).unlink(missing_ok=True)  # so that a half-written folder does not load
-        (path / _MODEL).write_bytes(self.model.SerializeToString())
-        (path / _STATE).write_bytes(_packed(self.state))
-        (path / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        with writing_folder(Path(folder).expanduser(), key=_MANIFEST) as draft:
+            (draft / _MODEL).write_bytes(self.model.SerializeToString())
+            (draft / _STATE).write_bytes(_packed(self.state))
+            (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> TrainingStep:
