@@ -14,8 +14,10 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxcustom.exceptions import ProviderError, UnsupportedModelError
+from onnxcustom.messages import brief
 from onnxcustom.runtime.buffers import share
 from onnxcustom.runtime.devices import Device
+from onnxcustom.runtime.memory import out_of_memory
 
 NATIVE = ort.capi.onnxruntime_pybind11_state
 """The runtime's compiled module. That of onnxruntime-training also builds gradients."""
@@ -26,6 +28,9 @@ RUNTIME_ERRORS = (
 )
 _FATAL = 4  # the runtime's errors are raised; there is no need for it to print them too
 _BORROW = "session.use_external_initializer_file_buffers_directly"
+_OUT_OF_MEMORY = re.compile(
+    r"Failed to allocate memory|bad.alloc|out of memory|is smaller than requested bytes"
+)
 _alive: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -80,6 +85,8 @@ class Session:
         try:
             native = _load(self.model, options, providers)
         except RUNTIME_ERRORS as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise failure(error) from error
             message = f"onnxruntime {ort.__version__} cannot load the graph: {_brief(error)}"
             raise UnsupportedModelError(message) from error
         native.disable_fallback()
@@ -145,14 +152,17 @@ def _load(model: bytes, options: ort.SessionOptions, providers: list[Any]) -> or
     return without("MatmulTransposeFusion", "MatMulScaleFusion")
 
 
-def failure(error: Exception) -> ValueError:
+def failure(error: Exception) -> ValueError | MemoryError:
+    """What one of the runtime's errors means to the user."""
+    if _OUT_OF_MEMORY.search(str(error)):
+        return out_of_memory(_brief(error))
     return ValueError(f"the model cannot run on this data: {_brief(error)}")
 
 
 def _brief(error: Exception) -> str:
     """The runtime's message without its status codes and C++ locations."""
     text = re.sub(r"^.*?\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
-    return re.sub(r"/\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)? ", "", text).strip()
+    return brief(re.sub(r"/\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)? ", "", text).strip())
 
 
 def _abandon_sessions() -> None:
