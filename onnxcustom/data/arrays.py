@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from scipy import sparse
 from sklearn.utils import check_array
 
 from onnxcustom.data.deferred import Deferred, blocks, deferred
+from onnxcustom.data.frames import column_names, columns_of, is_missing, to_array
+from onnxcustom.messages import brief
 
 
 def as_numbers(data: Any, name: str) -> Any:
@@ -19,10 +22,18 @@ def as_numbers(data: Any, name: str) -> Any:
         return np.asarray(data)
     if (later := deferred(data, name)) is not None:
         return later
-    if not sparse.issparse(data) and not hasattr(data, "dtypes"):
-        data = np.asarray(data)
+    if column_names(data):
+        data = _of_frame(data, name)
+    elif not sparse.issparse(data):
+        given, data = data, to_array(data)
         if data.ndim == 0:
-            raise ValueError(f"{name} must be an array with a row for each sample, not {data!r}.")
+            raise ValueError(
+                f"{name} must be an array with a row for each sample, not {brief(repr(given), 80)}."
+            )
+        if data.dtype.kind in "OT":
+            data = _of_objects(data.astype(object, copy=False), name)
+    if data.dtype.kind == "c":  # scikit-learn's message would list the data
+        raise ValueError(f"Complex data not supported: {name} must hold real numbers.")
     return check_array(
         data,
         accept_sparse="csr",
@@ -34,10 +45,81 @@ def as_numbers(data: Any, name: str) -> Any:
     )
 
 
-def check_cast(array: Any, dtype: np.dtype[Any], name: str, *, allow_nan: bool = False) -> bool:
-    """Raise if casting to `dtype` would lose meaning. Returns whether there is a NaN."""
+def _of_frame(frame: Any, name: str) -> Any:
+    """A frame as a matrix, which is a view of it if it is one array inside, and sparse if it is."""
+    if hasattr(frame, "iloc"):
+        dtypes = set(frame.dtypes)
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in dtypes):
+            return np.asarray(frame)
+        if all(getattr(dtype, "fill_value", None) == 0 for dtype in dtypes):
+            return frame.sparse.to_coo()
+    columns = []
+    for column, values in columns_of(frame):
+        where = f"the column {column!r} of {name}"
+        if values.dtype.kind in "mM":
+            raise ValueError(f"{where} holds dates or durations. Turn them into numbers first.")
+        if values.dtype.kind not in "fiubc":
+            values = _of_objects(values.astype(object, copy=False), where)
+        columns.append(values)
+    return np.column_stack(columns)
+
+
+def _of_objects(values: np.ndarray, name: str) -> np.ndarray:
+    """Python's objects as floats, with NaN where one is missing."""
+    try:
+        return values.astype(float)
+    except (TypeError, ValueError):
+        pass  # the slow way finds the culprit, and knows more kinds of missing values
+    numbers = np.empty(values.size)
+    for i, value in enumerate(values.flat):
+        try:
+            numbers[i] = np.nan if is_missing(value) else float(value)
+        except (TypeError, ValueError) as error:
+            is_nested = isinstance(value, list | tuple | np.ndarray)
+            advice = "Stack its rows into one array, as with np.stack"
+            if not is_nested:
+                advice = "Encode words as numbers first, as with OneHotEncoder, or leave it out"
+            # scikit-learn wants a TypeError for an object that is no number.
+            raise (ValueError if is_nested else type(error))(
+                f"{name} must hold numbers, but has {brief(repr(value), 60)} in row "
+                f"{i * len(values) // values.size} ({brief(str(error), 100)}). {advice}."
+            ) from None
+    return numbers.reshape(values.shape)
+
+
+def check_cast(
+    array: Any,
+    dtype: np.dtype[Any],
+    name: str,
+    *,
+    allow_nan: bool = False,
+    columns: Sequence[Any] | None = None,
+) -> bool:
+    """Raise if casting to `dtype` would lose meaning. Returns whether there is a NaN.
+
+    With the names of a matrix's `columns`, the error says which of them is at fault.
+    """
     if isinstance(array, Deferred):
-        return sum(check_cast(part, dtype, name, allow_nan=allow_nan) for part in blocks(array)) > 0
+        return (
+            sum(
+                check_cast(part, dtype, name, allow_nan=allow_nan, columns=columns)
+                for part in blocks(array)
+            )
+            > 0
+        )
+    try:
+        return _check_cast(array, dtype, name, allow_nan)
+    except ValueError as error:
+        whole = error
+    for i, column in enumerate(columns or ()):
+        try:
+            _check_cast(array[:, i], dtype, name, allow_nan)
+        except ValueError as error:
+            raise ValueError(f"in the column {column!r}: {error}") from None
+    raise whole
+
+
+def _check_cast(array: Any, dtype: np.dtype[Any], name: str, allow_nan: bool) -> bool:
     dtype = np.dtype(np.float32) if dtype.name == "bfloat16" else dtype  # their range is the same
     values = array.data if sparse.issparse(array) else array
     if values.size == 0 or values.dtype == bool:

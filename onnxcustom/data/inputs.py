@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,15 +10,14 @@ import numpy as np
 from scipy import sparse
 
 from onnxcustom.data.arrays import as_numbers, check_cast, check_length
+from onnxcustom.data.columns import MISSING, Columns
+from onnxcustom.data.frames import column_names, is_missing, to_array
 from onnxcustom.data.rows import Field, Rows, input_key
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
-from onnxcustom.frontend.validation import reading
 from onnxcustom.graph.types import Type, widened
-from onnxcustom.messages import hint
+from onnxcustom.messages import brief, few, hint
 
-COLUMNS = "feature_names_in"
-"""The entry in a model's metadata that lists the columns of its one input, as JSON."""
 _RESHAPE = (
     "Reshape your data with X.reshape(-1, 1) if it has a single feature, "
     "or with X.reshape(1, -1) if it is a single sample."
@@ -36,7 +33,7 @@ def matrix_features(X: Any) -> tuple[int, np.dtype[Any]]:
     """The width and the float type of a new model that is to take X."""
     if is_by_name(X):
         if set(X) != {"X"}:
-            raise ValueError(f"MLP has one input, 'X', but got {list(X)}. Pass a matrix.")
+            raise ValueError(f"MLP has one input, 'X', but got {few(X)}. Pass a matrix.")
         X = X["X"]
     array = as_numbers(X, "X")
     if array.ndim != 2:
@@ -56,9 +53,8 @@ class Inputs:
         model = source.structure()
         self.types, self.owner = declared_inputs(model), owner
         self.imputes = any(node.op_type in ("Imputer", "IsNaN") for node in model.graph.node)
-        names = next((p.value for p in model.metadata_props if p.key == COLUMNS), None)
-        with reading(f"the model's metadata {COLUMNS!r}"):
-            self.columns = names and json.loads(names)
+        self._columns = Columns(model)
+        self._widths = {name: _width(known) for name, known in self.types.items()}
         for name, known in self.types.items():
             if known.dtype is None or known.shape == ():
                 raise ValueError(
@@ -78,10 +74,16 @@ class Inputs:
             assert known.dtype is not None
             label = "X" if parts[name] is X else f"X[{name!r}]"
             if known.dtype == object:
-                array = _as_text(parts[name], label)
+                array = _as_text(parts[name], label, name in self._columns.categories)
             else:
                 array = as_numbers(parts[name], label)
-                has_nan |= check_cast(array, known.dtype, label, allow_nan=self.imputes)
+                has_nan |= check_cast(
+                    array,
+                    known.dtype,
+                    label,
+                    allow_nan=self.imputes,
+                    columns=column_names(parts[name]),
+                )
             if columns:
                 check_length(array, next(iter(columns.values())).shape[0], label)
             columns[input_key(name)] = array
@@ -89,46 +91,30 @@ class Inputs:
             fields[input_key(name)] = Field(widened(known.dtype).str, shape)
         return Rows(columns, fields), has_nan
 
+    def picks_by_name(self, X: Any) -> bool:
+        """Whether X is a frame with a column for each input. Its other columns play no part."""
+        return len(self._columns.named(X, self._widths)) == len(self._widths)
+
     def _parts(self, X: Any) -> Mapping[str, Any]:
         if is_by_name(X):
             for name in X:
                 if name not in self.types:
                     raise ValueError(f"the model has no input {name!r}. {hint(name, self.types)}")
             if missing := [name for name in self.types if name not in X]:
-                raise ValueError(f"X lacks the model's input(s) {missing}.")
+                raise ValueError(f"X lacks the model's input(s) {few(missing)}.")
             return X
-        if len(self.types) > 1:
-            return self._by_column(X) if hasattr(X, "columns") else self._by_position(X)
-        if self.columns and hasattr(X, "columns") and list(X.columns) != self.columns:
-            raise ValueError(f"the model takes the columns {self.columns}, not {list(X.columns)}.")
-        return dict.fromkeys(self.types, X)
-
-    def _by_column(self, frame: Any) -> dict[str, Any]:
-        """Each input takes the column of its name. One input may take all the other columns."""
-        # skl2onnx makes identifiers of the names.
-        names = {re.sub(r"\W+", "_", str(column)): column for column in frame.columns}
-        names |= {f"_{name}": column for name, column in names.items() if name[:1].isdigit()}
-        names |= {column: column for column in frame.columns}
-        chosen = {name: [names[name]] for name in self.types if name in names}
-        others = [column for column in frame.columns if [column] not in chosen.values()]
-        missing = [name for name in self.types if name not in chosen]
-        if len(missing) == 1 and len(others) == _width(self.types[missing[0]]) != 1:
-            chosen[missing.pop()] = others
-        if missing:
-            raise ValueError(
-                f"X has no column for the model's input(s) {missing}. Name the columns after the "
-                f"inputs, or pass a dict of arrays. {hint(missing[0], map(str, others))}"
-            )
-        return {name: frame[columns] for name, columns in chosen.items()}
+        if column_names(X) is not None:
+            return self._columns.deal(X, self._widths)
+        return self._by_position(X) if len(self.types) > 1 else dict.fromkeys(self.types, X)
 
     def _by_position(self, X: Any) -> dict[str, Any]:
         if not hasattr(X, "__dask_graph__"):
             X = X.tocsr() if sparse.issparse(X) else np.asarray(X)
-        widths = [_width(known) for known in self.types.values()]
+        widths = list(self._widths.values())
         if not all(widths) or X.shape[1:] != (sum(widths),):
             raise ValueError(
-                f"the model has the inputs {self.types}, which an array of shape {X.shape} does "
-                "not fill. Pass a dict of arrays by input name, or a DataFrame."
+                f"the model has the inputs {brief(str(self.types))}, which an array of shape "
+                f"{X.shape} does not fill. Pass a dict of arrays by input name, or a DataFrame."
             )
         edges = np.cumsum([0, *widths])
         return {name: X[:, edges[i] : edges[i + 1]] for i, name in enumerate(self.types)}
@@ -160,10 +146,18 @@ def _width(known: Type) -> int:
     return math.prod(dims) if all(isinstance(d, int) for d in dims) else 0
 
 
-def _as_text(data: Any, name: str) -> np.ndarray:
-    array = np.asarray(data, object)
+def _as_text(data: Any, name: str, may_be_missing: bool) -> np.ndarray:
+    array = to_array(data, object)
     if array.size == 0:
         raise ValueError(f"{name} has no rows.")
-    if (odd := next((e for e in array.flat if not isinstance(e, str)), "")) != "":
-        raise ValueError(f"the model takes strings in {name}, which holds {odd!r}. Fill it in.")
+    odd = [i for i, value in enumerate(array.flat) if not isinstance(value, str)]
+    for i in odd:
+        if not (may_be_missing and is_missing(array.flat[i])):
+            raise ValueError(
+                f"the model takes strings in {name}, which holds {brief(repr(array.flat[i]), 60)} "
+                f"in row {i * len(array) // array.size}. Fill it in."
+            )
+    if odd:
+        array = array.copy()
+        array.flat[odd] = MISSING
     return array

@@ -13,7 +13,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from onnxcustom.data.inputs import COLUMNS
+from onnxcustom.data.columns import COLUMNS
 from onnxcustom.estimators import OnnxClassifier, OnnxRegressor
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.runtime import Device, Session

@@ -23,6 +23,7 @@ from google.protobuf.message import Message
 from scipy import sparse
 
 from onnxcustom.data.deferred import deferred
+from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.frontend import storage
 from onnxcustom.frontend.loading import load
 
@@ -58,10 +59,10 @@ def of_data(data: Any) -> str:
         return _digest([of_data(part) for part in parts])
     if hasattr(data, "__dask_graph__") and (by_block := deferred(data, "the data")) is not None:
         return _of_array(by_block)
-    if hasattr(data, "columns"):
-        return _digest([[str(name), _of_array(np.asarray(data[name]))] for name in data.columns])
+    if (names := column_names(data)) is not None:
+        return _digest([[str(name), _of_array(to_array(data[name]))] for name in names])
     if not isinstance(getattr(data, "dtype", None), np.dtype) or hasattr(data, "iloc"):
-        data = np.asarray(data)
+        data = to_array(data)
     if data.dtype.names:
         return of_data({name: data[name] for name in data.dtype.names})
     return _of_array(data)

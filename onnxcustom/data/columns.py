@@ -1,0 +1,111 @@
+"""Which column of a data frame feeds which of a model's inputs."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from onnxcustom.data.frames import column_names, select
+from onnxcustom.frontend.validation import reading
+from onnxcustom.messages import few, hint
+
+COLUMNS = "feature_names_in"
+"""The entry in a model's metadata that lists the columns of its one input, as JSON."""
+INPUT_COLUMNS = "input_columns"
+"""The entry that gives the column of each input, as a JSON object."""
+MISSING = "nan"
+"""What a missing category is fed as. It is how skl2onnx spells the category NaN."""
+_ENCODERS = ("CategoryMapper", "LabelEncoder", "OneHotEncoder")
+_CARRIERS = (
+    "ArrayFeatureExtractor", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Where",
+)  # fmt: skip
+
+
+class Columns:
+    """What a model says of the columns that it takes."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        with reading(f"the model's metadata {COLUMNS!r}"):
+            self._in_order = list(json.loads(metadata.get(COLUMNS) or "[]"))
+        with reading(f"the model's metadata {INPUT_COLUMNS!r}"):
+            self._by_input = dict(json.loads(metadata.get(INPUT_COLUMNS) or "{}"))
+        self.categories = _categorical_inputs(model, is_ours=INPUT_COLUMNS in metadata)
+        """The inputs that are only looked up as categories, where a value may be missing."""
+
+    def named(self, frame: Any, widths: Mapping[str, int]) -> dict[str, Any]:
+        """The column of each input that the frame has one for. `widths` has the inputs."""
+        columns = column_names(frame) or []
+        if self._by_input:
+            present = set(columns)
+            return {k: c for k, c in self._by_input.items() if k in widths and c in present}
+        if len(widths) == 1 and set(widths.values()) != {1}:
+            return {}
+        # skl2onnx makes identifiers of the names.
+        names = {re.sub(r"\W+", "_", str(column)): column for column in columns}
+        names |= {f"_{name}": column for name, column in names.items() if name[:1].isdigit()}
+        names |= {column: column for column in columns}
+        return {name: names[name] for name in widths if name in names}
+
+    def deal(self, frame: Any, widths: Mapping[str, int]) -> dict[str, Any]:
+        """Each input takes the column of its name. One input may take all the other columns."""
+        named, columns = self.named(frame, widths), column_names(frame) or []
+        parts = {name: select(frame, [column]) for name, column in named.items()}
+        missing = [name for name in widths if name not in named]
+        if not missing:
+            return parts
+        if len(widths) == 1 and not self._by_input:
+            self._check_order(columns)
+            return {missing[0]: frame}
+        taken = set(named.values())
+        others = [column for column in columns if column not in taken]
+        if len(missing) == 1 and len(others) == widths[missing[0]] != 1:
+            return parts | {missing[0]: select(frame, others)}
+        wanted = [self._by_input.get(name, name) for name in missing]
+        raise ValueError(
+            f"X has no column for the model's input(s) {few(wanted)}. Name the columns after the "
+            f"inputs, or pass a dict of arrays. {hint(wanted[0], map(str, others))}"
+        )
+
+    def _check_order(self, columns: list[Any]) -> None:
+        wanted = self._in_order
+        if wanted and columns != wanted:
+            pairs = enumerate(zip(wanted, columns))
+            at = next((i for i, (a, b) in pairs if a != b), min(len(wanted), len(columns)))
+            raise ValueError(
+                f"the model takes the columns {few(wanted)}, in that order. From position {at} on "
+                f"it wants {few(wanted[at:], 3)}, but X has {few(columns[at:], 3)}."
+            )
+
+
+def _categorical_inputs(model: onnx.ModelProto, *, is_ours: bool) -> set[str]:
+    readers = defaultdict(list)
+    for node in model.graph.node:
+        for name in node.input:
+            readers[name].append(node)
+
+    def is_categorical(name: str) -> bool:
+        names, seen = [name], {name}
+        while names:
+            for node in readers[names.pop()]:
+                if node.op_type in _CARRIERS:
+                    names += [output for output in node.output if output not in seen]
+                    seen.update(node.output)
+                elif node.op_type not in _ENCODERS or (not is_ours and _knows_none(node)):
+                    return False
+        return True
+
+    texts = (
+        x for x in model.graph.input if x.type.tensor_type.elem_type == onnx.TensorProto.STRING
+    )
+    return {x.name for x in texts if is_categorical(x.name)}
+
+
+def _knows_none(encoder: onnx.NodeProto) -> bool:
+    """In a file from skl2onnx, the category "None" may be a word, or may stand for no value."""
+    return any(b"None" in attribute.strings for attribute in encoder.attribute)

@@ -1,0 +1,48 @@
+"""Reading the data frames of pandas, polars and pyarrow alike, with none of them imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """The names of a frame's columns; None for other data."""
+    if _is_arrow(data):
+        return list(data.column_names)
+    return list(data.columns) if hasattr(data, "columns") else None
+
+
+def select(frame: Any, names: Sequence[Any]) -> Any:
+    """A frame of these columns, in this order."""
+    return frame.select(list(names)) if _is_arrow(frame) else frame[list(names)]
+
+
+def columns_of(frame: Any) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each column's name and values. Only pandas lets two columns have one name."""
+    columns = (column for _, column in frame.items()) if hasattr(frame, "iloc") else None
+    names = column_names(frame) or []
+    return zip(names, map(to_array, columns or (frame[name] for name in names)))
+
+
+def to_array(data: Any, dtype: Any = None) -> np.ndarray:
+    """``np.asarray``, which on its own fills the nulls of an Arrow dictionary with a category."""
+    if _is_arrow(data):
+        return np.asarray(np.column_stack([values for _, values in columns_of(data)]), dtype)
+    if hasattr(data, "to_pylist") and data.null_count:
+        return np.array(data.to_pylist(), dtype)
+    return np.asarray(data, dtype)
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a cell is None, NaN, or pandas' NA, which is neither equal nor unequal to itself."""
+    if value is None or value is np.ma.masked:
+        return True
+    differs = value != value
+    return bool(differs) if isinstance(differs, bool | np.bool_) else differs is value
+
+
+def _is_arrow(data: Any) -> bool:
+    return hasattr(type(data), "column_names")
