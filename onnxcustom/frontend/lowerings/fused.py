@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.frontend.lowerings.transformer import LAYERS
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.tensors import cast, mean, swap_axes, transpose
@@ -112,8 +113,12 @@ def _skip_layer_norm(inputs: Inputs, attributes: Attributes) -> list[Value]:
     summed, epsilon = _plus(x, bias) + skip, attributes.get("epsilon", 1e-12)
     wide = cast(summed, np.float32)
     centre = mean(wide, [-1], keepdims=True)
-    y = op.LayerNormalization(summed, scale, shift, epsilon=epsilon)
-    return [y, centre, _inverse_root(wide - centre, [-1], epsilon), summed]
+    inverse = _inverse_root(wide - centre, [-1], epsilon)
+    if summed.type.shape is None:  # the gradient of LayerNormalization needs the rank
+        y = _plus(cast((wide - centre) * inverse, scale.dtype) * scale, shift)
+    else:
+        y = op.LayerNormalization(summed, scale, shift, epsilon=epsilon)
+    return [y, centre, inverse, summed]
 
 
 LOWERINGS: dict[tuple[str, str], Callable[[Inputs, Attributes], list[Value] | None]] = {
@@ -127,4 +132,5 @@ LOWERINGS: dict[tuple[str, str], Callable[[Inputs, Attributes], list[Value] | No
     (MICROSOFT, "QuickGelu"): _quick_gelu,
     (MICROSOFT, "SkipLayerNormalization"): _skip_layer_norm,
     (MICROSOFT, "SkipSimplifiedLayerNormalization"): _skip_rms_norm,
+    **{(MICROSOFT, op_type): layer for op_type, layer in LAYERS.items()},
 }
