@@ -160,7 +160,7 @@ def _extra_key_in_windows() -> int:
         <int32[1] last = {1}, int32 length = {2}> {
             y, keys, values = com.microsoft.GroupQueryAttention
                 <num_heads = 1, kv_num_heads = 1, local_window_size = 1>
-                (x, x, v, "", "", last, length)
+                (x, x, v, , , last, length)
         }""")
     x, v = np.zeros((2, 1, 2, 8), np.float32)
     v[0, 0] = 1
