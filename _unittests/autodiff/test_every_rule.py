@@ -8,6 +8,7 @@ import pytest
 
 from onnxcustom import gradient
 from onnxcustom.autodiff import registry
+from onnxcustom.frontend.lowerings.quantized import MEANINGS
 
 from support import parse, run
 
@@ -154,7 +155,8 @@ CASES = {
 
 
 def test_no_rule_is_left_out():
-    assert {("", op_type) for op_type in CASES} == {*registry.RULES, *registry.LOWERINGS}
+    covered = {("", op_type) for op_type in CASES} | MEANINGS.keys()  # test_quantized_layers.py
+    assert covered == {*registry.RULES, *registry.LOWERINGS}
 
 
 @pytest.mark.parametrize("op_type", CASES)

@@ -116,5 +116,6 @@ def test_a_float_head_on_an_int8_trunk(kind):
 
 
 def test_a_gradient_across_integer_arithmetic_is_refused():
+    model = pair(SCALE, np.uint8(60), between="[trunk] r = Add(q, q)")
     with pytest.raises(UnsupportedModelError, match=r"'trunk'.*quantized integers"):
-        gradient(int8_model("static"), "x")
+        gradient(model, "x")

@@ -6,20 +6,28 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
+import numpy as np
+
 from onnxcustom.autodiff.expansion import expand
 from onnxcustom.autodiff.registry import FLAT, LOWERINGS, RULES, NoGradient, key
 from onnxcustom.autodiff.tangents import add, fitted, stand_in
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.graph import Node, Value
-from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of
+from onnxcustom.frontend.lowerings.quantized import MEANINGS
+from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.builder import Existing, UnknownShapeError, apply, nodes_of
 from onnxcustom.graph.rewriting import rebuild
-from onnxcustom.graph.tensors import assume
+from onnxcustom.graph.tensors import assume, cast
 
 _REARRANGING = frozenset({
     "Clip", "Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
     "Unsqueeze",
 })  # fmt: skip
 """The operators whose rules hold for quantized tensors too."""
+_SELECTING = frozenset({
+    "DepthToSpace", "Expand", "Gather", "GatherElements", "Max", "MaxPool", "Min", "Pad", "Relu",
+    "Resize", "SpaceToDepth", "Split", "Tile", "Where",
+})  # fmt: skip
+"""The operators that quantizers apply to codes as they are, and whose rules need floats."""
 
 
 class Blocked(Exception):
@@ -75,8 +83,8 @@ def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
     Integers pass none, except quantized ones, which stand for real numbers and have float
     gradients. So a gradient goes straight through quantization, or is refused, but is not lost.
     """
-    if node.op_type == "QuantizeLinear":
-        return [node.output]
+    if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
+        return list(node.outputs[:2])
     is_quantized = any(x in varying and not _is_differentiable(x) for x in node.inputs)
     return [
         y for y in node.outputs if _is_differentiable(y) or (is_quantized and _is_narrow_integer(y))
@@ -84,8 +92,21 @@ def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
 
 
 def _is_integer_arithmetic(node: Node) -> bool:
-    has_rule = node.op_type == "QuantizeLinear" or node.op_type in _REARRANGING
+    has_rule = node.op_type in ("QuantizeLinear", *_REARRANGING) or key(node) in MEANINGS
     return not has_rule and not any(map(_is_differentiable, node.outputs))
+
+
+def _on_floats(node: Node) -> list[Value]:
+    """A node that picks among codes, as one that picks among the same numbers in floats."""
+    dtype = node.output.dtype
+    if node.op_type not in _SELECTING or dtype not in (np.int8, np.uint8, np.int16, np.uint16):
+        raise NoGradient("it computes on quantized integers")
+    operands = [
+        x if x is None or x.type.dtype != dtype else cast(x, np.float32) for x in node.operands
+    ]
+    results = apply(node.operator, operands, node.attributes, len(node.outputs), node.name)
+    one, zero = np.float32(1), np.zeros((), dtype)
+    return [op.QuantizeLinear(y, one, zero) if y.type.is_float else y for y in results]
 
 
 def carrying(
@@ -133,7 +154,7 @@ def _lower(outputs: Sequence[Value], varying: set[Value], stop: Container[Value]
 
 def _restate(node: Node) -> Sequence[Value] | None:
     if _is_integer_arithmetic(node):
-        raise NoGradient("it computes on quantized integers")
+        return _on_floats(node)
     if key(node) in LOWERINGS:
         restated = LOWERINGS[key(node)](node)
         return [restated] if isinstance(restated, Value) else restated

@@ -13,7 +13,7 @@ import onnx
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend import opaque, storage
-from onnxcustom.frontend.lowerings import experimental, fused, ml, sequences
+from onnxcustom.frontend.lowerings import experimental, fused, ml, quantized, sequences
 from onnxcustom.frontend.lowerings.upgrades import OLDEST_OPSET, upgraded
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.validation import FunctionKey, functions_of, reading
@@ -37,6 +37,7 @@ RESTATED: dict[tuple[str, str], Callable[..., Sequence[Value] | None]] = {
     **{("", op_type): function for op_type, function in sequences.LOWERINGS.items()},
     **{("", op_type): function for op_type, function in experimental.LOWERINGS.items()},
     **fused.LOWERINGS,
+    **quantized.LOWERINGS,
 }
 """By domain and operator, what is traced as other operators. A function may decline with None."""
 

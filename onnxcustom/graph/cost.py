@@ -11,6 +11,11 @@ from onnxcustom.graph.builder import Node, Value, nodes_of
 from onnxcustom.graph.types import Dim, product
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+# operator: the position of its second factor
+_QUANTIZED_PRODUCTS = {
+    **dict.fromkeys(("ConvInteger", "MatMulInteger", "MatMulNBits"), 1),
+    **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), 3),
+}
 _PER_NODE, _PER_ELEMENT, _PER_MULTIPLY = 1e-6, 3e-10, 4e-11
 _UNKNOWN_SIZE = 64
 
@@ -41,10 +46,11 @@ def _seconds(node: Node, sizes: Mapping[str, int]) -> float:
     written = elements(node.output, sizes)
     if node.op_type in ("Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"):
         return _PER_NODE
-    if node.op_type not in PRODUCTS or any(v.type.shape is None for v in node.inputs):
+    is_product = node.op_type in PRODUCTS or node.op_type in _QUANTIZED_PRODUCTS
+    if not is_product or any(v.type.shape is None for v in node.inputs):
         return _PER_NODE + _PER_ELEMENT * written
-    a, b = node.inputs[:2]
+    a, b = node.input, node.inputs[_QUANTIZED_PRODUCTS.get(node.op_type, 1)]
     depth = a.shape[0 if node["transA"] else -1]
-    if node.op_type.startswith("Conv"):
+    if "Conv" in node.op_type:
         depth = product(b.shape[1:])
     return _PER_NODE + written * (_PER_ELEMENT + _PER_MULTIPLY * _number(depth, sizes))

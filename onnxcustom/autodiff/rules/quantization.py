@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from onnxcustom.autodiff.broadcasting import unbroadcast
-from onnxcustom.autodiff.registry import Gradients, NoGradient, lowering, rule
+from onnxcustom.autodiff.registry import RULES, Gradients, NoGradient, lowering, rule
+from onnxcustom.autodiff.rules.arithmetic import nonzero
+from onnxcustom.autodiff.rules.convolution import conv
+from onnxcustom.autodiff.rules.products import matmul
 from onnxcustom.autodiff.sweep import backward
+from onnxcustom.frontend.lowerings.packed import nbits_matrix
+from onnxcustom.frontend.lowerings.quantized import (
+    INTEGER_PRODUCTS,
+    MEANINGS,
+    MICROSOFT,
+    in_floats,
+    integer_product,
+)
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.tensors import assume, cast, mask, reshape
+from onnxcustom.graph.tensors import assume, cast, mask, reshape, reshape_like, total
 
 
 def _spread(node: Node, setting: Value) -> Value:
@@ -50,3 +62,41 @@ def dequantize(node: Node) -> Value:
     scale = node.inputs[1]
     codes = cast(node.input, scale.dtype)
     return cast((codes - _zero_point(node, scale)) * _spread(node, scale), node.output.dtype)
+
+
+@rule("DynamicQuantizeLinear")
+def dynamic_quantize(node: Node, by_codes: Value | None, g: Value, zero_point: None) -> Value:
+    if by_codes is not None:  # the scale is then a constant: dequantizing multiplies it back in
+        return by_codes / node.outputs[1]
+    # The scale alone is the range of the input, widened to hold 0, over 255.
+    top, bottom = (
+        mask(op.Equal(x, op.ReduceMax(x)) & (x > 0), g) for x in (node.input, -node.input)
+    )
+    return g / 255 * (top / nonzero(total(top)) - bottom / nonzero(total(bottom)))
+
+
+# The next two rules leave the forward pass on its compressed kernel.
+
+
+@rule(*INTEGER_PRODUCTS)
+def product_of_codes(node: Node, g: Value) -> Gradients:
+    plain = INTEGER_PRODUCTS[node.op_type]
+    product = integer_product(plain, node.operands, node.attributes).node
+    assert product is not None
+    gradients: Any = (conv if plain == "Conv" else matmul)(product, g)
+    return tuple(gradients[:2])
+
+
+@rule("MatMulNBits", domain=MICROSOFT)
+def matmul_nbits(node: Node, g: Value) -> Gradients:
+    x, w, rows = node.input, nbits_matrix(node.operands, node.attributes), op.Flatten(g, axis=-1)
+    by_w = op.Gemm(rows, op.Flatten(x, axis=-1), transA=1)
+    by_scales, by_zeros = (
+        backward([(w, by_w)], [v])[0] if v is not None and v.const is None else None
+        for v in (node.optional(2), node.optional(3))
+    )
+    return reshape_like(op.Gemm(rows, w), x), None, by_scales, by_zeros, None, g
+
+
+for domain, op_type in MEANINGS.keys() - RULES.keys():
+    lowering(op_type, domain=domain)(in_floats)

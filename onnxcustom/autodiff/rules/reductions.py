@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxcustom.autodiff.registry import rule
 from onnxcustom.autodiff.rules.arithmetic import nonzero
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.tensors import cast, expand_like, mask, total
+from onnxcustom.graph.tensors import cast, expand_like, mask
 from onnxcustom.graph.types import product, quotient
 
 
@@ -82,15 +82,6 @@ def reduce_log_sum(node: Node, g: Value) -> Value:
 @rule("ReduceLogSumExp")
 def reduce_log_sum_exp(node: Node, g: Value) -> Value:
     return _kept(node, g) * op.Exp(node.input - _kept(node, node.output))
-
-
-@rule("DynamicQuantizeLinear")
-def dynamic_range(node: Node, codes: None, g: Value, zero_point: None) -> Value:
-    """Only the scale varies smoothly: it is the range of the input, widened to hold 0, over 255."""
-    top, bottom = (
-        mask(op.Equal(x, op.ReduceMax(x)) & (x > 0), g) for x in (node.input, -node.input)
-    )
-    return g / 255 * (top / nonzero(total(top)) - bottom / nonzero(total(bottom)))
 
 
 @rule("CumSum")
