@@ -151,7 +151,7 @@ def test_the_moments_are_kept_when_the_other_classes_turn_up():
     x, names = X.astype(float), np.array(["ant", "bee", "cat"])
     learner, oracle = with_oracle(OnnxClassifier, "adam")
     for rows in (LABELS == 2, LABELS < 2):
-        learner.partial_fit(x[rows], names[LABELS[rows]], classes=names[::-1])
+        learner.partial_fit(x[rows], names[::-1][LABELS[rows]], classes=names[::-1])
         oracle.partial_fit(x[rows], LABELS[rows], None)
     assert_close(learner.weights_, oracle.weights, 1e-7)
 

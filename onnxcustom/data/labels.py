@@ -1,4 +1,4 @@
-"""Class labels: reading them from y, and matching them to the model's columns."""
+"""Class labels: reading them from y, and turning them into the numbers of columns."""
 
 from __future__ import annotations
 
@@ -11,29 +11,38 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.multiclass import type_of_target
 
 from onnxcustom.data.arrays import check_cast
+from onnxcustom.data.deferred import blocks
+from onnxcustom.data.frames import is_missing, to_array
+from onnxcustom.messages import few
 
 IGNORED = -100
 """The label of a token or pixel that has none, as in PyTorch and Hugging Face."""
 
 
-def read_labels(y: Any) -> np.ndarray:
-    labels = y.toarray() if sparse.issparse(y) else np.asarray(y)
+def read_labels(y: Any) -> Any:
+    """y as an array; or, if it is a sparse matrix of zeros and ones, as one in CSR form."""
+    if sparse.issparse(y) and y.ndim == 2 and y.shape[0] > 0 and y.shape[1] > 1:
+        matrix = sparse.csr_array(y, copy=True)
+        matrix.sum_duplicates()
+        if _are_indicators(matrix):
+            return matrix
+    labels = _as_array(dense(y))
     if labels.ndim == 0 or labels.size == 0:
         raise ValueError(
             f"y has 0 sample(s) (shape={labels.shape}); it needs a label for each row."
         )
     if labels.dtype.kind == "f":
         check_cast(labels, labels.dtype, "y")
-        if (labels % 1).any():
+        if any((part % 1).any() for part in blocks(labels)):
             raise ValueError(
                 "Unknown label type: continuous. y holds fractions, not classes; use OnnxRegressor."
             )
     elif labels.dtype.kind == "O":
-        labelled = [
-            label for label in labels.flat if not (isinstance(label, int) and label == IGNORED)
-        ]
-        if any(label is None or (label != label) is not False for label in map(_plain, labelled)):
+        labelled = [label for label in labels.flat if not _is_ignored(label)]
+        if any(map(is_missing, labelled)):
             raise ValueError("Input y contains NaN or None. Drop the rows that have no label.")
+        if labels.ndim == 1 and len(labelled) < len(labels):
+            raise ValueError(f"y has {IGNORED} among its words. Drop the rows that have no label.")
         if not all(isinstance(label, str) for label in labelled):
             raise ValueError(
                 "Unknown label type: y is an object array that does not hold strings alone. "
@@ -44,8 +53,31 @@ def read_labels(y: Any) -> np.ndarray:
     return np.asarray(labels)
 
 
-def _plain(label: Any) -> Any:
-    return label.item() if isinstance(label, np.generic) else label
+def _as_array(y: Any) -> np.ndarray:
+    """An array in which NumPy has dropped no mask, and has made no word of NaN or `IGNORED`."""
+    if any(map(np.ma.is_masked, y if isinstance(y, list | tuple) else [y])):
+        raise ValueError(
+            "y has masked labels. Drop those rows; or, for tokens and pixels, mark them with "
+            f"y.filled({IGNORED})."
+        )
+    labels = to_array(y)
+    if labels.dtype.kind == "T":
+        labels = labels.astype(object)
+    if labels.dtype.kind == "U" and not isinstance(y, np.ndarray) and (labels == "nan").any():
+        labels = to_array(y, object)
+    if labels.dtype.kind in "OU" and labels.ndim > 1:
+        gaps = labels.astype(str, copy=False) == str(IGNORED)
+        if gaps.any():
+            labels = np.where(gaps, IGNORED, labels.astype(object))
+    return labels
+
+
+def _is_ignored(label: Any) -> bool:
+    return isinstance(label, int | np.integer) and bool(label == IGNORED)
+
+
+def dense(y: Any) -> Any:
+    return y.toarray() if sparse.issparse(y) else y
 
 
 def as_column(y: np.ndarray) -> np.ndarray:
@@ -67,8 +99,13 @@ def is_multilabel(y: np.ndarray, rank: int) -> bool:
     return y.ndim == max(rank, 2) and y.shape[-1] > 1
 
 
-def check_indicators(y: np.ndarray) -> None:
-    if y.dtype.kind not in "fiub" or not ((y == 0) | (y == 1)).all():
+def _are_indicators(y: Any) -> bool:
+    parts = blocks(y.data if sparse.issparse(y) else y)
+    return y.dtype.kind in "fiub" and all(((part == 0) | (part == 1)).all() for part in parts)
+
+
+def check_indicators(y: Any) -> None:
+    if not _are_indicators(y):
         raise ValueError(
             f"y has the shape {y.shape}, so it must hold a 0 or a 1 for each label of each row. "
             "Several multiclass targets are for OnnxLearner."
@@ -80,35 +117,31 @@ def labelled(y: np.ndarray) -> np.ndarray:
     return np.ones(y.shape, bool) if y.ndim == 1 or y.dtype.kind == "U" else y != IGNORED
 
 
-def seen_classes(y: np.ndarray, declared: Any) -> np.ndarray:
-    if declared is None and not labelled(y).any():
+def seen_classes(y: Any, declared: Any) -> np.ndarray:
+    """The sorted labels: those `declared`, or else those in y."""
+    if declared is not None:
+        listed = list(declared) if np.iterable(declared) and not isinstance(declared, str) else []
+        if y.ndim > 1:  # np.unique(y) has the mark too
+            listed = [label for label in listed if not _is_ignored(label)]
+        if not listed:
+            raise ValueError(f"classes must list all the labels, not be {declared!r}.")
+        is_array = isinstance(declared, np.ndarray) and declared.dtype.kind != "T"
+        return np.unique(np.array(listed, declared.dtype if is_array else None))
+    if sparse.issparse(y):
+        return np.arange(2).astype(y.dtype)
+    if not (present := labelled(y)).any():
         raise ValueError(f"y has no labels: all are {IGNORED}, which marks those to ignore.")
-    return np.unique(y[labelled(y)] if declared is None else np.asarray(declared))
+    return np.unique(y[present])
 
 
-def match_classes(seen: np.ndarray, named: np.ndarray | None, count: int) -> np.ndarray:
-    """The class of each of `count` columns, from those `seen` and those that the model `named`."""
-    if named is not None and len(named) == count:
-        own = {label: label for label in seen.tolist()}
-        if strangers := [label for label in own if label not in named.tolist()]:
-            raise ValueError(
-                f"y has the labels {strangers}, but the model's classes are {_few(named)}. "
-                "Use those, or give the model a new last layer with Head."
-            )
-        if len(seen) < count:
-            return named
-        return np.array([own[label] for label in named.tolist()], seen.dtype)
-    if len(seen) == count:
-        return seen
-    if seen.dtype.kind in "fiub" and len(seen) and seen.min() >= 0 and seen.max() < count:
-        return np.arange(count).astype(
-            seen.dtype if count <= 2 else np.promote_types(seen.dtype, int)
+def warn_of_ignored_rows(seen: np.ndarray) -> None:
+    """Warn if `IGNORED` stands among class numbers, as a label of whole rows."""
+    if seen.dtype.kind in "fi" and len(seen) > 1 and seen[0] == IGNORED and seen[1] in (0, 1):
+        warnings.warn(
+            f"y has the label {IGNORED}, which is taken for a class: only tokens and pixels are "
+            "ignored by it. Drop those rows, or list it in classes= if it is a class.",
+            stacklevel=2,
         )
-    raise ValueError(
-        f"the model scores {count} classes, but y has {len(seen)}: {_few(seen)}. Number the "
-        f"labels from 0 to {count - 1}, declare them all with partial_fit(classes=...), or give "
-        "the model a new last layer with Head."
-    )
 
 
 def to_columns(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -122,13 +155,9 @@ def to_columns(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
         strangers = classes[found] != values
     if strangers.any():
         raise ValueError(
-            f"y has the labels {_few(np.unique(values[strangers]))}, which are not among the "
-            f"classes {_few(classes)}. Declare every class in the first call, with classes=."
+            f"y has the labels {few(np.unique(values[strangers]))}, which are not among the "
+            f"classes {few(classes)}. Declare every class in the first call, with classes=."
         )
     columns = np.full(y.shape, IGNORED, np.int64)
     columns[present] = found if len(values) else 0
     return columns
-
-
-def _few(labels: np.ndarray) -> str:
-    return str(labels.tolist()) if len(labels) <= 12 else f"{labels[:12].tolist()} and more"

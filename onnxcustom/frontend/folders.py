@@ -90,8 +90,10 @@ def _is_of_a_model(folder: Path) -> bool:
 def _describes_a_model(path: Path) -> bool:
     """Any program may have a config.json, and it may hold what must not be passed on."""
     try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        config = json.loads(data := path.read_bytes())
+    except OSError:
         return False
+    except ValueError:  # a classifier has to say that it cannot read its labels
+        return b"id2label" in data
     keys = ("model_type", "architectures", "pretrained_cfg", "id2label")
     return isinstance(config, dict) and any(key in config for key in keys)

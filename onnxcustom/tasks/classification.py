@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from onnxcustom.analysis.logits import Scores, find_scores, from_probabilities
 from onnxcustom.analysis.outputs import feature_axis
+from onnxcustom.analysis.scores import are_distances, layer_width
 from onnxcustom.data import labels
+from onnxcustom.data.classes import classes_of
+from onnxcustom.data.deferred import as_type
 from onnxcustom.data.rows import Arrays, target_key
-from onnxcustom.frontend.lowerings.ml import class_labels
+from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value, op
 from onnxcustom.graph.tensors import assume, cast, mask, reshape, softplus, transpose
 from onnxcustom.step.network import Network
@@ -28,6 +33,7 @@ class Classification:
     output: str
     loss: BaseLearningLoss
     classes: np.ndarray
+    """The class of each of the model's columns."""
     multilabel: bool = False
     per_item: bool = False
     """Whether there is a label for each token or pixel of a row."""
@@ -38,12 +44,13 @@ class Classification:
 
     @classmethod
     def of(
-        cls, network: Network, chosen: Any, loss: BaseLearningLoss, y: np.ndarray, classes: Any
+        cls, network: Network, chosen: Any, loss: BaseLearningLoss, y: Any, classes: Any
     ) -> Classification:
         by_logits = {
             find_scores(network.graph.tensors[k]).logits: k for k in network.outputs(chosen)
         }
         output = network.only_output(list(by_logits.values()))
+        refuse_distances(network, output)
         task = cls(output, loss, np.empty(0), log=_holds_probabilities(network, output))
         if (axis := task._axis_of_items(network, y)) is not None:
             task = replace(task, per_item=True, axis=axis)
@@ -51,8 +58,8 @@ class Classification:
         row = network.row_shape(scores.logits)
         if len(row) > 1 and not task.per_item:
             raise ValueError(
-                f"the model's {output!r} has the shape {(len(y), *row)}, and y has {y.shape}. Give "
-                "a label for each position, or pool the positions with Head(pooling=...)."
+                f"the model's {output!r} has the shape {(y.shape[0], *row)}, and y has {y.shape}. "
+                "Give a label for each position, or pool the positions with Head(pooling=...)."
             )
         count = row[-1]
         if not task.per_item and labels.is_multilabel(y, 2):
@@ -62,9 +69,34 @@ class Classification:
                     "Pass one label for each row, such as y.argmax(axis=1)."
                 )
             return replace(task, multilabel=True, classes=np.arange(count))
-        named = class_labels(network.source.structure(), network.source.arrays)
-        seen = labels.seen_classes(y if task.per_item else y.ravel(), classes)
-        return replace(task, classes=labels.match_classes(seen, named, max(count, 2)))
+        is_column = y.ndim == 2 and y.shape[1] == 1 and not task.per_item
+        seen = labels.seen_classes(y[:, 0] if is_column else y, classes)
+        task._refuse_positions(network, count, seen, classes)
+        if classes is None:
+            labels.warn_of_ignored_rows(seen)
+        return replace(task, classes=classes_of(network.source, max(count, 2), seen, classes))
+
+    def _refuse_positions(
+        self, network: Network, count: int, seen: np.ndarray, declared: Any
+    ) -> None:
+        """Raise if the `count` columns are positions, at each of which the last layer is applied.
+
+        They may be the classes all the same, as the choices of a question are. But the model has
+        to say so with a softmax, or the user with ``classes``, or y by having every one of them.
+        """
+        scores = find_scores(network.tensor(self.output))
+        width = layer_width(scores.logits)
+        if width is None or width == count or scores.link == "softmax":
+            return
+        row = network.row_shape(network.by_row(scores.logits, self.output))
+        is_meant = len(seen) == count and (declared is not None or len(row) == 1)
+        if (width < count or width in row) and not is_meant:
+            raise ValueError(
+                f"the model's {self.output!r} has {width} score(s) at each position, in rows of "
+                f"shape {row}, and those positions are no classes. Pool them with "
+                "Head(pooling=...), or give y a label for each. If y does pick a position, pass "
+                f"classes=range({count})."
+            )
 
     def _axis_of_items(self, network: Network, y: np.ndarray) -> int | None:
         """The axis of the classes, if y has a label for each position of the output."""
@@ -74,21 +106,21 @@ class Classification:
             return None
         first, last = row[1:] == y.shape[1:], row[:-1] == y.shape[1:]
         if sum(n != 1 for n in row) < 2:  # one logit for each position, or else no positions
-            return -1 if last and row[-1] == 1 and y[0].size > 1 else None
+            return -1 if last and row[-1] == 1 and math.prod(y.shape[1:]) > 1 else None
         if scores.axis is not None:
             return 1 if scores.axis % (len(row) + 1) == 1 else -1
         return 1 if first and (not last or feature_axis(scores.logits) == 1) else -1
 
-    def encode(self, y: np.ndarray) -> Arrays:
+    def encode(self, y: Any) -> Arrays:
         if not self.multilabel:
-            y = y if self.per_item else labels.as_column(y)
+            y = labels.dense(y) if self.per_item else labels.as_column(y)
             return {target_key(): labels.to_columns(y, self.classes)}
         if y.shape[1:] != self.classes.shape:
             raise ValueError(
                 f"y has the shape {y.shape}, but the model scores {len(self.classes)} labels."
             )
         labels.check_indicators(y)
-        return {target_key(): y.astype(np.int64, copy=False)}
+        return {target_key(): y.astype(np.int64) if sparse.issparse(y) else as_type(y, np.int64)}
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
         if self.multilabel:
@@ -149,6 +181,15 @@ def label_loss(loss: BaseLearningLoss, logits: Value, target: Value) -> Value:
         return loss.loss(logits, target)
     logits = two_columns(logits)
     return loss.loss(logits, one_hot(target, logits))
+
+
+def refuse_distances(network: Network, output: str) -> None:
+    scores = find_scores(network.tensor(output))
+    if scores.link is None and are_distances(scores.logits, network.graph.outputs.values()):
+        raise UnsupportedModelError(
+            f"the model's {output!r} holds distances, of which the least is the best, so they are "
+            "no logits. To learn classes from them, use Head(model)."
+        )
 
 
 def _holds_probabilities(network: Network, output: str) -> bool:

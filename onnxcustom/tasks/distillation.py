@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.data import labels
+from onnxcustom.data.classes import match_classes
 from onnxcustom.data.rows import SOFT, Arrays, target_key
 from onnxcustom.graph import Value
 from onnxcustom.graph.tensors import softplus
+from onnxcustom.messages import few
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
@@ -55,13 +56,16 @@ class TaughtClassification(Classification):
 
     def _columns(self, opinion: Opinion) -> np.ndarray:
         """The student's column for each of a teacher's."""
-        classes, count = self.classes.tolist(), opinion.logits.shape[1]
-        if opinion.classes is None and count == len(classes):
+        columns = {label: i for i, label in enumerate(self.classes.tolist())}
+        count = opinion.logits.shape[1]
+        if opinion.classes is None and count == len(columns):
             return np.argsort(self.classes)
-        if opinion.classes is None or not set(opinion.classes.tolist()) <= set(classes):
-            own = f"{count} unnamed" if opinion.classes is None else opinion.classes.tolist()
-            raise ValueError(f"a teacher has the classes {own}, but the student has {classes}.")
-        return np.array([classes.index(label) for label in opinion.classes.tolist()])
+        if opinion.classes is None or not set(opinion.classes.tolist()) <= columns.keys():
+            own = f"{count} unnamed" if opinion.classes is None else few(opinion.classes)
+            raise ValueError(
+                f"a teacher has the classes {own}, but the student has {few(self.classes)}."
+            )
+        return np.array([columns[label] for label in opinion.classes.tolist()])
 
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         scores, t = self._scores(network), self.temperature
@@ -95,7 +99,7 @@ class TaughtRegression(Regression):
 
 def all_classes(lesson: Lesson, declared: Any) -> np.ndarray:
     """The sorted labels of the teachers and of y."""
-    if lesson.y is not None and lesson.y.size != len(lesson.y):
+    if lesson.y is not None and lesson.y.shape[1:] not in ((), (1,)):
         raise ValueError(f"y has the shape {lesson.y.shape}. Distillation needs one class a row.")
     given = lesson.y if declared is None else declared
     own = [] if given is None else [np.unique(given)]
@@ -104,8 +108,8 @@ def all_classes(lesson: Lesson, declared: Any) -> np.ndarray:
     is_mixed = len({isinstance(label, str) for label in seen | taught}) > 1
     if is_mixed or not (seen <= taught or taught <= seen):
         raise ValueError(
-            f"the teachers have the classes {[a.tolist() for a in named]}, and y has "
-            f"{sorted(seen)}. Classes are matched by label, so all must use the same labels."
+            f"the teachers have the classes {', '.join(map(few, named))}, and y has "
+            f"{few(sorted(seen))}. Classes are matched by label, so all must use the same labels."
         )
     known = own[0] if own and seen >= taught else np.array(sorted(taught))
     for logits, classes in lesson.answers:
@@ -118,11 +122,11 @@ def all_classes(lesson: Lesson, declared: Any) -> np.ndarray:
 def _numbered(known: np.ndarray, count: int) -> np.ndarray:
     """The classes of a teacher that has no labels, and more columns than there are `known`."""
     try:
-        return labels.match_classes(known, None, count) if len(known) else np.arange(count)
+        return match_classes(known, None, count) if len(known) else np.arange(count)
     except ValueError:
         raise ValueError(
             f"a teacher scores {count} unnamed classes, which cannot be matched to the labels "
-            f"{known.tolist()}. Number those from 0, or declare all with partial_fit(classes=...)."
+            f"{few(known)}. Number those from 0, or declare all with partial_fit(classes=...)."
         ) from None
 
 
@@ -130,5 +134,5 @@ def warn_of_untaught(lesson: Lesson, classes: np.ndarray) -> None:
     if all(opinion.classes is not None for opinion in lesson.answers):
         taught = {label for opinion in lesson.answers for label in opinion.classes.tolist()}
         if untaught := [label for label in classes.tolist() if label not in taught]:
-            message = f"No teacher knows the classes {untaught}, so they teach against them."
+            message = f"No teacher knows the classes {few(untaught)}, so they teach against them."
             warnings.warn(f"{message} A lower alpha gives y more say.", stacklevel=2)
