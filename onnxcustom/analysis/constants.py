@@ -1,4 +1,4 @@
-"""Signs, in its numbers or its name, that a stored tensor was computed and not learnt."""
+"""Masks, tables of positions, and the names that exporters give to what is not learned."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 import numpy as np
 
 _SETTING = re.compile(r"(.*\.)?(running_mean|running_var|inv_freq|eps|epsilon)")
+_STATISTIC = re.compile(r"(.*[._/])?(mean|std|stddev|istd)s?(:0)?", re.IGNORECASE)
 _LITERAL = re.compile(r"(.*/)?Constant(_\d+)?_output_0|scalar_tensor\w*")
 _ANONYMOUS = re.compile(r"val_\d+")
 _ATTRIBUTE = re.compile(r"(\w+\.)+\w+|weight|bias")
@@ -35,6 +36,11 @@ def is_sinusoid(array: np.ndarray) -> bool:
 def is_setting(name: str) -> bool:
     """Whether a name is one that libraries give to statistics and constants."""
     return bool(_SETTING.fullmatch(name))
+
+
+def is_statistic(name: str) -> bool:
+    """Whether a name is one that people give to the mean or the spread of their data."""
+    return bool(_STATISTIC.fullmatch(name))
 
 
 def is_literal(name: str, array: np.ndarray) -> bool:

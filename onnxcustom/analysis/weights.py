@@ -2,49 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-import numpy as np
-
-from onnxcustom.analysis import constants
+from onnxcustom.analysis.computed import find_computed
+from onnxcustom.analysis.roles import LONE_NUMBER, Role, Roles, Use
+from onnxcustom.analysis.uses import Uses
 from onnxcustom.frontend.tracing import Graph
-from onnxcustom.graph.builder import Node, Value, nodes_of, values_of
-from onnxcustom.graph.types import product
+from onnxcustom.graph.builder import Value
 from onnxcustom.messages import hint
 
 Patterns = str | Sequence[str] | None
-
-_RECURRENT = ("LSTM", "GRU", "RNN")
-# operator: (positions of its weights, positions of its biases)
-_PARAMETERS: dict[str, tuple[Sequence[int], Sequence[int]]] = {
-    **dict.fromkeys(("MatMul", "FusedMatMul"), ((0, 1), ())),
-    **dict.fromkeys(("Gemm", "FusedGemm"), ((0, 1), (2,))),
-    **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv"), ((0, 1), (2,))),
-    **dict.fromkeys(_RECURRENT, ((1, 2, 7), (3, 5, 6))),
-    **dict.fromkeys(("BiasGelu", "FastGelu"), ((), (1,))),
-    **{
-        f"{kind}Normalization": ((1,), (2,))
-        for kind in ("Batch", "Group", "Instance", "Layer", "RMS", "SimplifiedLayer")
-    },
-    "SkipLayerNormalization": ((2,), (3, 4)),
-    "SkipSimplifiedLayerNormalization": ((2,), (3,)),
-    "Attention": ((0, 1, 2), ()),
-    "DeformConv": ((1,), (3,)),
-    "Einsum": (range(8), ()),
-    "PRelu": ((1,), ()),
-}
-_LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
-_LOOKUPS = ("Gather", "GatherElements", "GatherND")
-_ARITHMETIC = ("Add", "Sub", "Sum", "Mul", "Div")
-# What a weight may go through on its way to the operator that uses it.
-_CARRIERS = frozenset({
-    "Abs", "Cast", "Concat", "DequantizeLinear", "Exp", "Expand", "Flatten", "Identity", "Neg",
-    "QuantizeLinear", "Reshape", "Sigmoid", "Slice", "Softmax", "Softplus", "Split", "Squeeze",
-    "Tanh", "Tile", "Transpose", "Unsqueeze", *_LOOKUPS, *_ARITHMETIC,
-})  # fmt: skip
-_READS_ONLY_THE_SHAPE = ("Shape", "Size")
+_ONLY_LEARNED_LAYERS = ("onnxcustom", "skl2onnx")
+"""Producers whose layers were all fitted, even where the fit has found a pattern."""
 
 
 @dataclass(frozen=True)
@@ -53,37 +24,61 @@ class Weight:
 
     name: str
     value: Value
-    is_parameter: bool
-    """Whether it is trained by default, unlike an epsilon, a mask or a scaler's constants."""
+    reason: str
+    """What it is, if it is no parameter: an epsilon, a mask, a Fourier basis. Otherwise empty."""
     is_bias: bool
     """Whether it is only ever added, which exempts it from penalties."""
     readers: tuple[str, ...]
     """The names of the nodes that use it."""
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether it is trained by default."""
+        return not self.reason
 
     def matches(self, pattern: str) -> bool:
         names = (self.name, *self.readers)
         return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
-def find_weights(graph: Graph, outputs: Iterable[Value], producer: str = "") -> dict[str, Weight]:
-    """The stored float tensors that `outputs` depend on through float values."""
-    uses = _Uses(graph, list(outputs), producer)
+def find_weights(
+    graph: Graph, outputs: Iterable[Value], producer: str = "", kept: Collection[str] = ()
+) -> dict[str, Weight]:
+    """The stored float tensors that `outputs` depend on through float values.
+
+    `kept` is what a run of release 0.1 has trained. Those stay parameters, and the kinds of
+    tensor that it did not take for parameters stay fixed.
+    """
+    uses = Uses(graph.inputs.values(), outputs)
     stored = {name: v for name, v in graph.stored.items() if v.type.is_float and v in uses.reached}
-    ends = {name: list(uses.ends(value)) for name, value in stored.items()}
-    roles = {name: {uses.role(name, stored[name], *end) for end in ends[name]} for name in stored}
+    ends = {name: [Use(name, v, *end) for end in uses.ends(v)] for name, v in stored.items()}
+    judge = Roles(uses, stored, producer)
+    roles = {use: judge.of(use) for listed in ends.values() for use in listed}
     # Lone numbers are settings, except in a model that has nothing else, such as ``a * x + b``.
-    has_layers = any("weight" in found for found in roles.values())
-    counted = {"weight", "bias", "gain"} if has_layers else {"bias", "gain", "scalar"}
+    settings = {Role.SCALAR, *[Role.AFFINE] * bool(kept)} if Role.WEIGHT in roles.values() else ()
+    verdicts = {use: LONE_NUMBER if role in settings else role for use, role in roles.items()}
+    if producer not in _ONLY_LEARNED_LAYERS:
+        candidates = {use: role for use, role in verdicts.items() if isinstance(role, Role)}
+        verdicts |= find_computed(uses, candidates)
     return {
         name: Weight(
             name,
             value,
-            is_parameter=bool(roles[name] & counted),
-            is_bias=roles[name] - {None} == {"bias"},
-            readers=tuple(dict.fromkeys(node.name for node, _ in ends[name] if node.name)),
+            reason="" if name in kept else _reason(ends[name], verdicts),
+            is_bias={roles[u] for u in ends[name] if isinstance(roles[u], Role)} == {Role.BIAS},
+            readers=tuple(dict.fromkeys(use.node.name for use in ends[name] if use.node.name)),
         )
         for name, value in stored.items()
     }
+
+
+def _reason(ends: Sequence[Use], verdicts: Mapping[Use, Role | str]) -> str:
+    """Why a tensor is no parameter. One use as a parameter is enough to make it one."""
+    if any(isinstance(verdicts[use], Role) for use in ends):
+        return ""
+    # An If or a Loop only hands a tensor on to the node that tells what it is.
+    telling = sorted(ends, key=lambda use: bool(use.node.bodies))
+    return str(verdicts[telling[0]]) if telling else "it never meets the data"
 
 
 def select(weights: Mapping[str, Weight], trainable: Patterns, frozen: Patterns) -> list[str]:
@@ -99,7 +94,14 @@ def select(weights: Mapping[str, Weight], trainable: Patterns, frozen: Patterns)
             matches = {w.name for w in weights.values() if w.is_parameter and w.matches(pattern)}
             if pattern in weights:
                 matches = {pattern}
-            if not matches:
+            if not matches and (fixed := [w for w in weights.values() if w.matches(pattern)]):
+                if setting == "trainable":
+                    raise ValueError(
+                        f"trainable: no weight matches {pattern!r}, only tensors that are left "
+                        f"fixed, such as {fixed[0].name!r} ({fixed[0].reason}). To train one, "
+                        "give its exact name."
+                    )
+            elif not matches:
                 known = [
                     n for w in weights.values() if w.is_parameter for n in (w.name, *w.readers)
                 ]
@@ -115,132 +117,3 @@ def select(weights: Mapping[str, Weight], trainable: Patterns, frozen: Patterns)
     if frozen is not None:
         chosen -= matching(frozen, "frozen")
     return [name for name in weights if name in chosen]
-
-
-def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        for body in node.bodies:
-            yield from _with_bodies(body.nodes)
-        yield node
-
-
-class _Uses:
-    """How the float values behind some outputs are used."""
-
-    def __init__(self, graph: Graph, outputs: list[Value], producer: str) -> None:
-        self.only_layers = producer == "skl2onnx"
-        self.from_torch = producer == "pytorch"
-        nodes = list(_with_bodies(nodes_of(outputs)))
-        self.data = set(graph.inputs.values())
-        """The values that depend on the elements of an input."""
-        self.raw = set(self.data)
-        """The inputs, and what they become by shifting, scaling and rearranging."""
-        bodies = [body for node in nodes for body in node.bodies]
-        self.data.update(parameter for body in bodies for parameter in body.parameters)
-        for node in nodes:
-            fed = [value for value in node.inputs if value in self.data]
-            if fed and node.op_type not in _READS_ONLY_THE_SHAPE:
-                self.data.update(node.outputs)
-            floats = [value for value in fed if value.type.is_float or node.op_type == "Cast"]
-            if floats and node.op_type in _CARRIERS and self.raw.issuperset(floats):
-                self.raw.update(node.outputs)
-        rounded = [node.input for node in nodes if node.op_type.startswith("DynamicQuantize")]
-        self.trunk = set(values_of(rounded))
-        """What lies behind a layer that computes in integers, and so gets no useful gradient."""
-        self.reached = set(outputs)
-        self.readers: dict[Value, list[Node]] = {}
-        for node in reversed(nodes):
-            if self.reached.isdisjoint(node.outputs):
-                continue
-            for body in node.bodies:
-                self.reached.update(body.results)
-            for value in dict.fromkeys(node.inputs):
-                quantized = value.made_by("QuantizeLinear") and node.op_type == "DequantizeLinear"
-                if value.type.is_float or value.type.container or quantized:
-                    self.reached.add(value)
-                    self.readers.setdefault(value, []).append(node)
-
-    def ends(self, value: Value) -> Iterator[tuple[Node, Value]]:
-        """Each node where a stored value meets the data, and what the value has become by then."""
-        pending, seen = [value], {value}
-        while pending:
-            carried = pending.pop()
-            for node in self.readers.get(carried, ()):
-                is_setting = "Linear" in node.op_type and carried is not node.input
-                if node.op_type not in _CARRIERS or node.output in self.data or is_setting:
-                    yield node, carried
-                else:
-                    pending += [output for output in node.outputs if output not in seen]
-                    seen.update(node.outputs)
-
-    def role(self, name: str, stored: Value, node: Node, carried: Value) -> str | None:
-        """What a stored value is to a node that `ends` found.
-
-        That is "weight", "bias", "gain" for a lone factor that is known to be learnt, "scalar" for
-        any other lone number in arithmetic, or else None.
-        """
-        array = stored.const
-        assert array is not None
-        positions = {i for i, operand in enumerate(node.operands) if operand is carried}
-        if array.size == 0 or stored in self.trunk or self.is_computed(name, stored, node):
-            return None
-        if array.size == 1 and product(carried.type.shape or ()) != 1:
-            return None  # it only scales or fills a larger tensor
-        if node.op_type in _PARAMETERS:
-            weights, biases = _PARAMETERS[node.op_type]
-            return "weight" if positions & {*weights} else "bias" if positions & {*biases} else None
-        if constants.is_literal(name, array):
-            return None
-        if node.op_type in (*_LOOKUPS, "Concat", "Scan", "Loop"):
-            return "weight" if positions and array.size > 1 and not self.only_layers else None
-        return self.arithmetic_role(name, array, node) if node.op_type in _ARITHMETIC else None
-
-    def arithmetic_role(self, name: str, array: np.ndarray, node: Node) -> str | None:
-        adds = node.op_type in ("Add", "Sub", "Sum")
-        follows_layer = any(value.made_by(*_LAYERS) for value in node.inputs)
-        if adds and follows_layer and (array.size > 1 or array.ndim or _is_column(node.output)):
-            return "bias"
-        scales_input = node.op_type in ("Sub", "Div") and node.input in self.raw
-        if self.only_layers or scales_input or self.is_epsilon(array, node):
-            return None
-        if array.size > 1:
-            return "bias" if adds else "weight"
-        if self.from_torch and constants.is_attribute(name) and not name.endswith(".scale"):
-            return "bias" if adds else "gain"
-        return "bias" if node.op_type == "Add" and node.output not in self.readers else "scalar"
-
-    def is_computed(self, name: str, stored: Value, node: Node) -> bool:
-        """Whether a tensor that stands where a parameter could is a mask, a table or a filler."""
-        array = stored.const
-        assert array is not None
-        if constants.is_setting(name) or constants.is_sinusoid(array):
-            return True
-        if array.size in array.shape and self.is_angle(node.output):
-            return True  # the frequencies of a position or time embedding
-        if node.op_type.endswith("Normalization") or node.op_type in _RECURRENT:
-            # Ones or zeros, written for an operand that the module does not have.
-            is_unnamed = self.from_torch and not constants.is_attribute(name)
-            return is_unnamed and array.min() == array.max() and array.flat[0] in (0, 1)
-        in_arithmetic = any(n.op_type in _ARITHMETIC for n in (node, *self.readers[stored]))
-        return in_arithmetic and constants.is_mask(array)
-
-    def is_angle(self, value: Value) -> bool:
-        """Whether a value is only rearranged for its sine and its cosine to be taken."""
-        pending, found = [value], set()
-        while pending:
-            for node in self.readers.get(pending.pop(), ()):
-                if node.op_type in ("Cast", "Concat", "Reshape", "Transpose", "Unsqueeze"):
-                    pending.append(node.output)
-                elif node.op_type not in _READS_ONLY_THE_SHAPE:
-                    found.add(node.op_type)
-        return found == {"Sin", "Cos"}
-
-    def is_epsilon(self, array: np.ndarray, node: Node) -> bool:
-        readers = self.readers.get(node.output, ())
-        guarded = ("Sqrt", "Log", "Pow", "Reciprocal", "Div")
-        return array.size == 1 and any(reader.op_type in guarded for reader in readers)
-
-
-def _is_column(value: Value) -> bool:
-    shape = value.type.shape
-    return shape is not None and (len(shape) == 1 or shape[1:] == (1,))

@@ -1,0 +1,179 @@
+"""Which tensors stand where weights do, but were computed for the pre- or post-processing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxcustom.analysis import constants, structure
+from onnxcustom.analysis.roles import LAYERS, PARAMETERS, SCALING, Role, Use
+from onnxcustom.analysis.uses import ARITHMETIC, LOOKUPS, RESHAPES, Uses
+from onnxcustom.graph.builder import Node
+
+_ELEMENTWISE = (*ARITHMETIC, "Concat")
+_SMALL = 64
+"""The most values that anyone types into a matrix."""
+
+
+def find_computed(uses: Uses, candidates: Mapping[Use, Role]) -> dict[Use, str]:
+    """The uses at which a tensor is no weight, each with what it is instead.
+
+    Waves and filter banks are told by their numbers alone. Simpler patterns are also those of a
+    model that was written by hand, so they only count beside a layer that lacks them.
+    """
+    found = {use: reason for use in candidates if (reason := _by_numbers(use))}
+    matrices = [use for use in candidates if use not in found and _is_matrix(use)]
+    has_noise = any(_is_noise(use.array) for use in matrices)
+    simple = {use: why for use in matrices if (why := _simple_matrix(uses, use, has_noise))}
+    rest = [use.array for use in matrices if use not in simple]
+    has_layers = any(_is_noise(array) or _is_new(array) for array in rest)
+    found |= simple if has_layers else {}
+    layers = {use.node for use in matrices if use not in found}
+    fixed_layers = {use.node for use in found if _is_matrix(use)} - layers
+    for use in candidates:
+        if use not in found and use.node in fixed_layers and not _is_noise(use.array):
+            found[use] = "the bias of a fixed layer"
+    if has_layers:
+        elementwise = [u for u in candidates if u.node.op_type in _ELEMENTWISE and u not in found]
+        found |= _Surroundings(uses, layers, candidates).computed(elementwise)
+    return found
+
+
+def _is_matrix(use: Use) -> bool:
+    """Whether a tensor is what a layer multiplies by, or looks rows up in."""
+    node = use.node
+    if node.op_type not in PARAMETERS or node.op_type.endswith(("Normalization", "PRelu")):
+        return node.op_type in LOOKUPS
+    return any(node.optional(position) is use.carried for position in PARAMETERS[node.op_type][0])
+
+
+def _is_new(array: np.ndarray) -> bool:
+    """Whether an array is as weights may be before any training."""
+    return structure.is_uniform(array) or structure.is_identity(array)
+
+
+def _is_noise(array: np.ndarray) -> bool:
+    return not (structure.is_round(array) or _is_new(array) or structure.is_ramp(array))
+
+
+def _by_numbers(use: Use) -> str | None:
+    if use.node.op_type.endswith("Normalization"):
+        return None
+    if structure.is_filter_bank(use.array):
+        return "a bank of filters"
+    if structure.is_smooth(use.array):
+        is_curve = use.array.size in use.array.shape
+        return "a window, a filter or a smooth curve" if is_curve else "a basis of waves or curves"
+    return None
+
+
+def _simple_matrix(uses: Uses, use: Use, has_noise: bool) -> str | None:
+    array, node = use.array, use.node
+    if node.op_type not in LAYERS or _is_new(array) or not (fed := uses.fed(node)):
+        return None
+    if structure.is_diagonal(array):
+        return SCALING
+    if array.size in array.shape and structure.is_ramp(array):
+        maker = uses.maker(fed[0])
+        if array.size >= 8 or (maker is not None and maker.op_type == "Softmax"):
+            return "the indices of bins"
+    if "Conv" in node.op_type and structure.is_symmetric_kernel(array):
+        return "a symmetric filter"
+    if has_noise and array.size <= _SMALL and fed[0] in uses.raw and structure.is_round(array):
+        return "round numbers before the first layer"
+    return None
+
+
+class _Surroundings:
+    """Judges what is added, multiplied or joined on, by where it lies among the learned layers."""
+
+    def __init__(self, uses: Uses, layers: set[Node], roles: Mapping[Use, Role]) -> None:
+        self.uses, self.layers, self.roles = uses, layers, roles
+        self.after_layers, self.before_layers = uses.after(layers), uses.before(layers)
+        self.with_bias = {u.node for u in roles if u.node in layers and not _is_matrix(u)}
+
+    def computed(self, candidates: Sequence[Use]) -> dict[Use, str]:
+        candidates = [use for use in candidates if not self._belongs_to_a_layer(use)]
+        found = {use: reason for use in candidates if (reason := self._reason(use))}
+        # The shift that goes with a fixed scale is fixed too, whatever its numbers.
+        scalings = {use.node for use, reason in found.items() if reason == SCALING}
+        for use in candidates:
+            beside = {value.node for value in use.node.inputs}
+            beside.update(self.uses.readers.get(use.node.output, ()))
+            if use not in found and self._is_at_an_end(use) and not beside.isdisjoint(scalings):
+                found[use] = SCALING
+        return found
+
+    def _belongs_to_a_layer(self, use: Use) -> bool:
+        """Whether a tensor is a layer's bias, or the gain or shift of a spelt-out normalization."""
+        node, fed = use.node, self.uses.fed(use.node)
+        if not fed or node.op_type == "Concat":
+            return False
+        maker = self.uses.maker(fed[0])
+        if node.op_type == "Add" and maker in self.layers and maker not in self.with_bias:
+            return use.array.size in use.array.shape or not structure.is_ramp(use.array)
+        if node.op_type == "Add" and maker is not None and maker.op_type == "Add":
+            terms = [self.uses.maker(x) for x in maker.inputs]  # as in a recurrent cell
+            if self.layers.issuperset(terms):
+                return True
+        maker = self.uses.maker(fed[0], (*RESHAPES, "Mul") if node.op_type == "Add" else RESHAPES)
+        if maker is None or use.array.size not in use.array.shape:
+            return False
+        if maker.op_type in ("Div", "Mul") and len(set(self.uses.fed(maker))) == 2:
+            spreads = (self.uses.maker(x) for x in maker.inputs)
+            return any(n and n.op_type in ("Sqrt", "Reciprocal", "Div", "Pow") for n in spreads)
+        return maker.op_type.endswith("Normalization")
+
+    def _is_first(self, use: Use) -> bool:
+        return use.node.output not in self.after_layers
+
+    def _is_last(self, use: Use) -> bool:
+        """Whether the result is an output, but for rearranging and for more such scalings."""
+        through = (*RESHAPES, "Clip", "Concat", "Slice")
+        pending = [use.node]
+        while pending:
+            readers = self.uses.next_readers(pending.pop().output, through)
+            if any(n.op_type not in ARITHMETIC or len(self.uses.fed(n)) > 1 for n in readers):
+                return False
+            pending += readers
+        return use.node.output not in self.before_layers
+
+    def _is_at_an_end(self, use: Use) -> bool:
+        return use.node.op_type in ARITHMETIC and (self._is_first(use) or self._is_last(use))
+
+    def _reason(self, use: Use) -> str | None:
+        array, node = use.array, use.node
+        is_uniform = structure.is_uniform(array)
+        if array.size == 1:
+            may_be_fixed = self.roles[use] is Role.AFFINE or constants.is_statistic(use.name)
+            return SCALING if may_be_fixed and self._is_at_an_end(use) else None
+        if is_uniform and array.flat[0] in (0, 1):
+            return None
+        if self._is_at_an_end(use) and (is_uniform or self._changes_units(use)):
+            return SCALING
+        if is_uniform:
+            return None
+        if structure.is_ramp(array):
+            return "indices or a grid"
+        if node.output not in self.before_layers and structure.is_repetitive(array):
+            return "anchors, strides or a grid"
+        if structure.is_round(array):
+            return SCALING if self._is_at_an_end(use) else "round numbers"
+        return None
+
+    def _changes_units(self, use: Use) -> bool:
+        """Whether a tensor at an end of the model is a mean or a spread of the data.
+
+        Those look like noise, but a learned gain stays near 1, and a learned shift near 0.
+        """
+        array, kind = use.array, use.node.op_type
+        if constants.is_statistic(use.name):
+            return True
+        if kind in ("Sub", "Div") and self._is_first(use):
+            return use.carried is use.node.inputs[1]
+        typical = np.median(abs(array))
+        if kind in ("Mul", "Div"):
+            is_far = not 1 / 4 < typical < 4 or array.max() > 10 * array.min()
+            return bool(array.min() > 0 and is_far)
+        return bool(typical > 4)

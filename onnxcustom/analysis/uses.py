@@ -1,0 +1,120 @@
+"""How the values behind a model's outputs are used: who reads them, and which hold data."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+
+from onnxcustom.graph.builder import Node, Value, nodes_of, values_of
+
+LOOKUPS = ("Gather", "GatherElements", "GatherND")
+ARITHMETIC = ("Add", "Sub", "Sum", "Mul", "Div")
+RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+SHAPE_READERS = ("Shape", "Size")
+# What a weight may go through on its way to the operator that uses it.
+_CARRIERS = frozenset({
+    "Abs", "Concat", "DequantizeLinear", "Exp", "Expand", "Neg", "QuantizeLinear", "Sigmoid",
+    "Slice", "Softmax", "Softplus", "Split", "Tanh", "Tile", *RESHAPES, *LOOKUPS, *ARITHMETIC,
+})  # fmt: skip
+
+
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each after those in its bodies."""
+    for node in nodes:
+        for body in node.bodies:
+            yield from with_bodies(body.nodes)
+        yield node
+
+
+class Uses:
+    """The readers of each value that a gradient from `outputs` could reach."""
+
+    def __init__(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
+        outputs = list(outputs)
+        self.nodes = list(with_bodies(nodes_of(outputs)))
+        self.data = set(inputs)
+        """The values that depend on the elements of an input."""
+        self.raw = set(self.data)
+        """The inputs, and what they become by shifting, scaling and rearranging."""
+        self.parameters = {p for n in self.nodes for body in n.bodies for p in body.parameters}
+        """The inputs of the bodies of loops."""
+        self.data |= self.parameters
+        for node in self.nodes:
+            fed = self.fed(node)
+            if fed and node.op_type not in SHAPE_READERS:
+                self.data.update(node.outputs)
+            floats = [value for value in fed if value.type.is_float or node.op_type == "Cast"]
+            if floats and node.op_type in _CARRIERS and self.raw.issuperset(floats):
+                self.raw.update(node.outputs)
+        rounded = [node.input for node in self.nodes if node.op_type.startswith("DynamicQuantize")]
+        self.trunk = set(values_of(rounded))
+        """What lies behind a layer that computes in integers, and so gets no useful gradient."""
+        self.reached = set(outputs)
+        self.readers: dict[Value, list[Node]] = {}
+        for node in reversed(self.nodes):
+            if self.reached.isdisjoint(node.outputs):
+                continue
+            for body in node.bodies:
+                self.reached.update(body.results)
+            for value in dict.fromkeys(node.inputs):
+                quantized = value.made_by("QuantizeLinear") and node.op_type == "DequantizeLinear"
+                if value.type.is_float or value.type.container or quantized:
+                    self.reached.add(value)
+                    self.readers.setdefault(value, []).append(node)
+
+    def fed(self, node: Node) -> list[Value]:
+        """A node's inputs that hold data."""
+        return [value for value in node.inputs if value in self.data]
+
+    def ends(self, value: Value) -> Iterator[tuple[Node, Value]]:
+        """Each node where a stored value meets the data, and what the value has become by then."""
+        pending, seen = [value], {value}
+        while pending:
+            carried = pending.pop()
+            for node in self.readers.get(carried, ()):
+                is_setting = "Linear" in node.op_type and carried is not node.input
+                if node.op_type not in _CARRIERS or node.output in self.data or is_setting:
+                    yield node, carried
+                else:
+                    pending += [output for output in node.outputs if output not in seen]
+                    seen.update(node.outputs)
+
+    def maker(self, value: Value, through: Container[str] = RESHAPES) -> Node | None:
+        """The node that made some data, looking through those that only rearrange it."""
+        while (node := value.node) is not None and node.op_type in through:
+            floats = [x for x in self.fed(node) if x.type.is_float]
+            if len(floats) != 1:
+                break
+            value = floats[0]
+        return node
+
+    def next_readers(self, value: Value, through: Container[str]) -> set[Node]:
+        """The nodes that read a value's elements, looking through some operators."""
+        pending, seen, found = [value], {value}, set()
+        while pending:
+            for node in self.readers.get(pending.pop(), ()):
+                if node.op_type in through:
+                    pending += [output for output in node.outputs if output not in seen]
+                    seen.update(node.outputs)
+                elif node.op_type not in SHAPE_READERS:
+                    found.add(node)
+        return found
+
+    def after(self, nodes: Container[Node]) -> set[Value]:
+        """The values that are computed from the elements of these nodes' outputs, or may be."""
+        found = set(self.parameters)
+        for node in self.nodes:
+            read = [*node.inputs, *(y for body in node.bodies for y in body.results)]
+            if node in nodes or (node.op_type not in SHAPE_READERS and not found.isdisjoint(read)):
+                found.update(node.outputs)
+        return found
+
+    def before(self, nodes: Container[Node]) -> set[Value]:
+        """The values from whose elements these nodes' inputs are computed, or may be."""
+        found: set[Value] = set()
+        for node in reversed(self.nodes):
+            is_read = node.op_type not in SHAPE_READERS and not found.isdisjoint(node.outputs)
+            if is_read or node in nodes:
+                found.update(node.inputs)
+            if is_read or node.op_type in ("Loop", "Scan"):
+                found.update(y for body in node.bodies for y in body.results)
+        return found
