@@ -7,7 +7,7 @@ METADATA := pyproject.toml requirements.txt
 demo: .venv-demo/ready
 	.venv-demo/bin/python _doc/examples/digits.py
 
-test: .venv-test/ready
+test: .venv-test/ready .venv-test/models
 	.venv-test/bin/python -m pytest -n auto --dist loadfile --no-loadscope-reorder --cov
 
 lint: .venv-lint/ready
@@ -25,6 +25,10 @@ bench: .venv-bench/ready .venv-bench-ort-training/ready
 .venv-demo/ready: $(METADATA)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --editable .
+	touch $@
+
+.venv-test/models: _unittests/published-models.txt .venv-test/ready
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --ignore-requires-python --requirement $<
 	touch $@
 
 # It replaces onnxruntime, so it cannot share an environment with the other peers.
