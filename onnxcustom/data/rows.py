@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from onnxcustom.analysis.rows import BATCH
+from onnxcustom.data.constants import Constants
 from onnxcustom.data.deferred import Deferred
 from onnxcustom.data.sparse import MIN_COLUMNS, Packing
 from onnxcustom.graph import Value, placeholder
-from onnxcustom.graph.types import Symbol
 
-BATCH = Symbol(("batch",))
-"""The number of rows, which stays symbolic so that one session serves every batch."""
 WEIGHT = "sample_weight"
 SOFT = "y.teachers"
 """The column of the teachers' answers in distillation."""
@@ -60,6 +59,8 @@ class Rows:
     """Gives the fields of some rows, where they are derived from the columns."""
     packings: Mapping[str, Packing] | None = None
     """The fields that are given by their non-zeros, as several arrays."""
+    constants: Constants = field(default_factory=Constants)
+    """The model's inputs that are not rows."""
 
     def __len__(self) -> int:
         if self.subset is not None:
@@ -68,7 +69,8 @@ class Rows:
 
     def __or__(self, arrays: Mapping[str, np.ndarray]) -> Rows:
         """These rows with more columns."""
-        return Rows({**self.columns, **arrays}, {**self.fields, **fields_of(arrays)})
+        fields = {**self.fields, **fields_of(arrays)}
+        return Rows({**self.columns, **arrays}, fields, constants=self.constants)
 
     def select(self, rows: np.ndarray) -> Rows:
         return replace(self, subset=rows if self.subset is None else self.subset[rows])

@@ -113,6 +113,12 @@ def _on_integers(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(*args) if all(isinstance(a, int) for a in args) else None
 
 
+def _add(a: Any, b: Any) -> Any:
+    if isinstance(a, int) and isinstance(b, int):
+        return a + b
+    return b if a == 0 else a if b == 0 else None  # such as the length of an empty cache
+
+
 def _multiply(a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
         return a * b
@@ -137,7 +143,7 @@ def _equal(a: Any, b: Any) -> bool | None:
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": _on_integers(abs),
-    "Add": _on_integers(operator.add),
+    "Add": _add,
     "And": _on_integers(operator.and_),
     "Div": _divide,
     "Equal": _equal,
