@@ -26,7 +26,7 @@ def find_computed(uses: Uses, candidates: Mapping[Use, Role]) -> dict[Use, str]:
     matrices = [use for use in candidates if use not in found and _is_matrix(use)]
     has_noise = any(_is_noise(use.array) for use in matrices)
     simple = {use: why for use in matrices if (why := _simple_matrix(uses, use, has_noise))}
-    rest = [use.array for use in matrices if use not in simple]
+    rest = (use.array for use in matrices if use not in simple)
     has_layers = any(_is_noise(array) or _is_new(array) for array in rest)
     found |= simple if has_layers else {}
     layers = {use.node for use in matrices if use not in found}

@@ -11,6 +11,8 @@ import numpy as np
 
 from onnxcustom.analysis import constants, structure
 from onnxcustom.analysis.uses import ARITHMETIC, LOOKUPS, Uses
+from onnxcustom.frontend.copies import numbers_of
+from onnxcustom.frontend.source import factors
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.types import product
 
@@ -37,13 +39,7 @@ PARAMETERS: dict[str, tuple[Sequence[int], Sequence[int]]] = {
 _QUANTIZED = ("Quantiz", "Dequantiz", "QLinear", "QGemm", "QAttention", "NBits", "Integer")
 _MEETING = (*ARITHMETIC, *LOOKUPS, "Concat", "Loop", "Scan")
 """Operators whose stored operands may be parameters, wherever they stand."""
-_QUANTIZED_BIAS = {
-    "DynamicQuantizeLSTM": 3,
-    "DynamicQuantizeMatMul": 4,
-    "MatMulIntegerToFloat": 6,
-    "MatMulNBits": 5,
-    "QAttention": 2,
-}
+_QUANTIZED_BIAS = {"DynamicQuantizeLSTM": 3, "QAttention": 2}
 LONE_NUMBER = "a lone number"
 SCALING = "a fixed scaling"
 
@@ -71,8 +67,12 @@ class Use:
 
     @property
     def array(self) -> np.ndarray:
-        assert self.stored.const is not None
-        return self.stored.const
+        return numbers_of(self.stored)
+
+    @property
+    def is_factor(self) -> bool:
+        """Whether it is half of an adapter, which is a weight wherever it stands."""
+        return self.name.endswith(factors(""))
 
 
 def is_quantized(node: Node) -> bool:
@@ -96,6 +96,10 @@ class Roles:
         positions = {i for i, operand in enumerate(node.operands) if operand is use.carried}
         if array.size == 0:
             return "empty"
+        if use.is_factor:
+            return Role.WEIGHT
+        if node.op_type == "MatMulNBits" and positions == {5}:
+            return Role.BIAS
         if _QUANTIZED_BIAS.get(node.op_type) in positions:
             return "the bias of a layer that computes in integers"
         if self._is_quantization_scale(use):

@@ -9,6 +9,7 @@ from onnxcustom.graph.builder import Node, Value, nodes_of, values_of
 LOOKUPS = ("Gather", "GatherElements", "GatherND")
 ARITHMETIC = ("Add", "Sub", "Sum", "Mul", "Div")
 RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+QUANTIZERS = ("DynamicQuantizeLinear", "QuantizeLinear")
 SHAPE_READERS = ("Shape", "Size")
 # What a weight may go through on its way to the operator that uses it.
 _CARRIERS = frozenset({
@@ -23,6 +24,13 @@ def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
         for body in node.bodies:
             yield from with_bodies(body.nodes)
         yield node
+
+
+def _may_be_codes(value: Value) -> bool:
+    dtype = value.type.dtype
+    return (
+        dtype is not None and dtype.itemsize < 8 and dtype.kind != "b" and not value.type.is_float
+    )
 
 
 class Uses:
@@ -45,9 +53,14 @@ class Uses:
             floats = [value for value in fed if value.type.is_float or node.op_type == "Cast"]
             if floats and node.op_type in _CARRIERS and self.raw.issuperset(floats):
                 self.raw.update(node.outputs)
-        rounded = [node.input for node in self.nodes if node.op_type.startswith("DynamicQuantize")]
+        rounded = [node.input for node in self.nodes if node.op_type == "DynamicQuantizeLSTM"]
         self.trunk = set(values_of(rounded))
-        """What lies behind a layer that computes in integers, and so gets no useful gradient."""
+        """What lies behind a quantized layer that has no gradient."""
+        self.codes: set[Value] = set()
+        """The integers that floats were rounded to, which pass a gradient straight through."""
+        for node in self.nodes:
+            if node.op_type in QUANTIZERS or not self.codes.isdisjoint(node.inputs):
+                self.codes.update(y for y in node.outputs[:1] if _may_be_codes(y))
         self.reached = set(outputs)
         self.readers: dict[Value, list[Node]] = {}
         for node in reversed(self.nodes):
@@ -56,8 +69,7 @@ class Uses:
             for body in node.bodies:
                 self.reached.update(body.results)
             for value in dict.fromkeys(node.inputs):
-                quantized = value.made_by("QuantizeLinear") and node.op_type == "DequantizeLinear"
-                if value.type.is_float or value.type.container or quantized:
+                if value.type.is_float or value.type.container or value in self.codes:
                     self.reached.add(value)
                     self.readers.setdefault(value, []).append(node)
 
@@ -72,7 +84,8 @@ class Uses:
             carried = pending.pop()
             for node in self.readers.get(carried, ()):
                 is_setting = "Linear" in node.op_type and carried is not node.input
-                if node.op_type not in _CARRIERS or node.output in self.data or is_setting:
+                carries = node.op_type in _CARRIERS or node.output in self.codes
+                if not carries or node.output in self.data or is_setting:
                     yield node, carried
                 else:
                     pending += [output for output in node.outputs if output not in seen]

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from onnxcustom.analysis.computed import find_computed
-from onnxcustom.analysis.roles import LONE_NUMBER, Role, Roles, Use
-from onnxcustom.analysis.uses import Uses
+from onnxcustom.analysis.roles import LAYERS, LONE_NUMBER, Role, Roles, Use, is_quantized
+from onnxcustom.analysis.uses import Uses, with_bodies
+from onnxcustom.frontend.lowerings.quantized import INTEGER_PRODUCTS, PACKED, with_floats
 from onnxcustom.frontend.tracing import Graph
-from onnxcustom.graph.builder import Value
+from onnxcustom.graph.builder import Node, Value, nodes_of, values_of
 from onnxcustom.messages import hint
 
 Patterns = str | Sequence[str] | None
+UNDER_A_HEAD = "in a quantized model under a float layer; trainable='*' trains it"
+_STATIC = ("QLinear", "QGemm")
 _ONLY_LEARNED_LAYERS = ("onnxcustom", "skl2onnx")
 """Producers whose layers were all fitted, even where the fit has found a pattern."""
 
@@ -33,8 +36,8 @@ class Weight:
 
     @property
     def is_parameter(self) -> bool:
-        """Whether it is trained by default."""
-        return not self.reason
+        """Whether patterns find it. It is trained by default if there is no reason at all."""
+        return self.reason in ("", UNDER_A_HEAD)
 
     def matches(self, pattern: str) -> bool:
         names = (self.name, *self.readers)
@@ -49,17 +52,25 @@ def find_weights(
     `kept` is what a run of release 0.1 has trained. Those stay parameters, and the kinds of
     tensor that it did not take for parameters stay fixed.
     """
-    uses = Uses(graph.inputs.values(), outputs)
+    outputs = list(outputs)
+    nodes = list(with_bodies(nodes_of(outputs)))
+    has_codes = any(map(is_quantized, nodes))
+    uses = Uses(graph.inputs.values(), with_floats(outputs, packed=False) if has_codes else outputs)
     stored = {name: v for name, v in graph.stored.items() if v.type.is_float and v in uses.reached}
     ends = {name: [Use(name, v, *end) for end in uses.ends(v)] for name, v in stored.items()}
     judge = Roles(uses, stored, producer)
     roles = {use: judge.of(use) for listed in ends.values() for use in listed}
     # Lone numbers are settings, except in a model that has nothing else, such as ``a * x + b``.
-    settings = {Role.SCALAR, *[Role.AFFINE] * bool(kept)} if Role.WEIGHT in roles.values() else ()
+    has_layers = Role.WEIGHT in roles.values() or any(n.op_type in PACKED for n in nodes)
+    settings = {Role.SCALAR, *[Role.AFFINE] * bool(kept)} if has_layers else ()
     verdicts = {use: LONE_NUMBER if role in settings else role for use, role in roles.items()}
     if producer not in _ONLY_LEARNED_LAYERS:
         candidates = {use: role for use, role in verdicts.items() if isinstance(role, Role)}
-        verdicts |= find_computed(uses, candidates)
+        verdicts |= find_computed(uses, {u: r for u, r in candidates.items() if not u.is_factor})
+    if has_codes:
+        parameters = [use for use, role in verdicts.items() if isinstance(role, Role)]
+        resting = parameters if kept else _under_a_head(nodes, parameters, verdicts)
+        verdicts |= dict.fromkeys(resting, UNDER_A_HEAD)
     return {
         name: Weight(
             name,
@@ -72,10 +83,27 @@ def find_weights(
     }
 
 
+def _under_a_head(
+    nodes: Sequence[Node], parameters: Sequence[Use], roles: Mapping[Use, Role | str]
+) -> list[Use]:
+    """The integer weights and what lies behind integer kernels, if a float layer comes after."""
+    parameters = [use for use in parameters if not use.is_factor]
+    integers = [use for use in parameters if use.stored.const is None]
+    kernels = [n for n in nodes if n.op_type in INTEGER_PRODUCTS or n.op_type.startswith(_STATIC)]
+    behind = set(values_of(x for node in kernels for x in node.inputs))
+    trunk = behind.union(values_of(x for use in integers for x in use.node.inputs))
+    layers = (use for use in parameters if roles[use] is Role.WEIGHT and use.node.op_type in LAYERS)
+    if all(use.stored in trunk for use in layers):
+        return []
+    return [use for use in parameters if use.stored.const is None or use.stored in behind]
+
+
 def _reason(ends: Sequence[Use], verdicts: Mapping[Use, Role | str]) -> str:
     """Why a tensor is no parameter. One use as a parameter is enough to make it one."""
     if any(isinstance(verdicts[use], Role) for use in ends):
         return ""
+    if any(verdicts[use] == UNDER_A_HEAD for use in ends):
+        return UNDER_A_HEAD
     # An If or a Loop only hands a tensor on to the node that tells what it is.
     telling = sorted(ends, key=lambda use: bool(use.node.bodies))
     return str(verdicts[telling[0]]) if telling else "it never meets the data"
@@ -111,7 +139,7 @@ def select(weights: Mapping[str, Weight], trainable: Patterns, frozen: Patterns)
             names |= matches
         return names
 
-    chosen = {name for name, weight in weights.items() if weight.is_parameter}
+    chosen = {name for name, weight in weights.items() if not weight.reason}
     if trainable is not None:
         chosen = matching(trainable, "trainable")
     if frozen is not None:

@@ -11,7 +11,7 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of
 from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.rewriting import rebuild, rewrite
-from onnxcustom.graph.tensors import assume, unwrapped
+from onnxcustom.graph.tensors import assume, cast, unwrapped
 
 ELEMENTWISE = BROADCASTING | {
     "Abs", "Cast", "Ceil", "Cos", "Erf", "Exp", "Floor", "Identity", "Log", "Neg", "Not",
@@ -54,6 +54,16 @@ def _shortcut(node: Node) -> Value | None:
                 return same[0]
         case "Div" if x in same and _is_number(node.inputs[1], 1):
             return x
+        case "QuantizeLinear":
+            return _rounding(node)
+        case "Clip" if x.const is not None and x.const.dtype.kind in "iu" and x.const.size:
+            low, high = (v if v is None else v.const for v in map(node.optional, (1, 2)))
+            if (
+                low is not None
+                and high is not None
+                and low <= x.const.min() <= x.const.max() <= high
+            ):
+                return x
         case "Neg" if inner := x.made_by("Neg"):
             return inner.input
         case "ReduceSum" if inner := x.made_by("Neg"):
@@ -63,6 +73,17 @@ def _shortcut(node: Node) -> Value | None:
         case "Transpose" if (inner := x.made_by("Transpose")) and node["perm"] and inner["perm"]:
             perm = [inner["perm"][axis] for axis in node["perm"]]
             return inner.input if perm == sorted(perm) else op.Transpose(inner.input, perm=perm)
+    return None
+
+
+def _rounding(node: Node) -> Value | None:
+    """The float copy of codes that are not trained gives them back. No kernel rounds to int32."""
+    inner = node.input.made_by("DequantizeLinear")
+    is_undone = inner and inner.operands[1:] == node.operands[1:] and inner["axis"] == node["axis"]
+    if inner and is_undone and inner.input.const is not None and len(node.inputs) == 3:
+        return inner.input
+    if node.output.type.dtype == np.int32:
+        return cast(op.Round(node.input / node.inputs[1]), np.int32)
     return None
 
 

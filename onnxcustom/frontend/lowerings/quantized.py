@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.frontend.lowerings.packed import block_table, nbits_matrix
+from onnxcustom.frontend.lowerings.transformer import LAYERS
 from onnxcustom.frontend.lowerings.upgrades import upgraded
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import (
@@ -30,6 +31,7 @@ from onnxcustom.graph.tensors import cast, reshape, swap_axes, transpose
 
 MICROSOFT = "com.microsoft"
 INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
+PACKED = ("GatherBlockQuantized", "MatMulNBits")
 Inputs = Sequence[Any]
 Attributes = Mapping[str, Any]
 Meaning = Callable[[Inputs, Attributes], Value]
@@ -174,12 +176,15 @@ def in_floats(node: Node) -> Value | None:
     return _named(meaning(node.operands, node.attributes), older, node.name)
 
 
-def with_floats(outputs: Iterable[Value]) -> list[Value]:
-    """The outputs, with each quantized operator replaced by its meaning, where that is known."""
+def with_floats(outputs: Iterable[Value], *, packed: bool = True) -> list[Value]:
+    """The outputs, with each quantized operator replaced by its meaning, where that is known.
+
+    Without `packed`, those that take and give floats stay, and their scales with them.
+    """
 
     def restated(node: Node) -> Value | None:
         try:
-            return in_floats(node)
+            return in_floats(node) if packed or node.op_type not in PACKED else None
         except UnknownShapeError:
             return None
 
@@ -234,6 +239,13 @@ def _dynamic_matmul(inputs: Inputs, attributes: Attributes) -> list[Value]:
     return _integer_to_float([a, b, a_scale, b_scale, a_zero, b_zero, bias], attributes)
 
 
+def _attention(inputs: Inputs, attributes: Attributes) -> list[Value] | None:
+    """QAttention is an integer projection, and then attention in floats."""
+    x, w, bias, scale, w_scale, mask, zero, w_zero, past = _padded(inputs, 9)
+    (projected,) = _integer_to_float([x, w, scale, w_scale, zero, w_zero, bias], {})
+    return LAYERS["Attention"]([projected, None, None, mask, past], attributes)
+
+
 def _standard(op_type: str, inputs: Inputs, attributes: Attributes) -> list[Value]:
     return [getattr(op, op_type)(*inputs, **attributes)]
 
@@ -243,6 +255,7 @@ LOWERINGS: dict[tuple[str, str], Callable[[Inputs, Attributes], Sequence[Value] 
     # The runtime fuses these two again, into the same kernels.
     (MICROSOFT, "DynamicQuantizeMatMul"): _dynamic_matmul,
     (MICROSOFT, "MatMulIntegerToFloat"): _integer_to_float,
+    (MICROSOFT, "QAttention"): _attention,
     (MICROSOFT, "DequantizeLinear"): partial(_standard, "DequantizeLinear"),
     (MICROSOFT, "QuantizeLinear"): partial(_standard, "QuantizeLinear"),
 }

@@ -24,7 +24,7 @@ from onnxcustom.graph.tensors import arange, assume, cast, reshape, size, vector
 
 def attention(
     x: Value,
-    weights: Value,
+    weights: Value | None,
     bias: Value | None,
     mask: Value | None,
     past: Value | None,
@@ -34,7 +34,8 @@ def attention(
     qkv_hidden_sizes: Sequence[int] = (),
     **settings: float,
 ) -> list[Value]:
-    projected = ranked(x, 3) @ ranked(weights, 2)
+    """Without `weights`, `x` has been projected already."""
+    projected = ranked(x, 3) if weights is None else ranked(x, 3) @ ranked(weights, 2)
     projected = projected if bias is None else projected + ranked(bias, 1)
     parts = split(projected, qkv_hidden_sizes or [divided(size(projected, 2), 3)] * 3)
     q, k, v = (to_heads(part, num_heads) for part in parts)
