@@ -29,7 +29,9 @@ def float_tensors(graph: Graph, chosen: str | Sequence[str] | None = None) -> li
 def _is_label(value: Value, graph: Graph) -> bool:
     """Whether a value is only looked up by an ArgMax. Labels may be floats."""
     decisions = {node.output for node in nodes_of([value]) if node.op_type == "ArgMax"}
-    return bool(decisions) and set(graph.inputs.values()).isdisjoint(values_of([value], decisions))
+    if not decisions or any(node.op_type in _DENSE for node in nodes_of([value], decisions)):
+        return False  # before a layer, an ArgMax finds a bin or a code
+    return set(graph.inputs.values()).isdisjoint(values_of([value], decisions))
 
 
 def feature_axis(x: Value) -> int | None:
