@@ -41,7 +41,13 @@ _COLUMNS: dict[tuple[str, str], Callable[[Node], Dim]] = {
 
 
 def is_untyped(node: Node) -> bool:
-    return _lacks_rows(node) or any(value.type == Type() for value in node.outputs)
+    is_open = any(value.type == Type() for value in node.outputs)
+    return is_open or _lacks_rows(node) or _only_changes_case(node)
+
+
+def _only_changes_case(node: Node) -> bool:
+    """``onnx`` leaves the number of texts open even where there is no stop word to drop."""
+    return node.op_type == "StringNormalizer" and not node.attributes.get("stopwords")
 
 
 def _lacks_rows(node: Node) -> bool:
@@ -66,6 +72,8 @@ def typed(node: Node, declared: Sequence[onnx.TypeProto | None]) -> Sequence[Val
         stated = Type() if proto is None else _without_sizes(Type.from_proto(proto))
         known = next(t for t in (value.type, answer, stated, last_resort) if t != Type())
         types.append(known.with_shape(stated.shape) if known.shape is None else known)
+    if _only_changes_case(node):
+        types = [node.input.type]
     if _lacks_rows(node):
         rows = node.input.shape[0] if node.input.rank > 1 else 1
         columns = _COLUMNS[node.operator.domain, node.op_type](node)
