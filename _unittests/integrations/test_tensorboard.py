@@ -1,11 +1,13 @@
 """The TensorBoard callback, read back by TensorBoard."""
 
+import pickle
 import subprocess
 import sys
 
+import joblib
 import numpy as np
 import pytest
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_validate
 from sklearn.pipeline import make_pipeline
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
@@ -57,6 +59,30 @@ def test_each_fit_of_a_search_is_a_run(tmp_path):
     reader = EventMultiplexer().AddRunsFromDirectory(str(tmp_path)).Reload()
     lengths = sorted(len(reader.Scalars(run, "epoch/loss")) for run in reader.Runs())
     assert lengths in ([1, 1, 1, 2, 2], [1, 1, 2, 2, 2])
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda learner: learner, make_pipeline], ids=["alone", "pipeline"]
+)
+@pytest.mark.parametrize("n_jobs", [1, 3])
+def test_each_fold_is_a_run(tmp_path, wrap, n_jobs):
+    watched = wrap(learner().set_callbacks(TensorBoard(tmp_path, per_step=True)))
+    with joblib.parallel_config("threading"):
+        folds = cross_validate(watched, X, Y, cv=3, n_jobs=n_jobs, return_estimator=True)
+    fitted = [fold if isinstance(fold, OnnxRegressor) else fold[0] for fold in folds["estimator"]]
+    runs = {path.parent for path in tmp_path.rglob("events.*")}
+    assert sorted(curves(run)["epoch/loss"] for run in runs) == sorted(
+        expected(fold.history_, "epoch")["epoch/loss"] for fold in fitted
+    )
+
+
+def test_training_that_goes_on_extends_its_own_run(tmp_path):
+    first, second = (learner().set_callbacks(TensorBoard(tmp_path)) for _ in range(2))
+    for _ in range(2):
+        first.partial_fit(X, Y), second.partial_fit(X, -Y)
+    second = pickle.loads(pickle.dumps(second)).partial_fit(X, Y)
+    assert curves(tmp_path) == expected(first.history_, "epoch")
+    assert curves(tmp_path / "fit-2") == expected(second.history_, "epoch")
 
 
 def test_it_is_refused_on_a_pipeline(tmp_path):
