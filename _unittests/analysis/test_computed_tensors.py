@@ -81,6 +81,7 @@ FIXED = {
     "to pixels": (before("Mul(x, c)", np.full(4, 1 / 255)), "scaling"),
     "spread of the data": (before("Mul(x, c)", np.exp(3 * normal(4))), "scaling"),
     "mean of the data": (before("Add(x, c)", -100 + 30 * normal(4)), "scaling"),
+    "range of a score": (after("Add(t, c)", 2.5), "scaling"),
     "units of the target": (after("Mul(t, c)", 300 + 50 * normal(2)), "scaling"),
 }
 

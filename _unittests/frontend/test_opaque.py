@@ -103,13 +103,16 @@ def test_a_gradient_is_not_dropped_at_an_operator_that_nobody_knows():
 
 
 @pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX"])
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [1, 2, "mirrored"])
 @pytest.mark.parametrize("kind", ["Regressor", "Classifier"])
 def test_linear_models_are_what_the_runtime_computes(kind, rows, transform):
+    numbers = normal(1 if rows == 1 else 2, 5)
+    if rows == "mirrored":
+        numbers[0], rows = -numbers[1], 2
     settings = f"targets={rows}" if kind == "Regressor" else "classlabels_ints=[0, 1]"
     model = parse(f"""g (float[N, 4] x) => (float[N, C] y) {{
         {"label, " * (kind == "Classifier")} y = ai.onnx.ml.Linear{kind} <
-            coefficients={normal(4 * rows).tolist()}, intercepts={normal(rows).tolist()},
+            coefficients={numbers[:, 1:].ravel().tolist()}, intercepts={numbers[:, 0].tolist()},
             post_transform="{transform}", {settings}> (x)
     }}""")
     x = normal(9, 4)

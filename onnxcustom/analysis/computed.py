@@ -32,7 +32,9 @@ def find_computed(uses: Uses, candidates: Mapping[Use, Role]) -> dict[Use, str]:
     layers = {use.node for use in matrices if use not in found}
     fixed_layers = {use.node for use in found if _is_matrix(use)} - layers
     for use in candidates:
-        if use not in found and use.node in fixed_layers and not _is_noise(use.array):
+        added_to = [uses.maker(x) for x in uses.fed(use.node) if use.node.op_type == "Add"]
+        is_bias = use not in found and not fixed_layers.isdisjoint([use.node, *added_to])
+        if is_bias and not _is_noise(use.array):
             found[use] = "the bias of a fixed layer"
     if has_layers:
         elementwise = [u for u in candidates if u.node.op_type in _ELEMENTWISE and u not in found]
@@ -146,8 +148,7 @@ class _Surroundings:
         array, node = use.array, use.node
         is_uniform = structure.is_uniform(array)
         if array.size == 1:
-            may_be_fixed = self.roles[use] is Role.AFFINE or constants.is_statistic(use.name)
-            return SCALING if may_be_fixed and self._is_at_an_end(use) else None
+            return SCALING if self._may_be_fixed(use) and self._is_at_an_end(use) else None
         if is_uniform and array.flat[0] in (0, 1):
             return None
         if self._is_at_an_end(use) and (is_uniform or self._changes_units(use)):
@@ -161,6 +162,14 @@ class _Surroundings:
         if structure.is_round(array):
             return SCALING if self._is_at_an_end(use) else "round numbers"
         return None
+
+    def _may_be_fixed(self, use: Use) -> bool:
+        """Whether a lone number could be part of a scaling, as the 1 is in ``4 * sigmoid + 1``."""
+        if self.roles[use] is Role.AFFINE or constants.is_statistic(use.name):
+            return True
+        is_typed = use.array.item() != 0 and structure.is_round(use.array)
+        is_scaled = any(x.made_by("Div", "Mul", "Sigmoid", "Tanh") for x in self.uses.fed(use.node))
+        return is_typed and is_scaled and not constants.is_attribute(use.name)
 
     def _changes_units(self, use: Use) -> bool:
         """Whether a tensor at an end of the model is a mean or a spread of the data.

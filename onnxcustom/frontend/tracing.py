@@ -29,7 +29,7 @@ from onnxcustom.graph.builder import (
 )
 from onnxcustom.graph.schemas import ML, Operator, read_attribute
 from onnxcustom.graph.tensors import reshape
-from onnxcustom.graph.types import Type
+from onnxcustom.graph.types import Type, product
 
 Tensors = MutableMapping[str, Value]
 RESTATED: dict[tuple[str, str], Callable[..., Sequence[Value] | None]] = {
@@ -232,6 +232,8 @@ class _Scope:
                 value = read_attribute(attribute) if value is None else value
             if value is not None:
                 found[attribute.name] = value
+            if isinstance(value, Value) and 2 * product(value.shape) == len(attribute.floats) > 0:
+                found[ml.MIRRORED] = 1
         return found
 
     def subgraph(self, graph: onnx.GraphProto, outer: Tensors) -> control.Traced:

@@ -15,6 +15,8 @@ from onnxcustom.graph.schemas import read_attribute
 from onnxcustom.graph.tensors import cast, mask, reshape, total
 
 Attributes = Mapping[str, Any]
+MIRRORED = "mirrored"
+"""An attribute that says that a node stores ``[-w, w]``, of which its lowering is given ``w``."""
 
 
 def shaped_attributes(
@@ -131,7 +133,7 @@ def _linear_classifier(inputs: Sequence[Value], attributes: Attributes) -> list[
     if is_binary and attributes.get("post_transform") == "LOGISTIC":
         p = op.Sigmoid(z)
         return [label, op.Concat(1 - p, p, axis=1)]
-    if is_binary and attributes.get("post_transform") != "PROBIT":
+    if is_binary and MIRRORED not in attributes and attributes.get("post_transform") != "PROBIT":
         return [label, op.Add(scores, [1, 0])]  # the runtime gives 1 - z and z
     return [label, _transformed(scores, attributes)]
 
