@@ -24,7 +24,7 @@ Y = labels(50)
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """So that data which is quick to train on is many times the size of a chunk."""
-    monkeypatch.setattr(evaluator, "_CHUNK_ELEMENTS", 1 << 17)
+    monkeypatch.setattr(evaluator, "CHUNK_ELEMENTS", 1 << 17)
 
 
 @pytest.fixture(scope="module")

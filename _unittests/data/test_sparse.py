@@ -8,11 +8,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neural_network import MLPClassifier
 
 from onnxcustom import MLP, from_sklearn
-from onnxcustom.compiler.compiling import compile_graph
-from onnxcustom.graph import constant, op, placeholder
+from onnxcustom.compiler.pipeline import Target
+from onnxcustom.compiler.program import Program
+from onnxcustom.graph import Function, constant, op, placeholder
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.passes.sparse import with_sparse_inputs
-from onnxcustom.runtime import Device
 
 from support.fitting import classifier, close, labels, regressor, same_weights
 from support.memory import traced_peak
@@ -54,19 +54,19 @@ def test_every_gemm_equals_numpy(on_left, flip_x, flip_other):
     x, w = placeholder(float, X.shape), constant(other.T if flip_other else other)
     (a, flip_a), (b, flip_b) = [(x, flip_x), (w, flip_other)][:: 1 if on_left else -1]
     y = op.Gemm(a, b, bias, alpha=2.0, beta=0.5, transA=flip_a, transB=flip_b)
-    data, (y,), packings = with_sparse_inputs({"x": x}, [y], ["x"])
-    assert "ScatterND" not in {node.op_type for node in nodes_of([y])}
+    function, packings = with_sparse_inputs(Function({"x": x}, {"y": y}), ["x"])
+    assert "ScatterND" not in {node.op_type for node in nodes_of(function.outputs.values())}
     feeds = packings["x"](X, "d")
     assert feeds["long_numbers.x"].tolist() == [2, 13]
-    found = compile_graph(data, {"y": y}, Device(), 2).run(feeds)["y"]
+    found = Program(function, Target(n_threads=2))(feeds)["y"]
     close(found, 2 * expected + 0.5 * bias, 1e-10)
 
 
 def test_a_product_with_a_vector_equals_numpy():
     X, w = uneven(dtype=float), np.random.default_rng(1).normal(size=COLUMNS)
     x = placeholder(float, ["batch", COLUMNS])
-    data, (y,), packings = with_sparse_inputs({"x": x}, [x @ constant(w)], ["x"])
-    close(compile_graph(data, {"y": y}, Device()).run(packings["x"](X, "d"))["y"], X @ w, 1e-10)
+    function, packings = with_sparse_inputs(Function({"x": x}, {"y": x @ constant(w)}), ["x"])
+    close(Program(function, Target())(packings["x"](X, "d"))["y"], X @ w, 1e-10)
 
 
 @pytest.mark.parametrize(

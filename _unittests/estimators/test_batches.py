@@ -166,11 +166,11 @@ def test_batches_are_read_a_bounded_way_ahead_while_the_step_runs(monkeypatch):
             read.release()
             yield batch
 
-    def first_step(self, stack):
+    def first_step(self, *arguments):
         assert all(read.acquire(timeout=10) for _ in range(4))
         assert not read.acquire(timeout=0.05)
         monkeypatch.undo()
-        return run(self, stack)
+        return run(self, *arguments)
 
     monkeypatch.setattr(sessions.Stepper, "run", first_step)
     streaming(regressor, max_iter=1).fit(generate())

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from onnxcustom import MLP, OnnxClassifier
-from onnxcustom.fitting.loop import Loop
+from onnxcustom.fitting.monitor import Monitor
 from onnxcustom.training import EMA, Step
 
 from support import normal
@@ -132,7 +132,7 @@ def test_progress_bar_alone(capsys):
 
 
 def test_nothing_is_made_that_no_callback_asks_for(monkeypatch):
-    monkeypatch.setattr(Loop, "snapshot", None)
+    monkeypatch.setattr(Monitor, "snapshot", None)
     assert learner().set_callbacks(Listener()).fit(X, Y).n_iter_ == 3
     monkeypatch.setattr(OnnxClassifier, "_init_callback_context", None)
     assert learner().fit(X, Y).partial_fit(X, Y).n_iter_ == 4

@@ -13,7 +13,7 @@ from sklearn.model_selection import GridSearchCV
 from onnxcustom import MLP, OnnxClassifier
 from onnxcustom.runtime import available_threads
 
-from support import normal
+from support import normal, watching
 
 X = normal(400, 16)
 LABELS = X[:, :3].argmax(1)
@@ -23,9 +23,9 @@ def search(n_jobs):
     """The scores, and the threads that the workers gave to a model that is worth several."""
 
     def threads(learner, X, y):
-        learner.partial_fit(X, y)
-        session = learner._engine._built["stepper"][1]._bindings[0].session
-        return session.native.get_session_options().intra_op_num_threads
+        with watching.sessions() as made:
+            learner.partial_fit(X, y)
+        return made[-1][1]
 
     learner = OnnxClassifier(MLP((256, 256)), max_iter=2, tol=None, random_state=0)
     scoring = {"loss": "neg_log_loss", "threads": threads}

@@ -4,6 +4,8 @@ Each check brings its own data, which no teacher fitted beforehand would suit. S
 themselves a teacher that is fitted on y alone, and leaves it to the student to judge X.
 """
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -11,7 +13,6 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from onnxcustom import DistilledClassifier, DistilledRegressor, OnnxClassifier, OnnxRegressor
-from onnxcustom.tasks.teachers import read_teachers
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -34,24 +35,38 @@ class Indifferent(BaseEstimator):
         return np.zeros((count(X), *self.row_))
 
 
-class WithOwnTeacher:
-    def _prepare(self, X, y, *args, classes=None, **kwargs):
-        known = np.asarray([0, 1] if y is None else self._plain()._read_target(y))
-        self._own = Indifferent().fit(
-            np.unique(known if classes is None else classes), known.shape[1:]
-        )
-        return super()._prepare(X, y, *args, classes=classes, **kwargs)
-
-    def _teachers(self):
-        return read_teachers(self._own)
-
-
-class Classifier(WithOwnTeacher, DistilledClassifier):
-    pass
+@contextmanager
+def own_teacher(estimator, y, classes=None):
+    try:
+        y = np.asarray([0, 1] if y is None else y)
+        known = np.unique(y if classes is None else classes)
+    except TypeError:  # labels that have no order, which the student is to refuse
+        known = np.arange(2)
+    estimator.teachers = Indifferent().fit(known if len(known) else np.arange(2), y.shape[1:])
+    try:
+        yield
+    finally:
+        estimator.teachers = None
 
 
-class Regressor(WithOwnTeacher, DistilledRegressor):
-    pass
+class Classifier(DistilledClassifier):
+    def fit(self, X, y=None, sample_weight=None):
+        with own_teacher(self, y):
+            return super().fit(X, y, sample_weight)
+
+    def partial_fit(self, X, y=None, classes=None, sample_weight=None):
+        with own_teacher(self, y, classes):
+            return super().partial_fit(X, y, classes, sample_weight)
+
+
+class Regressor(DistilledRegressor):
+    def fit(self, X, y=None, sample_weight=None):
+        with own_teacher(self, y):
+            return super().fit(X, y, sample_weight)
+
+    def partial_fit(self, X, y=None, sample_weight=None):
+        with own_teacher(self, y):
+            return super().partial_fit(X, y, sample_weight)
 
 
 SETTINGS = {"learning_rate": 0.01, "max_iter": 60, "random_state": 0}

@@ -7,8 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from onnxcustom import Head, LoRA
-from onnxcustom.compiler import trunk
-from onnxcustom.step import stepper
+from onnxcustom.compiler import feeding, trunk
 
 from support import normal, parse, run, zoo
 from support.fitting import (
@@ -237,7 +236,7 @@ def test_a_frozen_trunk_gives_equal_weights_cached_uncached_and_absent(
     cached = fit()
     monkeypatch.setattr(trunk, "MAX_CACHE", 0)
     same_weights(fit(), cached, 1e-3)
-    monkeypatch.setattr(stepper, "find_trunk", lambda *_: None)
+    monkeypatch.setattr(feeding, "find_trunk", lambda *_: None)
     same_weights(fit(), cached, 1e-3)
     assert runs[2] == 0 < runs[0] < 30 < 90 <= runs[1]
 

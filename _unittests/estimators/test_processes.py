@@ -12,7 +12,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from onnxcustom import MLP, OnnxClassifier, OnnxRegressor
 from onnxcustom.runtime import available_threads
 
-from support import normal
+from support import normal, watching
 
 X = normal(200, 16)
 LABELS = X[:, :3].argmax(1)
@@ -35,11 +35,9 @@ def test_n_jobs_and_the_global_seed_do_not_matter():
 
 def test_workers_keep_to_joblibs_thread_limit():
     def threads(learner, X, y):
-        learner.partial_fit(X, y)
-        sessions = sys.modules["onnxcustom.runtime.sessions"]._alive
-        return max(
-            session.native.get_session_options().intra_op_num_threads for session in sessions
-        )
+        with watching.sessions() as made:
+            learner.partial_fit(X, y).predict(X)
+        return max(n_threads for _, n_threads in made)
 
     learner = OnnxClassifier(MLP((512, 512)), **QUICK)
     search = GridSearchCV(learner, {}, scoring=threads, cv=2, n_jobs=2, refit=False).fit(X, LABELS)

@@ -48,14 +48,14 @@ def test_logistic_regression(load, tol, weighted):
 
 @pytest.mark.parametrize("form", [np.asarray, np.float32, sparse.csr_array])
 def test_ridge_in_small_chunks(form, monkeypatch):
-    monkeypatch.setattr(evaluator, "_CHUNK_ELEMENTS", 28)
+    monkeypatch.setattr(evaluator, "CHUNK_ELEMENTS", 28)
     ours = regressor(penalty=L2(0.1)).fit(form(X), Y, WEIGHTS)
     exact = Ridge(0.05 * WEIGHTS.sum()).fit(X, Y, WEIGHTS)
     np.testing.assert_allclose(ours.predict(X), exact.predict(X), atol=2e-3)
 
 
 def test_each_of_several_losses_has_its_own_total_weight(monkeypatch):
-    monkeypatch.setattr(evaluator, "_CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr(evaluator, "CHUNK_ELEMENTS", 100)
     model = parse(
         """g (double[N,4] X) => (double[N,1] size, double[N,2,3] tags) {
             size = MatMul(X, a) z = MatMul(X, b) tags = Reshape(z, shape) }""",

@@ -27,12 +27,12 @@ ERRORS = {
     "other_columns": (ValueError, "ranks 0 and 1 differ in model"),
     "lbfgs": (ValueError, "DataParallel cannot be combined with optimizer='lbfgs'"),
     "not_a_learner": (ValueError, "not MLP"),
-    "stream": (ValueError, "DataParallel cannot be combined with an iterable of batches"),
+    "no_batches": (ValueError, "X gave no batches"),
     "other_shard": (CheckpointError, "differs in X"),
 }
 FITS = [
     *("same_as_one", "given_validation", "own_validation", "mixed_precision", "statistics"),
-    *("dropout", "warm_start", "watched", "ctrl_c", "uninterrupted", "resumed"),
+    *("dropout", "warm_start", "watched", "ctrl_c", "uninterrupted", "resumed", "stream"),
 ]
 
 
@@ -87,6 +87,15 @@ def test_equals_one_process_on_the_joined_batches(results, case):
     assert_same(first, expected, 2e-5)
     assert type(first) is type(expected)
     np.testing.assert_equal(getattr(first, "classes_", None), getattr(expected, "classes_", None))
+
+
+def test_batches_of_unequal_number_equal_one_process_on_them_joined(results):
+    first, second = results("stream")
+    expected = alone(jobs.classifier(accumulate=2), X_val=X[HELD_OUT], y_val=NAMES[HELD_OUT])
+    assert len(jobs.batches_of(0)) < len(jobs.batches_of(1))
+    assert_same(first, second)
+    assert_same(first, expected, 2e-5)
+    assert first.history_[-1]["val_loss"] == pytest.approx(expected.history_[-1]["val_loss"], 2e-5)
 
 
 def test_each_rank_lacks_a_class_and_the_shards_are_unequal():

@@ -9,10 +9,10 @@ from onnxcustom.graph.export import to_model
 from onnxcustom.graph.tensors import mean, total
 from onnxcustom.passes.batch_last import MIN_BATCH, with_batch_last
 from onnxcustom.passes.simplify import simplify
-from onnxcustom.step import stepper
 
 from support import normal, run, zoo
 from support.fitting import close, regressor, stored
+from support.watching import without_pass
 
 X, W = placeholder("f", ["N", 4, "H", 6]), placeholder("f", [4, 4, 3, 3])
 FEEDS = {"x": normal(5, 4, 7, 6), "w": normal(4, 4, 3, 3)}
@@ -61,7 +61,7 @@ def test_a_fit_changes_the_weights_alike_in_both_layouts(name, monkeypatch):
     y, before = normal(*run(model, feeds)["y"].shape), stored(model)
     learner = regressor(model, learning_rate=0.01, batch_size=MIN_BATCH, max_iter=1)
     moved = learner.fit(feeds, y).weights_
-    monkeypatch.setattr(stepper, "with_batch_last", list)
+    without_pass(monkeypatch, "batch_last")
     for key, weight in learner.fit(feeds, y).weights_.items():
         change = weight - before[key]
         np.testing.assert_allclose(

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from onnxcustom.compiler.program import Program
+from onnxcustom.graph import Next
 from onnxcustom.step import stepper
 from onnxcustom.training import SGD, BaseLearningUpdate
 
@@ -33,15 +35,14 @@ class Lagging(BaseLearningUpdate):
 
 @pytest.fixture
 def shared(monkeypatch):
-    """The names of the buffers that the latest step overwrites."""
-    names, two_sets = set(), stepper._two_sets
+    """The names of the buffers that a run both reads and writes."""
+    names, bound = set(), Program.bound
 
-    def spy(*arguments):
-        first, second = two_sets(*arguments)
-        names.update(name for name in first if first[name] is second[name])
-        return [first, second]
+    def spy(program, inputs, outputs):
+        names.update(str(key) for key, buffer in inputs.items() if outputs[Next(key)] is buffer)
+        return bound(program, inputs, outputs)
 
-    monkeypatch.setattr(stepper, "_two_sets", spy)
+    monkeypatch.setattr(Program, "bound", spy)
     return names
 
 

@@ -54,7 +54,7 @@ def test_a_checkpoint_of_another_form_gives_way_too(tmp_path, changes):
 
 def test_a_moment_of_another_shape_is_not_broadcast(tmp_path):
     learner(tmp_path, max_iter=1).fit(X, Y)
-    moment = {"layer0.weight.sum": np.zeros((1, 5), "f")}
+    moment = {("layer0.weight", "sum"): np.zeros((1, 5), "f")}
     edit(tmp_path / "epoch-000001.checkpoint", lambda saved: saved["state"].update(moment))
     with pytest.raises(CheckpointError, match=r"'layer0\.weight\.sum' does not fit"):
         learner(tmp_path).fit(X, Y)

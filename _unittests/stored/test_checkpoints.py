@@ -20,6 +20,7 @@ from onnxcustom import (
     OnnxRegressor,
 )
 from onnxcustom.exceptions import CheckpointError
+from onnxcustom.stored import archive
 from onnxcustom.training import SGD, SWA, Checkpoint, CosineDecay
 
 from support import checkpointed, normal
@@ -165,10 +166,11 @@ def test_what_cannot_be_loaded(tmp_path):
         OnnxRegressor().load_checkpoint(tmp_path)
 
 
+@pytest.mark.parametrize("version", range(1, archive.FORMAT + 1))
 @pytest.mark.parametrize("name", checkpointed.RUNS)
-def test_format_1_is_loaded_and_resumed(tmp_path, name):
+def test_each_format_is_loaded_and_resumed(tmp_path, name, version):
     fit, folder = checkpointed.RUNS[name], tmp_path / name
-    shutil.copytree(Path(__file__).parents[1] / "data" / "checkpoints_1" / name, folder)
+    shutil.copytree(Path(__file__).parents[1] / "data" / f"checkpoints_{version}" / name, folder)
     early, whole = fit(max_iter=checkpointed.STORED_EPOCHS), fit(max_iter=6)
     loaded, resumed = type(early)().load_checkpoint(folder), fit(max_iter=6, checkpoint=folder)
     assert resumed.history_[: loaded.n_iter_] == loaded.history_

@@ -210,8 +210,21 @@ def not_a_learner(rank, folder):
     return fit(rank, MLP())
 
 
+def batches_of(rank):
+    own = np.flatnonzero(rank == OWNER)
+    return [(X[rows], NAMES[rows]) for rows in np.split(own, range(BATCH, len(own), BATCH))]
+
+
 def stream(rank, folder):
-    return parallel(classifier()).fit([(X, NAMES), (X, NAMES)])
+    held_out = HELD_OUT[rank::2]
+    learner = classifier(batch_size="auto", accumulate=2)
+    validation = [(X[held_out], NAMES[held_out])]
+    return parallel(learner).fit(batches_of(rank), X_val=validation).estimator_
+
+
+def no_batches(rank, folder):
+    learner = classifier(batch_size="auto", max_iter=1)
+    return parallel(learner).fit(iter(batches_of(rank) * rank))
 
 
 def checkpointed(rank, folder, **params):

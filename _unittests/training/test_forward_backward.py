@@ -5,17 +5,15 @@ import runpy
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnxruntime import OrtValue
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from onnxcustom import ForwardBackward, gradient
-from onnxcustom.compiler import halves
 from onnxcustom.exceptions import ProviderError, UnsupportedModelError
 
-from support import normal, parse, run
+from support import normal, parse, run, watching
 
 W, V = normal(3, 4), normal(4, 2)
 
@@ -38,19 +36,6 @@ def assert_equal(found, expected):
         assert_allclose(value.numpy(), expected[name], rtol=1e-4, atol=1e-5)
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """The graphs of the sessions that are made."""
-    made, session = [], halves.Session
-
-    def recording(model, *args):
-        made.append(onnx.load_from_string(model).graph)
-        return session(model, *args)
-
-    monkeypatch.setattr(halves, "Session", recording)
-    return made
-
-
 def test_the_example_equals_fit_and_reuses_its_bindings():
     example = runpy.run_path(f"{Path(__file__).parents[2]}/_doc/examples/hand_written_loop.py")
     assert_equal(example["passes"].weights, example["fitted"].weights_)
@@ -66,11 +51,12 @@ def test_outputs_and_gradients_at_any_size():
         assert_equal(passes.backward({"y": g}), by_hand(x, g))
 
 
-def test_only_what_backward_needs_is_kept_and_nothing_is_computed_twice(graphs):
+def test_only_what_backward_needs_is_kept_and_nothing_is_computed_twice():
     text = """g (float[N,3] x) => (float[N] y) {
         z = MatMul(x, w)  e = Exp(z)  s = Add(e, b)  y = ReduceSum<keepdims=0>(s, axes) }"""
-    ForwardBackward(parse(text, w=W, b=normal(4), axes=[1]))
-    forward, backward = graphs
+    with watching.sessions() as made:
+        ForwardBackward(parse(text, w=W, b=normal(4), axes=[1]))
+    (forward, _), (backward, _) = made
     made_by = {node.output[0]: node.op_type for node in forward.node}
     assert sorted(made_by[kept.name] for kept in forward.output[1:]) == ["Exp", "Shape"]
     counts = collections.Counter(node.op_type for node in backward.node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 
@@ -12,9 +13,8 @@ from onnxcustom.autodiff.sweep import Blocked, backward, lower
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, trace
-from onnxcustom.graph import Value
+from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
-from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.tensors import zeros_like
 from onnxcustom.messages import hint
 
@@ -56,30 +56,31 @@ def gradient(model: ModelLike, wrt: Names = None, outputs: Names = None) -> onnx
     >>> [i.name for i in graph.input], [o.name for o in graph.output]
     (['x', 'y_grad'], ['y', 'w_grad'])
     """
-    found = differentiate(model, wrt, outputs)
-    graph = found.graph
-    taken = {*graph.inputs, *graph.outputs, *graph.stored}
-    seeds = _suffixed(found.seeds, taken)
-    gradients = _suffixed(found.gradients, taken)
-    return to_model(graph.inputs | seeds, found.outputs | gradients, names=graph.stored)
+    source = Source.load(model)
+    graph = trace(source)
+    by, seeded = choose_names(source, graph, wrt, outputs)
+    # As inputs, stored tensors give rules no numbers to specialise on: the result stays right
+    # when a user overwrites them.
+    stored = {name: graph.stored[name] for name in by if name in graph.stored}
+    found = derive(Function(graph.inputs, graph.outputs).opened(stored), by, seeded)
+    results, taken = found(stored), {*graph.inputs, *graph.outputs, *graph.stored}
+    seeds = _suffixed({name: found.inputs[Seed(name)] for name in seeded}, taken)
+    gradients = _suffixed({name: results.pop(GradientBy(name)) for name in by}, taken)
+    return to_model(graph.inputs | seeds, results | gradients, names=graph.stored)
 
 
 @dataclass(frozen=True)
-class Derivative:
-    """A model and its gradient as values, each under the name of the tensor that it belongs to."""
+class Seed:
+    """Names the input of a derivative at which the gradient of an output arrives."""
 
-    graph: Graph
-    outputs: dict[str, Value]
-    seeds: dict[str, Value]
-    """Inputs for the gradients that arrive at the outputs."""
-    wrt: dict[str, Value]
-    gradients: dict[str, Value]
+    name: Any
 
 
-def differentiate(model: ModelLike, wrt: Names = None, outputs: Names = None) -> Derivative:
-    source = Source.load(model)
-    graph = trace(source)
-    return derive(graph, *choose_names(source, graph, wrt, outputs))
+@dataclass(frozen=True)
+class GradientBy:
+    """Names the output of a derivative that holds the gradient by an input."""
+
+    name: Any
 
 
 def choose_names(
@@ -96,24 +97,20 @@ def choose_names(
     return list(_floats(graph.inputs | graph.stored, wrt, "wrt")), list(seeded)
 
 
-def derive(graph: Graph, wrt: Sequence[str], seeded: Sequence[str]) -> Derivative:
-    known = graph.inputs | graph.stored
-    by = {name: known[name] for name in wrt}
-    # As inputs, stored tensors give rules no numbers to specialise on: the result stays right
-    # when a user overwrites them.
-    free = {name: x if x.const is None else Value(x.type) for name, x in by.items()}
-    opened = substitute(graph.outputs.values(), dict(zip(by.values(), free.values())))
-    results = dict(zip(graph.outputs, lower(opened, free.values())))
-    seeds = {name: Value(results[name].type) for name in seeded}
+def derive(function: Function, wrt: Sequence[str], seeded: Sequence[str]) -> Function:
+    """The function, with a `Seed` for each `seeded` output and a `GradientBy` each of `wrt`."""
+    by = {name: function.inputs[name] for name in wrt}
+    results = function.rewritten(lambda outputs: lower([*outputs], by.values())).outputs
+    seeds = {Seed(name): Value(results[name].type) for name in seeded}
     try:
-        found = backward([(results[name], g) for name, g in seeds.items()], list(free.values()))
+        found = backward([(results[seed.name], g) for seed, g in seeds.items()], [*by.values()])
     except Blocked as blocked:
-        raise blocked.explained(free, "Leave {} out of wrt, or register a rule.") from None
-    gradients = [zeros_like(x) if g is None else g for x, g in zip(free.values(), found)]
-    closed = substitute([*results.values(), *gradients], dict(zip(free.values(), by.values())))
-    return Derivative(
-        graph, dict(zip(results, closed)), seeds, by, dict(zip(by, closed[len(results) :]))
-    )
+        raise blocked.explained(by, "Leave {} out of wrt, or register a rule.") from None
+    gradients = {
+        GradientBy(name): zeros_like(x) if g is None else g
+        for (name, x), g in zip(by.items(), found)
+    }
+    return Function(function.inputs | seeds, results | gradients)
 
 
 def _floats(known: Mapping[str, Value], names: str | Sequence[str], what: str) -> dict[str, Value]:

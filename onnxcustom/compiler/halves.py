@@ -5,74 +5,43 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-from onnxcustom.compiler.compiling import threads_for
-from onnxcustom.graph import Node, Value, constant, op
+from onnxcustom.autodiff.gradient import GradientBy, Seed
+from onnxcustom.compiler.pipeline import Stage, Target, run_passes
+from onnxcustom.compiler.program import Program
+from onnxcustom.graph import Function, Value, Values
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.cost import seconds
-from onnxcustom.graph.export import to_model
-from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.tensors import expand_like, mask
 from onnxcustom.graph.types import Symbol
-from onnxcustom.passes.modes import for_training
-from onnxcustom.passes.simplify import is_random, simplify
-from onnxcustom.runtime import Binding, Device, OrtValue, Session
+from onnxcustom.passes.simplify import is_random
+from onnxcustom.runtime import Binding, OrtValue
 from onnxcustom.runtime.buffers import shape_of
 
-Values = Mapping[str, Value]
-Buffers = Mapping[str, OrtValue]
-Item = TypeVar("Item")
+Buffers = Mapping[Any, OrtValue]
 _MAX_BINDINGS = 8
 
 
-def as_exported(outputs: Iterable[Value], key: Value) -> tuple[list[Value], dict[Value, Value]]:
-    """`for_training`, except that a Dropout is only active when its own node says so."""
+class BoundProgram:
+    """Runs a function from buffers to buffers, and keeps the bindings that may serve again."""
 
-    def switch(node: Node) -> Sequence[Value] | None:
-        if node.op_type != "Dropout":
-            return None
-        ratio, training = node.optional(1), node.optional(2)
-        if training is None or (training.const is not None and not training.const.item()):
-            return node.input, expand_like(constant(True), node.input)
-        if training.const is not None:
-            return None
-        ratio = constant(0.5) if ratio is None else ratio
-        return op.Dropout.many(2, node.input, ratio * mask(training, ratio), training)
-
-    return for_training(rewrite(outputs, switch), key)
-
-
-class Program:
-    """A session from buffers to buffers. It takes those of the given inputs that it needs."""
-
-    def __init__(
-        self, inputs: Values, outputs: Values, device: Device, n_threads: int | None = None
-    ) -> None:
-        self.inputs = needed(inputs, outputs.values())
-        self._outputs = list(outputs)
-        external: dict[str, np.ndarray] = {}
-        model = to_model(_prefixed("in", self.inputs), _prefixed("out", outputs), external=external)
-        threads = threads_for(seconds(outputs.values(), {}), n_threads)
-        self._session = Session(model.SerializeToString(), device, threads, external)
+    def __init__(self, function: Function, target: Target) -> None:
+        self._program = Program(function.pruned(), target, seconds(function.outputs.values(), {}))
+        self.inputs = list(self._program.inputs)
         self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
         self.n_binds = 0
 
-    def __call__(self, feeds: Buffers, out: Buffers) -> dict[str, OrtValue]:
+    def __call__(self, feeds: Buffers, out: Buffers) -> dict[Any, OrtValue]:
         """The outputs. Each set of `out` buffers has a binding; without any, nothing is kept."""
-        slot = _addresses(out)
-        binding = self._bindings.pop(slot, None) or Binding(self._session)
+        program, slot = self._program, _addresses(out)
+        binding = self._bindings.pop(slot, None) or Binding(program.session)
         before = binding.n_binds
-        results = binding(
-            {f"in.{name}": feeds[name] for name in self.inputs}, _prefixed("out", out)
-        )
+        results = binding(program.named_inputs(feeds), program.named_outputs(out))
         self.n_binds += binding.n_binds - before
         if out:
             self._bindings[slot] = binding
             _trim(self._bindings)
-        return dict(zip(self._outputs, results.values()))
+        return dict(zip(program.outputs, results.values()))
 
 
 @dataclass(frozen=True)
@@ -85,29 +54,24 @@ class Tape:
 
 
 class Halves:
-    """The forward and the backward pass as two sessions, which have no computation in common."""
+    """The forward and the backward pass as two sessions, which have no computation in common.
 
-    def __init__(
-        self,
-        inputs: Values,
-        outputs: Values,
-        seeds: Values,
-        gradients: Values,
-        device: Device,
-        n_threads: int | None = None,
-    ) -> None:
-        values = simplify([*outputs.values(), *gradients.values()])
-        results, found = values[: len(outputs)], values[len(outputs) :]
-        computed = _computed_early(inputs.values(), results, found)
-        kept = {f"kept.{i}": value for i, value in enumerate(_cut(computed, found))}
-        # A kept output is a second tensor, so that the caller may write to the first.
-        produced = _prefixed("result", dict(zip(outputs, results))) | kept
-        self._forward = Program(inputs, produced, device, n_threads)
-        given = _prefixed("input", inputs) | kept | _prefixed("seed", seeds)
-        self._backward = Program(given, dict(zip(gradients, found)), device, n_threads)
-        self._outputs, self._kept = list(outputs), list(kept)
-        self.reads = {f"input.{k}": k for k in inputs if f"input.{k}" in self._backward.inputs}
-        """The inputs that are on the tape, by their names there."""
+    `function` is a derivative: it has a `Seed` among its inputs, and a `GradientBy` output.
+    """
+
+    def __init__(self, function: Function, target: Target) -> None:
+        function = run_passes(Stage.WHOLE, function, target)
+        inputs = {k: v for k, v in function.inputs.items() if not isinstance(k, Seed)}
+        results = {k: v for k, v in function.outputs.items() if not isinstance(k, GradientBy)}
+        gradients = {k.name: v for k, v in function.outputs.items() if isinstance(k, GradientBy)}
+        computed = _computed_early(inputs.values(), [*results.values()], [*gradients.values()])
+        # Numbers name what is kept. It is a second tensor, so the caller may write to an output.
+        kept: Values = dict(enumerate(_cut(computed, [*gradients.values()])))
+        self._forward = BoundProgram(Function(inputs, results | kept), target)
+        self._backward = BoundProgram(Function(function.inputs, gradients).opened(kept), target)
+        self._outputs, self._kept = list(results), list(kept)
+        self.reads = [name for name in self._backward.inputs if name in inputs]
+        """The inputs that are on the tape."""
         known = {factor for value in inputs.values() for factor in _factors(value)}
         self._reusable = [
             name
@@ -120,15 +84,16 @@ class Halves:
     def n_binds(self) -> int:
         return self._forward.n_binds + self._backward.n_binds
 
-    def forward(self, feeds: Buffers, out: Buffers) -> tuple[dict[str, OrtValue], Tape]:
+    def forward(self, feeds: Buffers, out: Buffers) -> tuple[dict[Any, OrtValue], Tape]:
         slot = (_addresses(out), tuple(map(shape_of, feeds.values()))) if out else None
-        results = self._forward(feeds, _prefixed("result", out) | {**self._spare.pop(slot, {})})
-        buffers = {entry: feeds[name] for entry, name in self.reads.items()}
+        results = self._forward(feeds, {**out, **self._spare.pop(slot, {})})
+        buffers = {name: feeds[name] for name in self.reads}
         buffers |= {name: results[name] for name in self._kept}
-        return {name: results[f"result.{name}"] for name in self._outputs}, Tape(buffers, slot)
+        return {name: results[name] for name in self._outputs}, Tape(buffers, slot)
 
     def backward(self, tape: Tape, seeds: Buffers, out: Buffers) -> dict[str, OrtValue]:
-        gradients = self._backward({**tape.buffers, **_prefixed("seed", seeds)}, out)
+        arriving = {Seed(name): seed for name, seed in seeds.items()}
+        gradients = self._backward({**tape.buffers, **arriving}, out)
         if tape.slot is not None:
             spare = {name: tape.buffers[name] for name in self._reusable}
             self._spare[tape.slot] = {k: v for k, v in spare.items() if 0 not in shape_of(v)}
@@ -158,18 +123,9 @@ def _cut(computed: set[Value], gradients: Sequence[Value]) -> list[Value]:
     return [value for value in values_of(gradients, stop) if value in stop]
 
 
-def needed(inputs: Values, outputs: Iterable[Value]) -> dict[str, Value]:
-    used = set(values_of(outputs, stop=set(inputs.values())))
-    return {name: value for name, value in inputs.items() if value in used}
-
-
 def _factors(value: Value) -> list[str]:
     symbols = [dim for dim in value.type.shape or () if isinstance(dim, Symbol)]
     return [factor for symbol in symbols for factor in symbol.factors]
-
-
-def _prefixed(prefix: str, items: Mapping[str, Item]) -> dict[str, Item]:
-    return {f"{prefix}.{name}": item for name, item in items.items()}
 
 
 def _addresses(buffers: Buffers) -> Hashable:

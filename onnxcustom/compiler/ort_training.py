@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.autodiff.sweep import carrying
-from onnxcustom.compiler.compiling import threads_for
-from onnxcustom.compiler.halves import Buffers, needed
+from onnxcustom.compiler.halves import Buffers
 from onnxcustom.compiler.ort_training_operators import check_nodes, restated
+from onnxcustom.compiler.pipeline import Target
+from onnxcustom.compiler.program import threads_for
 from onnxcustom.exceptions import ProviderError, UnsupportedModelError
-from onnxcustom.frontend.tracing import Graph
+from onnxcustom.graph import Function
 from onnxcustom.graph.cost import seconds
 from onnxcustom.graph.export import to_model
-from onnxcustom.runtime import Device, OrtValue, Session
+from onnxcustom.runtime import OrtValue, Session
 from onnxcustom.runtime.buffers import dtype_of, peek, shape_of, upload
 from onnxcustom.runtime.sessions import NATIVE, RUNTIME_ERRORS, failure
 
@@ -33,25 +34,20 @@ class _Run:
 class Agent:
     """One graph, which onnxruntime-training runs up to its outputs and resumes later."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        wrt: Sequence[str],
-        device: Device,
-        n_threads: int | None,
-    ) -> None:
+    def __init__(self, graph: Function, wrt: Sequence[str], target: Target) -> None:
         if not hasattr(NATIVE, "OrtModuleGraphBuilder"):
             raise ProviderError(
                 "engine='ort-training' needs onnxruntime-training in place of onnxruntime, on "
                 "Python 3.11 or 3.12. Run: pip uninstall -y onnxruntime && pip install "
                 "onnxruntime-training-cpu==1.19.2 onnx==1.16.2"
             )
-        results = restated(graph.outputs.values())
+        device, graph = target.device, graph.rewritten(restated)
+        results = list(graph.outputs.values())
         live = carrying(results, [graph.inputs[name] for name in wrt], only_reaching=True)
         check_nodes(results, live)
         self._device, self._wrt, self._outputs = device, list(wrt), list(graph.outputs)
         # Its own names end in "_grad", which the user's might too.
-        inputs = {k: f"input{i}" for i, k in enumerate(needed(graph.inputs, results))}
+        inputs = {k: f"input{i}" for i, k in enumerate(graph.pruned().inputs)}
         self._reached = [name for name in wrt if graph.inputs[name] in live]
         if not self._reached:
             raise UnsupportedModelError(f"no output has a gradient by any of {self._wrt}.")
@@ -60,7 +56,9 @@ class Agent:
             {f"output{i}": value for i, value in enumerate(results)},
         )
         built, info = _build(model.SerializeToString(), [inputs[k] for k in self._reached])
-        self._session = Session(built, device, threads_for(3 * seconds(results, {}), n_threads))
+        self._session = Session(
+            built, device, threads_for(3 * seconds(results, {}), target.n_threads)
+        )
         aliases = {alias: name for name, alias in inputs.items()}
         self._inputs = [aliases[alias] for alias in self._session.input_names]
         by_output = {info.user_input_grad_names[inputs[name]]: name for name in self._reached}
@@ -85,7 +83,7 @@ class Agent:
             self._agent = session.native, agent
         return self._agent[1]
 
-    def forward(self, feeds: Buffers, out: Buffers) -> tuple[dict[str, OrtValue], _Run]:
+    def forward(self, feeds: Buffers, out: Buffers) -> tuple[dict[Any, OrtValue], _Run]:
         state = NATIVE.PartialGraphExecutionState()
         given = [feeds[name] for name in self._inputs]
         found = self._run(self._current().run_forward, given, out, state, None)

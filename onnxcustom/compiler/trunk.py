@@ -6,42 +6,35 @@ runtime cannot bind them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from onnxcustom.compiler.evaluator import Evaluator
+from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.rows import BATCH, Arrays, Rows, fields_of
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.graph import Value
+from onnxcustom.graph import Function
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.cost import PRODUCTS
-from onnxcustom.graph.rewriting import dependents, substitute
+from onnxcustom.graph.rewriting import dependents
 from onnxcustom.passes.simplify import is_random
-from onnxcustom.runtime import Device
 
 MAX_CACHE = 1 << 29
 """Bytes. Beyond this the trunk's results are not kept, and it is run again in each epoch."""
 
 
 class Trunk:
-    """Turns the columns of the data into the ones that a step reads, which are `outputs`."""
+    """Gives the columns that a step reads: a function's outputs, and those that are `passed` on."""
 
-    def __init__(
-        self,
-        data: Mapping[str, Value],
-        outputs: Mapping[str, Value],
-        device: Device,
-        n_threads: int | None,
-    ) -> None:
-        self.outputs = dict(outputs)
-        self._computed = {key: value for key, value in outputs.items() if key not in data}
-        self._evaluator = Evaluator(data, {}, self._computed, device, n_threads)
+    def __init__(self, function: Function, passed: Iterable[str], target: Target) -> None:
+        self._function, self._passed = function, set(passed)
+        self._evaluator = Evaluator(function, target)
 
     def __call__(self, rows: Rows) -> Rows:
         """The rows as the step reads them."""
-        kept = replace(rows, fields={k: f for k, f in rows.fields.items() if k in self.outputs})
+        kept = replace(rows, fields={k: f for k, f in rows.fields.items() if k in self._passed})
         first = self._evaluator.concatenated(rows.select(np.arange(1)), {})
         fields = {**kept.fields, **fields_of(first)}
 
@@ -55,10 +48,13 @@ class Trunk:
             return derived
         return Rows(compute(slice(None)), fields)
 
-    def cut(self, results: Iterable[Value]) -> tuple[dict[str, Value], list[Value]]:
-        """Inputs for the columns that this gives, and the results as computed from those."""
-        inputs = {key: Value(value.type) for key, value in self.outputs.items()}
-        return inputs, substitute(results, dict(zip(self.outputs.values(), inputs.values())))
+    def cut(self, whole: Function) -> Function:
+        """The rest of the function that this is the trunk of."""
+        rest, spent = (
+            whole.opened(self._function.outputs),
+            self._function.inputs.keys() - self._passed,
+        )
+        return Function({k: v for k, v in rest.inputs.items() if k not in spent}, rest.outputs)
 
     def treats_rows_alone(self, rows: Rows) -> bool:
         """Whether a row's results are the same whichever rows are beside it."""
@@ -75,15 +71,10 @@ class Trunk:
         return True
 
 
-def find_trunk(
-    results: Iterable[Value],
-    data: Mapping[str, Value],
-    rows: Rows,
-    device: Device,
-    n_threads: int | None,
-) -> Trunk | None:
-    """The trunk behind some results, if they have one that is worth running apart."""
-    results, columns = list(results), set(data.values())
+def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
+    """The function's trunk, if it has one that is worth running apart."""
+    data = {key: value for key, value in function.inputs.items() if key in rows.fields}
+    results, columns = list(function.outputs.values()), set(data.values())
     nodes, values = nodes_of(results), values_of(results)
     changing = [v for v in values if v.node is None and v.const is None and v not in columns]
     changing += [v for node in nodes if is_random(node) for v in node.outputs]
@@ -102,11 +93,9 @@ def find_trunk(
             )
         if read.isdisjoint(cuts):
             return None
-        outputs = {key: value for key, value in data.items() if value in read}
-        outputs |= {f"trunk.{i}": v for i, v in enumerate(v for v in values if v in read & cuts)}
-        trunk = Trunk(
-            {k: v for k, v in data.items() if k in rows.fields}, outputs, device, n_threads
-        )
+        outputs = {f"trunk.{i}": v for i, v in enumerate(v for v in values if v in read & cuts)}
+        passed = [key for key, value in data.items() if value in read]
+        trunk = Trunk(Function(data, outputs), passed, target)
         if reasons is text or trunk.treats_rows_alone(rows):
             return trunk
     return None

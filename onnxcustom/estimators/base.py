@@ -5,85 +5,43 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
 from sklearn.callback import CallbackSupportMixin, with_callbacks
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import validate_data
 
-from onnxcustom.data.arrays import check_length, read_sample_weight
-from onnxcustom.data.inputs import Inputs, is_by_name, matrix_features
-from onnxcustom.data.rows import WEIGHT, Arrays, Rows
-from onnxcustom.data.splitting import hold_out
-from onnxcustom.data.stream import Stream
-from onnxcustom.estimators.batches import parts, streams_of
-from onnxcustom.estimators.callbacks import Callbacks
+from onnxcustom.configurable import is_snapshot_of
+from onnxcustom.data.batches import Batches, Stream, Table
+from onnxcustom.data.inputs import Inputs
+from onnxcustom.data.rows import WEIGHT, Rows
+from onnxcustom.estimators import shards
+from onnxcustom.estimators.batches import circumstances, parts, streamed, streams_of
+from onnxcustom.estimators.callbacks import Callbacks, callbacks_of
 from onnxcustom.estimators.conversion import ConvertibleMixin
-from onnxcustom.estimators.parameters import Parameters
-from onnxcustom.estimators.results import ResultsMixin
-from onnxcustom.fitting.course import Course, Observer
+from onnxcustom.estimators.prediction import Prediction
 from onnxcustom.fitting.exchange import portable_step, with_state
-from onnxcustom.fitting.lbfgs import Lbfgs
-from onnxcustom.fitting.loop import Loop
+from onnxcustom.fitting.monitor import Observer, Outcome
 from onnxcustom.fitting.progress import ProgressBar
 from onnxcustom.fitting.run import Run
-from onnxcustom.fitting.sessions import Engine
-from onnxcustom.fitting.stream_loop import StreamLoop
-from onnxcustom.models import MLP
-from onnxcustom.models.recipe import LastLayer, Problem, source_of
-from onnxcustom.runtime import resolve_device
-from onnxcustom.step.network import Network
-from onnxcustom.step.settings import check_setting
+from onnxcustom.fitting.sessions import SessionCache
+from onnxcustom.fitting.trainer import Trainer
+from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.stored import pickling, resuming
 from onnxcustom.stored.folder import Folder
-from onnxcustom.training.base import settings_of
-from onnxcustom.training.portable import TrainingStep
+from onnxcustom.training import TrainingStep
 
 logger = logging.getLogger("onnxcustom")
+_NOT_PICKLED = ("_trainer", "_callback_fit_ctx", "_skl_callbacks_to_teardown")
 _UNCONVERGED = {
     "out of epochs": "The loss was still falling after max_iter={} epochs. Raise max_iter",
     "stalled": "L-BFGS found no lower loss, though the gradient is not small. Scale the features",
 }
 
 
-class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parameters):
-    """A subclass says what y is, and what is predicted. `OnnxClassifier` lists the parameters."""
-
-    _engine: Engine
-
-    # What a subclass provides.
-
-    def _read_target(self, y: Any) -> Any:
-        """y as arrays, checked as far as that is possible without the model."""
-        raise NotImplementedError
-
-    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
-        """How a recipe's model is to end."""
-        raise NotImplementedError
-
-    def _new_task(self, network: Network, y: Any, classes: Any) -> Any:
-        """A `Task` that also has ``loss``, and ``encode(y)``, which gives the target columns."""
-        raise NotImplementedError
-
-    def _loss(self) -> Any:
-        """What the ``loss`` parameter stands for."""
-        raise NotImplementedError
-
-    def _class_weights(self, targets: Arrays, weights: np.ndarray | None) -> np.ndarray | None:
-        return None
-
-    def _strata(self, rows: Rows) -> np.ndarray | None:
-        return None
-
-    def _classes_in(self, stream: Stream) -> Any:
-        """The classes of all the batches, where the first one may not show them."""
-        return None
-
-    # Training.
+class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
+    """`Preparation` has what a subclass provides. `OnnxClassifier` lists the parameters."""
 
     def fit(
         self,
@@ -115,95 +73,132 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
         -------
         self
         """
-        return self._fit(X, y, sample_weight, X_val, y_val)
+        return self._fit(arguments(X, y, sample_weight, X_val, y_val))
 
-    def _fit(
-        self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any, classes: Any = None
-    ) -> Self:
-        data = {"X": X, "y": y, "sample_weight": sample_weight, "X_val": X_val, "y_val": y_val}
-        data |= {} if classes is None else {"classes": classes}
-        epochs = self.max_iter
+    def _fit(self, data: dict[str, Any], reducer: Reducer = ALONE) -> Self:
+        options = self._options
+        epochs, names = options.max_iter, streamed(data, options.max_iter)
+        settings = self._checked_settings(
+            *circumstances(names, data),
+            *["a checkpoint"] * (options.checkpoint is not None),
+            *["DataParallel"] * (not reducer.is_alone),
+        )
+        if not reducer.is_alone:
+            shards.agree_on_call(reducer, self, data)
         with (
             self._all_or_nothing(),
-            streams_of(self, data, epochs) as streams,
-            self._keeper(data) as keeper,
+            streams_of(data, names) as streams,
+            self._checkpointer(data, reducer) as checkpointer,
         ):
-            seed = None if keeper is None else keeper.seed
-            first = (X, y, sample_weight)
-            if (stream := streams.get("X")) is not None:
-                if classes is None and not (self.warm_start and self.__sklearn_is_fitted__()):
-                    classes = self._classes_in(stream)
-                first = parts(stream.peek())
+            stream, classes = streams.get("X"), data["classes"]
+            if classes is None and not (options.warm_start and self.__sklearn_is_fitted__()):
+                classes = self._classes_in(stream, data["y"], reducer)
             rows, balance = self._prepare(
-                *first, resume=self.warm_start, classes=classes, seed=seed
+                settings,
+                *_first_batch(data, stream),
+                resume=options.warm_start,
+                classes=classes,
+                seed=checkpointer.seed if checkpointer and options.random_state is None else None,
+                reducer=reducer,
             )
             if not stream and WEIGHT in rows.columns and not rows.columns[WEIGHT].any():
                 raise ValueError("every sample weight is zero, so there is nothing to learn from.")
-            validation: Rows | Stream | None = streams.get("X_val")
-            if validation is None:
-                rows, validation = self._split(rows, X_val, y_val, balance)
-            if keeper is not None:
-                self._run, epochs = keeper.resume(self._run, rows)
-            ending = self._train(stream or rows, validation, epochs, data, keeper, method="fit")
-        if keeper is not None and keeper.stopped:
-            ending = "stopped"
-        logger.info("%s ended after %d epochs: %s", type(self).__name__, self.n_iter_, ending)
-        if ending in _UNCONVERGED and self.tol is not None:
-            message = _UNCONVERGED[ending].format(self.max_iter)
+            validation: Batches[Rows] | None
+            if "X_val" in streams:
+                validation = self._read_batches(streams["X_val"])
+            else:
+                rows, held = self._split(rows, data["X_val"], data["y_val"], balance)
+                validation = None if held is None else Table(held, len(held))
+            run = self._trainer.run
+            if checkpointer is not None:
+                run, epochs = checkpointer.resume(run, rows, vars(self), epochs)
+            if not reducer.is_alone:
+                run, epochs = shards.common_start(reducer, self, run, epochs)
+            self._trainer.continue_from(run)
+            batches = self._batches(rows, stream)
+            outcome = self._train("fit", data, batches, epochs, validation, checkpointer, reducer)
+        if checkpointer is not None and checkpointer.stopped:
+            outcome = "stopped"
+        logger.info("%s ended after %d epochs: %s", type(self).__name__, self.n_iter_, outcome)
+        if outcome in _UNCONVERGED and options.tol is not None:
+            message = _UNCONVERGED[outcome].format(options.max_iter)
             warnings.warn(f"{message}, or set tol=None.", ConvergenceWarning, 3)
         return self
 
-    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
-        if self.early_stopping:
-            raise ValueError("partial_fit cannot be combined with early_stopping: it is one epoch.")
-        if self.checkpoint is not None:
-            raise ValueError(
-                "partial_fit cannot be combined with checkpoint, which holds a run on one set of "
-                "data. Set checkpoint=None, and pickle the estimator between calls."
-            )
-        self._refuse_lbfgs("partial_fit")
-        data = {"X": X, "y": y, "sample_weight": sample_weight}
-        with self._all_or_nothing(), streams_of(self, data, 1) as streams:
-            stream = streams.get("X")
-            first = parts(stream.peek()) if stream else (X, y, sample_weight)
-            rows, _ = self._prepare(*first, resume=True, classes=classes)
-            self._train(stream or rows, None, 1, data, method="partial_fit")
+    def _partial_fit(self, data: dict[str, Any]) -> Self:
+        names = streamed(data, 1)
+        settings = self._checked_settings("partial_fit", *circumstances(names, data))
+        with self._all_or_nothing(), streams_of(data, names) as streams:
+            first = _first_batch(data, stream := streams.get("X"))
+            rows, _ = self._prepare(settings, *first, resume=True, classes=data["classes"])
+            self._train("partial_fit", data, self._batches(rows, stream), 1)
         return self
 
-    def _keeper(self, data: dict[str, Any]) -> AbstractContextManager[resuming.Keeper | None]:
-        return resuming.keeper_of(self, data)
+    def _classes_in(self, stream: Stream[Any] | None, y: Any, reducer: Reducer) -> Any:
+        """The classes of all the batches and processes, where the first rows may not show them."""
+        if reducer.is_alone:
+            return None
+        return shards.all_classes(reducer, y if stream is None else parts(stream.first())[1])
 
-    def _course(self, rows: Rows | Stream, validation: Rows | Stream | None) -> Course:
-        if isinstance(rows, Stream):
-            return StreamLoop(self._run, self._engine, self._settings, rows, validation)
-        kind = Lbfgs if self._settings.lbfgs else Loop
-        return kind(self._run, self._engine, self._settings, rows, validation)
+    def _batches(self, rows: Rows, stream: Stream[Any] | None) -> Batches[Rows]:
+        if stream is None:
+            return Table(rows, self._trainer.settings.batch_size)
+        return self._read_batches(stream)
+
+    @contextmanager
+    def _checkpointer(
+        self, data: dict[str, Any], reducer: Reducer
+    ) -> Iterator[resuming.Checkpointer | None]:
+        """Only rank 0 keeps checkpoints, but it knows the run by the data of all."""
+        checkpoint = self._options.checkpoint
+        if reducer.first(checkpoint is not None) and not reducer.is_alone:
+            data = shards.digests(reducer, data)
+        if checkpoint is None or reducer.rank:
+            yield None
+            return
+        folder = Folder(checkpoint)
+        with folder.locked():
+            identity = resuming.identity_of(self, self._options, data)
+            yield resuming.Checkpointer(folder, identity, has_callbacks=bool(callbacks_of(self)))
 
     @with_callbacks
     def _train(
         self,
-        rows: Rows | Stream,
-        validation: Rows | Stream | None,
-        epochs: int,
-        data: dict[str, Any],
-        keeper: Observer | None = None,
-        *,
         method: str,
-    ) -> str:
-        """Train for `method`, which was called with `data`. Returns how it has ended."""
-        course = self._course(rows, validation)
-        bar = ProgressBar() if self.verbose else None
-        callbacks = Callbacks.of(self, method, epochs, data)
-        observers = [observer for observer in (keeper, bar, callbacks) if observer is not None]
-        ending = course.train(epochs, observers, may_stop=method == "fit")
-        if method == "fit" and not self.warm_start:
-            self._engine.release_training()  # before the state is copied out, to lower the peak
-        self._run = course.finish(restore_best=ending != "interrupted")
+        data: dict[str, Any],
+        batches: Batches[Rows],
+        epochs: int,
+        validation: Batches[Rows] | None = None,
+        checkpointer: Observer | None = None,
+        reducer: Reducer = ALONE,
+    ) -> Outcome:
+        """Train for `method`, which was called with `data`."""
+        bar = ProgressBar() if self._options.verbose and reducer.rank == 0 else None
+        callbacks = self._callbacks(method, data, epochs) if callbacks_of(self) else None
+        outcome = self._trainer.train(
+            batches,
+            epochs,
+            validation,
+            [observer for observer in (checkpointer, bar, callbacks) if observer is not None],
+            reducer,
+            may_stop=method == "fit",
+            keep_sessions=method != "fit" or self._options.warm_start,
+        )
         if callbacks is not None:
             callbacks.on_fitted()
-        if ending == "interrupted":
+        if outcome == "interrupted":
             warnings.warn("Training was interrupted. The weights so far are kept.", stacklevel=5)
-        return ending
+        return outcome
+
+    def _callbacks(self, method: str, data: dict[str, Any], epochs: int) -> Callbacks:
+        sessions = SessionCache()  # the callbacks' copies share these, and leave training's alone
+
+        def attributes_at(run: Run | None) -> dict[str, Any]:
+            run = run or replace(self._trainer.run, history=self.history_)
+            return {"_trainer": replace(self._trainer, run=run, sessions=sessions)}
+
+        context = self._init_callback_context(task_name=method, max_subtasks=epochs)
+        return Callbacks(self, context, data, attributes_at)
 
     def load_checkpoint(self, checkpoint: Any = None, *, epoch: int | None = None) -> Self:
         """Become fitted from a checkpoint, with no need for the data. The parameters are kept.
@@ -219,122 +214,17 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
         -------
         self
         """
-        folder = Folder(self.checkpoint if checkpoint is None else checkpoint)
-        attributes = resuming.load(self, folder, epoch)
-        for name in [name for name in vars(self) if name.endswith("_") or name == "_settings_key"]:
+        folder = Folder(self._options.checkpoint if checkpoint is None else checkpoint)
+        attributes, run = resuming.load(folder, epoch, type(self).__name__, self._loss())
+        for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
-        self._origin = settings_of((self.model, self.output))
-        self._restore(attributes)
+        self.__dict__.update(attributes)
+        self._adopt(run, self._origin())
         return self
 
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        before = dict(vars(self))
-        history = self._run.history if self.__sklearn_is_fitted__() else []
-        epochs = len(history)
-        try:
-            yield
-        except BaseException:
-            del history[epochs:]  # the one part of a run that grows in place
-            self.__dict__.clear()
-            self.__dict__.update(before)
-            raise
-
-    def _prepare(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any,
-        *,
-        resume: bool,
-        classes: Any = None,
-        seed: int | None = None,
-    ) -> tuple[Rows, np.ndarray | None]:
-        """Make the run ready to train. Gives the rows, and the weight of each class, if any."""
-        changed = self._configure()
-        y = self._read_target(y)
-        if not (resume and self.__sklearn_is_fitted__()):
-            rows = self._start(X, y, classes, seed)
-        elif self._origin != settings_of((self.model, self.output)):
-            raise ValueError(
-                "model or output has changed since the last fit, so training cannot go on from "
-                "it. Call fit with warm_start=False."
-            )
-        else:
-            rows = self._read(X)
-            if changed:
-                self._run = replace(self._run, task=replace(self._task, loss=self._loss()))
-        targets = self._task.encode(y)
-        weights = read_sample_weight(sample_weight, len(rows))
-        balance = self._class_weights(targets, weights)
-        return self._labelled(rows, targets, weights, balance), balance
-
-    def _start(self, X: Any, y: Any, classes: Any, seed: int | None) -> Rows:
-        if seed is None:
-            seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        problem = Problem(
-            lambda: matrix_features(X),
-            lambda rank: self._last_layer(y, classes, rank),
-            np.random.default_rng(seed),
-        )
-        source = source_of(MLP() if self.model is None else self.model, problem)
-        self._inputs = Inputs(source, type(self).__name__)
-        self._check_names(X, reset=True)
-        rows, has_nan = self._inputs.read(X)
-        network = Network(source, rows.fields, rows)
-        self._run = Run(source, self._new_task(network, y, classes), seed, {})
-        self._engine, self._origin = Engine(network), settings_of((self.model, self.output))
-        if has_nan:
-            self._engine.check_imputed(self._run, rows)
-        return rows
-
-    def _check_names(self, X: Any, *, reset: bool) -> None:
-        if reset:
-            self.__dict__.pop("n_features_in_", None)
-            self.__dict__.pop("feature_names_in_", None)
-        if is_by_name(X):
-            return
-        if type(X) is not np.ndarray or "feature_names_in_" in vars(self):
-            validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
-        if reset and len(shape := X.shape if hasattr(X, "shape") else np.asarray(X).shape) > 1:
-            self.n_features_in_ = shape[1]
-
-    def _read(self, X: Any) -> Rows:
-        self._check_names(X, reset=False)
-        rows, has_nan = self._inputs.read(X)
-        if has_nan:
-            self._engine.check_imputed(self._run, rows)
-        return rows
-
-    def _labelled(
-        self, rows: Rows, targets: Arrays, weights: np.ndarray | None, balance: np.ndarray | None
-    ) -> Rows:
-        for target in targets.values():
-            check_length(target, len(rows), "y")
-        if balance is not None:
-            labels = next(iter(targets.values()))
-            weights = (balance[np.maximum(labels, 0)].T * (1 if weights is None else weights)).T
-        return rows | targets | ({} if weights is None else {WEIGHT: weights})
-
-    def _split(
-        self, rows: Rows, X_val: Any, y_val: Any, balance: np.ndarray | None
-    ) -> tuple[Rows, Rows | None]:
-        if X_val is not None:
-            targets = self._task.encode(self._read_target(y_val))
-            return rows, self._labelled(self._read(X_val), targets, None, balance)
-        if y_val is not None:
-            raise ValueError("y_val was given without X_val.")
-        if not self.early_stopping:
-            return rows, None
-        return hold_out(rows, self.validation_fraction, self._run.seed, self._strata(rows))
-
-    # Results.
-
-    def _predict(self, X: Any, name: str | None = None) -> Arrays:
-        """The task's predictions, or just the one with this name."""
-        run, device = self._require_fit(), resolve_device(self.device)
-        check_setting("n_threads", self.n_threads)  # it may have been set since the fit
-        return self._engine.predict(run, self._read(X), name, device, self.n_threads)
+    def _adopt(self, run: Run, origin: Any) -> None:
+        """Become fitted with a run that was stored."""
+        self._trainer = Trainer(run, Inputs(run.source, type(self).__name__), origin)
 
     def training_step(self, X: Any, y: Any) -> TrainingStep:
         """One whole step as a plain ONNX model, with the state that it starts from.
@@ -350,11 +240,12 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
         -------
         TrainingStep
         """
-        self._refuse_lbfgs("training_step")
-        twin = object.__new__(type(self))
+        settings, twin = self._checked_settings("training_step"), object.__new__(type(self))
         twin.__dict__.update(vars(self))
-        rows, _ = twin._prepare(X, y, None, resume=True)
-        return portable_step(twin._run, twin._settings, rows, getattr(twin, "classes_", None))
+        if self.__sklearn_is_fitted__():
+            twin._trainer = replace(self._trainer)
+        rows, _ = twin._prepare(settings, X, y, None, resume=True)
+        return portable_step(twin._trainer.run, settings, rows, getattr(twin, "classes_", None))
 
     def load_state(self, step: Any, X: Any, y: Any = None) -> Self:
         """Become fitted with the state of a step that was trained elsewhere.
@@ -370,14 +261,12 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
         -------
         self
         """
-        self._refuse_lbfgs("load_state")
+        settings = self._checked_settings("load_state", "training_step")
         with self._all_or_nothing():
-            rows, _ = self._prepare(X, y, None, resume=True)
-            classes = getattr(self, "classes_", None)
-            self._run = with_state(step, self._run, self._settings, rows, classes)
+            rows, _ = self._prepare(settings, X, y, None, resume=True)
+            run, classes = self._trainer.run, getattr(self, "classes_", None)
+            self._trainer.continue_from(with_state(step, run, settings, rows, classes))
         return self
-
-    # The rest of the contract.
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -385,12 +274,41 @@ class OnnxEstimator(ResultsMixin, ConvertibleMixin, CallbackSupportMixin, Parame
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.to_state(vars(self))
+        attributes = {k: v for k, v in vars(self).items() if k not in _NOT_PICKLED}
+        if not self.__sklearn_is_fitted__():
+            return pickling.to_state(attributes, None)
+        return pickling.to_state(attributes | {"_origin": self._trainer.origin}, self._trainer.run)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._restore(pickling.from_state(state, type(self).__name__))
+        attributes, run = pickling.from_state(state, type(self).__name__)
+        origin = attributes.pop("_origin", None)
+        super().__setstate__(attributes)
+        if run is not None:
+            self._adopt(run, self._refreshed(origin))
 
-    def _restore(self, attributes: dict[str, Any]) -> None:
-        self.__dict__.update(attributes)
-        if self.__sklearn_is_fitted__():
-            self._inputs, self._engine = Inputs(self._run.source, type(self).__name__), Engine()
+    def _refreshed(self, origin: Any) -> Any:
+        """A stored origin. A recipe that has only gained parameters since is the same model."""
+        try:
+            given = self._options.model, self._options.output
+        except ValueError:  # the student was replaced by something invalid, which fit will report
+            return origin
+        return self._origin() if all(map(is_snapshot_of, given, origin)) else origin
+
+
+def arguments(
+    X: Any, y: Any, sample_weight: Any, X_val: Any = None, y_val: Any = None, classes: Any = None
+) -> dict[str, Any]:
+    """The data of a call, by name."""
+    given = {"X": X, "y": y, "sample_weight": sample_weight}
+    return given | {"X_val": X_val, "y_val": y_val, "classes": classes}
+
+
+def fit_together(learner: OnnxEstimator, reducer: Reducer, data: dict[str, Any]) -> None:
+    """Fit one model on the `arguments` of all the reducer's processes."""
+    learner._fit(data, reducer)
+
+
+def _first_batch(data: dict[str, Any], stream: Stream[Any] | None) -> tuple[Any, Any, Any]:
+    return (
+        (data["X"], data["y"], data["sample_weight"]) if stream is None else parts(stream.first())
+    )

@@ -1,16 +1,16 @@
-"""Telling an iterable of batches from an array, and what cannot be combined with one."""
+"""Telling an iterable of batches from an array, among the arguments of a call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
 
-from onnxcustom.data.rows import WEIGHT, Rows
-from onnxcustom.data.stream import Stream
-from onnxcustom.step.settings import Settings, is_lbfgs
+from onnxcustom.data.batches import Reader, Stream
+from onnxcustom.data.rows import Arrays
+from onnxcustom.messages import few
 
 
 def is_batches(X: Any, y: Any = None) -> bool:
@@ -22,6 +22,39 @@ def is_batches(X: Any, y: Any = None) -> bool:
     return (
         isinstance(X, Iterable) and not is_data and not isinstance(X, Mapping | str | bytes | range)
     )
+
+
+def is_batches_to_predict(X: Any, ranks: Container[int]) -> bool:
+    """`is_batches`, for a call with no y to tell by, on a model whose inputs have these ranks.
+
+    A list is rows after all if each of its items is a stack of like arrays, as deep as a row.
+    """
+    if not is_batches(X):
+        return False
+    if not isinstance(X, list | tuple):
+        return True
+    shapes = {getattr(part, "shape", None) for part in X[0]}
+    if all(isinstance(part, list) for part in X[0]):
+        shapes = {np.shape(np.array(part, object)) for part in X[0]}
+    shape = shapes.pop()
+    return bool(shapes) or shape is None or len(shape) + 2 not in ranks
+
+
+def features_of(batch: Any) -> Any:
+    """The X of a batch to predict for, which may be X alone."""
+    is_tuple = isinstance(batch, list | tuple) and len(batch) > 0 and _has_rows(batch[0], batch)
+    return batch[0] if is_tuple else batch
+
+
+def joined(outputs: Sequence[Arrays]) -> Arrays:
+    """The outputs for several batches, as those for all their rows."""
+    for name in outputs[0]:
+        if len(shapes := {arrays[name].shape[1:] for arrays in outputs}) > 1:
+            raise ValueError(
+                f"the batches give rows of different shapes, {few(sorted(shapes))}, which make no "
+                "one array. Pad them alike, or call this method for each batch."
+            )
+    return {name: np.concatenate([arrays[name] for arrays in outputs]) for name in outputs[0]}
 
 
 def _has_rows(X: Any, batch: Any) -> bool:
@@ -43,16 +76,10 @@ def parts(batch: Any) -> tuple[Any, Any, Any]:
     return batch[0], batch[1], batch[2] if len(batch) == 3 else None
 
 
-@contextmanager
-def streams_of(estimator: Any, data: Mapping[str, Any], epochs: int) -> Iterator[dict[str, Stream]]:
-    """Those of "X" and "X_val" that are batches, in the arguments of a call of ``fit``."""
+def streamed(data: Mapping[str, Any], epochs: int) -> list[str]:
+    """Those of "X" and "X_val" that are batches, in the arguments of a call, checked."""
     companions = {"X": ("y", "sample_weight"), "X_val": ("y_val",)}
     names = [k for k, (y, *_) in companions.items() if is_batches(data.get(k), data.get(y))]
-    if not names:
-        yield {}
-        return
-    # A bad parameter is not to wait for a pass over the data.
-    Settings.from_params(estimator._settings_holder().get_params(deep=False))
     for name in names:
         for other in companions[name]:
             if data[other] is not None:
@@ -62,45 +89,20 @@ def streams_of(estimator: Any, data: Mapping[str, Any], epochs: int) -> Iterator
                 f"{name} is an iterator, which can be read only once, but max_iter={epochs}. Pass "
                 "a list, or an object whose __iter__ starts afresh; or set max_iter=1."
             )
-    _check_settings(estimator, "X" in names, data.get("X_val") is not None)
+    return names
+
+
+def circumstances(names: Container[str], data: Mapping[str, Any]) -> Iterator[str]:
+    """What the table of conflicts needs to know of a call in which these arguments are batches."""
+    if "X" in names:
+        yield "batches"
+    if "X" in names and data.get("X_val") is None:
+        yield "batches without X_val"
+    if "X_val" in names:
+        yield "batches in X_val"
+
+
+@contextmanager
+def streams_of(data: Mapping[str, Any], names: Iterable[str]) -> Iterator[dict[str, Stream[Any]]]:
     with ExitStack() as stack:
-        streams = {name: Stream(data[name], _reader(estimator), name) for name in names}
-        yield {name: stack.enter_context(closing(stream)) for name, stream in streams.items()}
-
-
-def _check_settings(estimator: Any, trains_on_batches: bool, has_validation: bool) -> None:
-    conflicts = {
-        "checkpoint": estimator.checkpoint is not None
-        and "nothing tells whether they are the same when a run resumes. Use warm_start, and "
-        "pickle the estimator between fits",
-        "class_weight": isinstance(getattr(estimator, "class_weight", None), str)
-        and "it needs all of y at once. Pass a dict, such as one from compute_class_weight",
-    }
-    if trains_on_batches:
-        conflicts |= {
-            "optimizer": is_lbfgs(estimator.optimizer) and "it needs all the rows at once",
-            "batch_size": estimator.batch_size != "auto"
-            and "each batch is one step, as it comes. Leave it at 'auto'",
-            "early_stopping": estimator.early_stopping
-            and not has_validation
-            and "no rows can be set aside. Pass X_val",
-        }
-    for name, reason in conflicts.items():
-        if reason:
-            value = getattr(estimator, name)
-            raise ValueError(f"{name}={value!r} cannot be combined with batches: {reason}.")
-
-
-def _reader(estimator: Any) -> Callable[[Any], Rows]:
-    """Checks a batch as ``partial_fit`` would, once the estimator's run has been started."""
-    is_weighted = False
-
-    def read(batch: Any) -> Rows:
-        nonlocal is_weighted
-        rows: Rows = estimator._prepare(*parts(batch), resume=True)[0]
-        if is_weighted and WEIGHT not in rows.fields:  # so that one graph serves both kinds
-            return rows | {WEIGHT: np.ones(len(rows))}
-        is_weighted = WEIGHT in rows.fields
-        return rows
-
-    return read
+        yield {k: Stream(stack.enter_context(closing(Reader(data[k], k)))) for k in names}

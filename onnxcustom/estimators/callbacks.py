@@ -1,13 +1,17 @@
-"""Telling scikit-learn's callbacks what a course does."""
+"""Telling scikit-learn's callbacks how training goes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from onnxcustom.fitting.course import Course, Observer
-from onnxcustom.fitting.run import Record
-from onnxcustom.fitting.sessions import Engine
+from onnxcustom.fitting.monitor import Monitor, Observer
+from onnxcustom.fitting.run import Record, Run
+
+
+def callbacks_of(estimator: Any) -> list[Any]:
+    """What ``set_callbacks`` was given. scikit-learn has no getter."""
+    return list(vars(estimator).get("_skl_callbacks", ()))
 
 
 class Callbacks(Observer):
@@ -17,46 +21,45 @@ class Callbacks(Observer):
     all the data after each batch as soon as some other callback wanted steps.
     """
 
-    def __init__(self, estimator: Any, method: str, epochs: int, data: Mapping[str, Any]) -> None:
-        self._estimator = estimator
+    def __init__(
+        self,
+        estimator: Any,
+        context: Any,
+        data: Mapping[str, Any],
+        attributes_at: Callable[[Run | None], dict[str, Any]],
+    ) -> None:
+        """`attributes_at` makes a copy of the estimator fitted: with a run, or with its own."""
+        self._estimator, self._fit, self._attributes_at = estimator, context, attributes_at
         weights = data["sample_weight"]
         metadata = None if weights is None else {"sample_weight": weights}
         self._given = {"estimator": estimator, "X": data["X"], "y": data["y"], "metadata": metadata}
         self._stepwise = [
             callback
-            for callback in estimator._skl_callbacks
+            for callback in callbacks_of(estimator)
             if hasattr(callback, "on_step_end") and getattr(callback, "per_step", True)
         ]
         self.per_step = bool(self._stepwise)
-        # The callbacks' copies of the estimator share sessions, but not those of the course.
-        self._engine = Engine()
-        self._fit = estimator._init_callback_context(task_name=method, max_subtasks=epochs)
 
-    @classmethod
-    def of(cls, estimator: Any, method: str, epochs: int, data: Mapping[str, Any]) -> Self | None:
-        """None if the estimator has no callbacks."""
-        return cls(estimator, method, epochs, data) if "_skl_callbacks" in vars(estimator) else None
-
-    def _arguments(self, course: Course | None) -> dict[str, Any]:
+    def _arguments(self, monitor: Monitor | None) -> dict[str, Any]:
         def fitted() -> dict[str, Any]:
-            return {"_engine": self._engine} | ({"_run": course.snapshot()} if course else {})
+            return self._attributes_at(monitor.snapshot() if monitor else None)
 
         return {**self._given, "reconstruction_attributes": fitted}
 
-    def on_start(self, course: Course, epochs: int) -> None:
-        self._fit.call_on_fit_task_begin(**self._arguments(course))
+    def on_start(self, monitor: Monitor, epochs: int) -> None:
+        self._fit.call_on_fit_task_begin(**self._arguments(monitor))
 
-    def on_epoch_start(self, course: Course) -> None:
+    def on_epoch_start(self, monitor: Monitor) -> None:
         self._epoch = self._fit.subcontext(task_name="epoch")
-        self._epoch.call_on_fit_task_begin(**self._arguments(course))
+        self._epoch.call_on_fit_task_begin(**self._arguments(monitor))
 
-    def on_steps(self, course: Course, count: int, record: Record) -> bool:
+    def on_steps(self, monitor: Monitor, count: int, record: Record) -> bool:
         votes = [c.on_step_end(self._estimator, self._epoch, dict(record)) for c in self._stepwise]
         return any(votes)
 
-    def on_epoch(self, course: Course, record: Record) -> bool:
+    def on_epoch(self, monitor: Monitor, record: Record) -> bool:
         self._epoch.record = dict(record)
-        return bool(self._epoch.call_on_fit_task_end(**self._arguments(course)))
+        return bool(self._epoch.call_on_fit_task_end(**self._arguments(monitor)))
 
     def on_fitted(self) -> None:
         """Once the estimator has its final weights."""

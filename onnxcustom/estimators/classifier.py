@@ -14,17 +14,18 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from onnxcustom.data import labels
 from onnxcustom.data.arrays import require_target
+from onnxcustom.data.batches import Stream
 from onnxcustom.data.rows import Arrays, Rows, target_key
-from onnxcustom.data.stream import Stream
-from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.conversion import label_outputs
 from onnxcustom.graph import Value
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
+from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.classification import Classification
 from onnxcustom.training import BaseLearningLoss, Poisson
-from onnxcustom.training.base import choose
+from onnxcustom.training.names import choose
 
 
 class OnnxClassifier(ClassifierMixin, OnnxEstimator):
@@ -189,9 +190,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         -------
         self
         """
-        if classes is not None and self.warm_start and self.__sklearn_is_fitted__():
+        if classes is not None and self._options.warm_start and self.__sklearn_is_fitted__():
             self._check_same_classes(classes)
-        return self._fit(X, y, sample_weight, X_val, y_val, classes)
+        return self._fit(arguments(X, y, sample_weight, X_val, y_val, classes))
 
     def partial_fit(
         self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
@@ -209,14 +210,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         -------
         self
         """
-        if isinstance(self.class_weight, str):
-            raise ValueError(
-                f"partial_fit cannot be combined with class_weight={self.class_weight!r}, since it "
-                "sees only part of y. Pass a dict, such as one from compute_class_weight."
-            )
         if classes is not None and self.__sklearn_is_fitted__():
             self._check_same_classes(classes)
-        return self._partial_fit(X, y, sample_weight, classes)
+        return self._partial_fit(arguments(X, y, sample_weight, classes=classes))
 
     def _check_same_classes(self, classes: Any) -> None:
         strangers = {*np.ravel(classes).tolist()} - {*self.classes_.tolist()}
@@ -235,21 +231,35 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         """
         return self._predict(X, "probabilities")["probabilities"]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy; over the tokens that have a label, if each has its own."""
+        with self._scored(X, y, sample_weight) as batches:
+            right, total = np.sum([self._hits(*batch) for batch in batches], axis=0)
+        if not total:
+            raise ValueError("there is nothing to score: no label has any weight.")
+        return float(right / total)
+
+    def _hits(self, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
+        """The weight of the labels that are predicted, and that of all."""
+        require_target(self, y)
         predicted = self.predict(X)
-        if not self._task.per_item:
-            return float(accuracy_score(y, predicted, sample_weight=sample_weight))
-        y = labels.read_labels(y)
-        weights = (labels.labelled(y).T * (1 if sample_weight is None else sample_weight)).T
-        return float(np.average(predicted == y, weights=weights))
+        if self._task.per_item:
+            y = labels.read_labels(y)
+            weights = (labels.labelled(y).T * (1 if sample_weight is None else sample_weight)).T
+            return np.sum(weights * (predicted == y), dtype=float), np.sum(weights, dtype=float)
+        total = len(predicted) if sample_weight is None else np.sum(sample_weight, dtype=float)
+        if not total:
+            return 0, 0
+        right = accuracy_score(y, predicted, normalize=False, sample_weight=sample_weight)
+        return right, float(total)
 
     def _read_target(self, y: Any) -> np.ndarray:
         require_target(self, y)
         return labels.read_labels(y)
 
     def _loss(self) -> BaseLearningLoss:
-        loss = choose("loss", "log_loss" if self.loss == "auto" else self.loss, BaseLearningLoss)
+        given = self._options.loss
+        loss = choose("loss", "log_loss" if given == "auto" else given, BaseLearningLoss)
         if isinstance(loss, Poisson):
             raise ValueError("the Poisson loss is for counts. Use it with OnnxRegressor.")
         return copy(loss)
@@ -270,24 +280,27 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         )
 
     def _new_task(self, network: Network, y: np.ndarray, classes: Any) -> Classification:
-        return Classification.of(network, self.output, self._loss(), y, classes)
+        return Classification.of(network, self._options.output, self._loss(), y, classes)
 
-    def _classes_in(self, stream: Stream) -> np.ndarray | None:
-        if not stream.is_repeatable or parts(stream.peek())[1] is None:
-            return None
-        targets = (labels.read_labels(parts(batch)[1]) for batch in stream.given())
-        return reduce(np.union1d, (labels.seen_classes(y, None) for y in targets))
+    def _classes_in(self, stream: Stream[Any] | None, y: Any, reducer: Reducer) -> Any:
+        if stream is None or not stream.reader.is_repeatable or parts(stream.first())[1] is None:
+            return super()._classes_in(stream, y, reducer)
+        targets = (labels.read_labels(parts(batch)[1]) for batch in stream)
+        own = reduce(np.union1d, (labels.seen_classes(y, None) for y in targets))
+        return reduce(np.union1d, reducer.gather(own))
 
-    def _class_weights(self, targets: Arrays, weights: np.ndarray | None) -> np.ndarray | None:
-        if self.class_weight is None:
+    def _class_weights(
+        self, targets: Arrays, weights: np.ndarray | None, reducer: Reducer
+    ) -> np.ndarray | None:
+        if (class_weight := self._options.class_weight) is None:
             return None
         if self._task.multilabel:
             raise ValueError(
                 "class_weight cannot be combined with multilabel y. Use sample_weight."
             )
         balance, classes = np.ones(len(self.classes_)), self.classes_.tolist()
-        if isinstance(self.class_weight, dict):
-            for label, weight in self.class_weight.items():
+        if isinstance(class_weight, dict):
+            for label, weight in class_weight.items():
                 if label not in classes:
                     raise ValueError(
                         f"class_weight has {label!r}, which is not among the classes {classes}."
@@ -295,16 +308,14 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
                 balance[classes.index(label)] = weight
         else:
             y = targets[target_key()]
-            counted = y >= 0
-            if weights is not None:
-                counted &= (weights > 0).reshape(-1, *[1] * (y.ndim - 1))
-                weights = np.broadcast_to(weights, y.T.shape).T[counted]
-            present = np.unique(y[counted])
+            spread = np.broadcast_to(1.0 if weights is None else weights, y.T.shape).T
+            totals = np.sum(reducer.gather(np.bincount(y[y >= 0], spread[y >= 0], len(classes))), 0)
+            present = np.flatnonzero(totals)  # each as one row, with the weight of all its rows
             balance[present] = compute_class_weight(
-                self.class_weight, classes=present, y=y[counted], sample_weight=weights
+                class_weight, classes=present, y=present, sample_weight=totals[present]
             )
         if not (np.isfinite(balance) & (balance >= 0)).all():
-            raise ValueError(f"class_weight must be finite and not negative: {self.class_weight}.")
+            raise ValueError(f"class_weight must be finite and not negative: {class_weight}.")
         return balance
 
     def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:

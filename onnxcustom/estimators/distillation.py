@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import fields, replace
 from typing import Any, ClassVar, Self
 
@@ -11,15 +10,15 @@ from sklearn.base import BaseEstimator
 
 from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.callbacks import callbacks_of
 from onnxcustom.estimators.classifier import OnnxClassifier
 from onnxcustom.estimators.regressor import OnnxRegressor
-from onnxcustom.fitting.sessions import Engine
 from onnxcustom.models.recipe import LastLayer, Recipe
-from onnxcustom.runtime import resolve_device
 from onnxcustom.step.network import Network
+from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.tasks.classification import Classification
 from onnxcustom.tasks.distillation import (
-    Lesson,
+    SoftTarget,
     TaughtClassification,
     TaughtRegression,
     all_classes,
@@ -29,8 +28,6 @@ from onnxcustom.tasks.regression import Regression
 from onnxcustom.tasks.teachers import Teacher, read_teachers
 from onnxcustom.training.base import check_number
 from onnxcustom.training.portable import TrainingStep
-
-_SETTINGS = frozenset(inspect.signature(OnnxClassifier).parameters)
 
 
 class _Distilled(OnnxEstimator):
@@ -44,12 +41,8 @@ class _Distilled(OnnxEstimator):
     _loaded: tuple[list[Any], list[Teacher]]
     """The entries of the ``teachers`` parameter, and what was read from them."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _SETTINGS:
-            return getattr(self._settings_holder(), name)
-        return object.__getattribute__(self, name)  # raises the error of a property, if it is one
-
-    def _settings_holder(self) -> OnnxEstimator:
+    @property
+    def _options(self) -> OnnxEstimator:
         if isinstance(self.student, self._plain):
             return self.student
         if isinstance(self.student, BaseEstimator) and not isinstance(self.student, Recipe):
@@ -59,9 +52,15 @@ class _Distilled(OnnxEstimator):
             )
         return self._plain(self.student)
 
-    def _fit(self, *args: Any) -> Self:
+    def _params(self) -> dict[str, Any]:
+        return super()._params() | self._mix()
+
+    def _task_settings(self) -> dict[str, Any]:
+        return super()._task_settings() | self._mix()
+
+    def _fit(self, data: dict[str, Any], reducer: Reducer = ALONE) -> Self:
         self.__dict__.pop("_loaded", None)  # a teacher's file may have changed
-        return super()._fit(*args)
+        return super()._fit(data, reducer)
 
     def training_step(self, X: Any, y: Any = None) -> TrainingStep:
         """One whole step as a plain ONNX model. The teachers' answers are ``target.teachers``."""
@@ -70,12 +69,12 @@ class _Distilled(OnnxEstimator):
     @property
     def student_(self) -> OnnxEstimator:
         """A copy of the trained student as a plain estimator, whose pickle holds no teacher."""
-        run, holder = self._require_fit(), self._settings_holder()
+        run = self._require_fit()
         task = {field.name: getattr(run.task, field.name) for field in fields(self._plain_task)}
-        student = self._plain(**holder.get_params(deep=False))
+        plain = replace(run, task=self._plain_task(**task), history=self.history_)
+        student = self._plain(**self._options.get_params(deep=False))
         student.__dict__.update({k: v for k, v in vars(self).items() if k.endswith("_")})
-        student._run = replace(run, task=self._plain_task(**task), history=self.history_)
-        student._inputs, student._origin, student._engine = self._inputs, self._origin, Engine()
+        student._adopt(plain, self._trainer.origin)
         return student
 
     def _mix(self) -> dict[str, Any]:
@@ -83,22 +82,13 @@ class _Distilled(OnnxEstimator):
         check_number("alpha", self.alpha, "[0, 1]")
         return {"alpha": float(self.alpha)}
 
-    def _prepare(self, X: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
-        mix = self._mix()
+    def _target_for(self, X: Any, y: Any) -> Any:
         if y is None and not self.alpha:
             raise ValueError("alpha=0 cannot be combined with y=None: nothing is left to learn.")
-        if hasattr(self.student, "_skl_callbacks"):
+        if callbacks_of(self._options):
             raise ValueError(f"call set_callbacks on the {type(self).__name__}, not its student.")
-        if self.__sklearn_is_fitted__() and not mix.items() <= vars(self._task).items():
-            self._run = replace(self._run, task=replace(self._task, **mix))
-        return super()._prepare(X, Lesson(y, self._answers(X)), *args, **kwargs)
-
-    def _split(self, rows: Rows, X_val: Any, y_val: Any, *args: Any) -> tuple[Rows, Rows | None]:
-        held_out = y_val if X_val is None else Lesson(y_val, self._answers(X_val))
-        return super()._split(rows, X_val, held_out, *args)
-
-    def _read_target(self, y: Lesson) -> Any:
-        return y if y.y is None else replace(y, y=super()._read_target(y.y))
+        answers = self._answers(X)
+        return SoftTarget(None if y is None else self._read_target(y), answers)
 
     def _answers(self, X: Any) -> Any:
         raise NotImplementedError
@@ -175,8 +165,7 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
         return super()._mix() | {"temperature": float(self.temperature)}
 
     def _answers(self, X: Any) -> Any:
-        device = resolve_device(self.device)
-        return [teacher.opinion(X, device, self.n_threads) for teacher in self._teachers()]
+        return [teacher.opinion(X, self._target()) for teacher in self._teachers()]
 
     def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         known = all_classes(y, classes)
@@ -189,10 +178,12 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
         dtype = task.predictions(network)["logits"].dtype.str
         return TaughtClassification(**vars(task), dtype=dtype, **self._mix())
 
-    def _class_weights(self, targets: Arrays, weights: np.ndarray | None) -> np.ndarray | None:
-        if self.class_weight is not None and target_key() not in targets:
+    def _class_weights(
+        self, targets: Arrays, weights: np.ndarray | None, reducer: Reducer
+    ) -> np.ndarray | None:
+        if self._options.class_weight is not None and target_key() not in targets:
             raise ValueError("class_weight cannot be combined with y=None. Use sample_weight.")
-        return super()._class_weights(targets, weights)
+        return super()._class_weights(targets, weights, reducer)
 
     def _strata(self, rows: Rows) -> np.ndarray | None:
         return super()._strata(rows) if target_key() in rows.columns else None
@@ -247,8 +238,7 @@ class DistilledRegressor(_Distilled, OnnxRegressor):
         self.alpha = alpha
 
     def _answers(self, X: Any) -> Any:
-        device = resolve_device(self.device)
-        answers = [teacher.numbers(X, device, self.n_threads) for teacher in self._teachers()]
+        answers = [teacher.numbers(X, self._target()) for teacher in self._teachers()]
         answers = [a.ravel() if a.size == len(a) else a for a in answers]
         if len(shapes := {a.shape for a in answers}) > 1:
             raise ValueError(f"the teachers' predictions differ in shape: {sorted(shapes)}.")

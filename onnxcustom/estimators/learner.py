@@ -9,17 +9,15 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from onnxcustom.data.arrays import read_sample_weight
 from onnxcustom.data.inputs import is_by_name
 from onnxcustom.data.rows import Arrays, input_key
-from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.classifier import OnnxClassifier
 from onnxcustom.estimators.regressor import OnnxRegressor
 from onnxcustom.graph import Value
 from onnxcustom.graph.tensors import reshape
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
-from onnxcustom.step.settings import Settings
 from onnxcustom.tasks.classification import Classification
 from onnxcustom.tasks.planning import NO_TARGET, plan
 from onnxcustom.tasks.several import (
@@ -92,7 +90,7 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         -------
         self
         """
-        return self._partial_fit(X, y, sample_weight, classes)
+        return self._partial_fit(arguments(X, y, sample_weight, classes=classes))
 
     def training_step(self, X: Any, y: Any = None) -> TrainingStep:
         """One whole step as a plain ONNX model. Several targets are called ``target.<output>``."""
@@ -102,7 +100,7 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         """The model's outputs by name, but for losses. Inputs that only those read are optional."""
         if not self._task.outputs:
             raise ValueError("the model has no output to predict, only losses. Use score.")
-        return self._predict(self._completed(X))
+        return self._predict(X)
 
     def transform(self, X: Any) -> np.ndarray:
         """One float output, as a matrix with a row for each of X.
@@ -111,16 +109,14 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         the only trained one.
         """
         name = self._encoding()
-        encoded = self._predict(self._completed(X), name)[name]
+        encoded = self._predict(X, name)[name]
         return encoded.reshape(len(encoded), -1)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of the losses, without the penalty. Greater is better."""
-        run, rows = self._require_fit(), self._read(X)
-        weights = read_sample_weight(sample_weight, len(rows))
-        rows = self._labelled(rows, self._task.encode(y), weights, None)
-        settings = vars(self).get("_settings") or Settings.from_params(self.get_params(deep=False))
-        return -self._engine.losses(run, settings, rows)[""]
+        with self._scored(X, y, sample_weight) as batches:
+            self._configure(self._checked_settings())
+            return -self._trainer.loss(self._read_batches(batches))
 
     @property
     def classes_(self) -> Arrays:
@@ -144,7 +140,7 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
 
     def _completed(self, X: Any) -> Any:
         """X with zeros for the inputs that only a loss reads."""
-        absent, types = self._task.loss_inputs, self._inputs.types
+        absent, types = self._task.loss_inputs, self._trainer.inputs.types
         if not absent:
             return X
         needed = [name for name in types if name not in absent]
@@ -164,7 +160,10 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
 
     def _blank(self, name: str, rows: tuple[int, ...], sizes: Mapping[Any, int]) -> np.ndarray:
         """Zeros for an input. An axis that it shares with another input follows that one."""
-        known, seen = self._inputs.types[name], self._run.fields[input_key(name)].shape
+        known, seen = (
+            self._trainer.inputs.types[name],
+            self._trainer.run.fields[input_key(name)].shape,
+        )
         row = [n if isinstance(n, int) else 1 for n in seen]
         for axis, dim in enumerate((known.shape or ())[1:]):
             if dim is not None and not isinstance(dim, int):

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any, Self
 
+from onnxcustom.configurable import Configurable, snapshot_of
 from onnxcustom.models import MLP
-from onnxcustom.printing import HoldsModels
-from onnxcustom.step.settings import Settings, is_lbfgs
 from onnxcustom.training import (
     BaseLearningAverage,
     BaseLearningLoss,
     BaseLearningPenalty,
     BaseLearningUpdate,
 )
-from onnxcustom.training.base import check_number, choose, settings_of
+from onnxcustom.training.names import choose
 
 _NAMED: dict[str, Any] = {
     "loss": BaseLearningLoss,
@@ -25,7 +23,7 @@ _NAMED: dict[str, Any] = {
 _NOT_COMPILED = ("model", "max_iter", "warm_start", "verbose", "random_state", "checkpoint")
 
 
-class Parameters(HoldsModels):
+class Parameters(Configurable):
     """`OnnxClassifier` says what each means."""
 
     def __init__(
@@ -98,24 +96,15 @@ class Parameters(HoldsModels):
         super().set_params(**params)
         return self
 
-    def _settings_holder(self) -> Parameters:
-        """The estimator whose parameters say how to train."""
+    @property
+    def _options(self) -> Any:
+        """The estimator whose parameters say how to train. In distillation it is the student."""
         return self
 
-    def _configure(self) -> bool:
-        """Check the parameters. Returns whether any that shape the step are new."""
-        params = {
-            k: v for k, v in vars(self._settings_holder()).items() if k[0] != "_" and k[-1] != "_"
-        }
-        key = settings_of({k: v for k, v in params.items() if k not in _NOT_COMPILED})
-        check_number("max_iter", self.max_iter, "[1, inf)", Integral)
-        if changed := key != vars(self).get("_settings_key"):
-            self._settings, self._settings_key = Settings.from_params(params), key
-        return changed
+    def _params(self) -> dict[str, Any]:
+        """Those parameters. ``get_params`` is slow enough for ``partial_fit`` to show it."""
+        return {k: v for k, v in vars(self._options).items() if k[0] != "_" and k[-1] != "_"}
 
-    def _refuse_lbfgs(self, method: str) -> None:
-        if is_lbfgs(self.optimizer):
-            raise ValueError(
-                f"{method} cannot be combined with optimizer='lbfgs', which takes no steps on "
-                "batches. Use fit, or another optimizer."
-            )
+    def _snapshot(self) -> Any:
+        """What is equal for as long as the compiled step still serves."""
+        return snapshot_of({k: v for k, v in self._params().items() if k not in _NOT_COMPILED})

@@ -11,14 +11,18 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from onnxcustom.data.arrays import require_target
-from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.data.arrays import check_length, require_target
+from onnxcustom.data.batches import Stream
+from onnxcustom.data.rows import Arrays
+from onnxcustom.estimators.base import OnnxEstimator, arguments
+from onnxcustom.estimators.batches import joined
 from onnxcustom.graph import Value
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
+from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.regression import Regression, read_numbers
 from onnxcustom.training import BaseLearningLoss, Poisson
-from onnxcustom.training.base import choose
+from onnxcustom.training.names import choose
 
 
 class OnnxRegressor(RegressorMixin, OnnxEstimator):
@@ -50,26 +54,34 @@ class OnnxRegressor(RegressorMixin, OnnxEstimator):
         -------
         self
         """
-        return self._partial_fit(X, y, sample_weight)
+        return self._partial_fit(arguments(X, y, sample_weight))
 
     def predict(self, X: Any) -> np.ndarray:
         """The model's output, in the shape that y had."""
         prediction = self._predict(X)["prediction"]
         return np.asarray(self._task.decode(prediction))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R², averaged over the outputs."""
-        truth, found = (np.reshape(a, (len(a), -1)) for a in (read_numbers(y), self.predict(X)))
-        return float(r2_score(truth, found, sample_weight=sample_weight))
+        with self._scored(X, y, sample_weight) as batches:
+            whole = joined([self._beside_truth(*batch) for batch in batches])
+        return float(r2_score(whole["y"], whole["prediction"], sample_weight=whole["weight"]))
+
+    def _beside_truth(self, X: Any, y: Any, sample_weight: Any) -> Arrays:
+        truth, found = (
+            np.reshape(a, (len(a), -1)) for a in (self._read_target(y), self.predict(X))
+        )
+        check_length(truth, len(found), "y")
+        weights = np.ones(len(found), found.dtype) if sample_weight is None else sample_weight
+        return {"y": truth, "prediction": found, "weight": np.asarray(weights)}
 
     def _read_target(self, y: Any) -> np.ndarray:
         require_target(self, y)
         return read_numbers(y)
 
     def _loss(self) -> BaseLearningLoss:
-        loss = choose(
-            "loss", "squared_error" if self.loss == "auto" else self.loss, BaseLearningLoss
-        )
+        given = self._options.loss
+        loss = choose("loss", "squared_error" if given == "auto" else given, BaseLearningLoss)
         if loss.takes_labels:
             raise ValueError(f"{loss!r} is a loss for classes. Use it with OnnxClassifier.")
         return copy(loss)
@@ -79,8 +91,11 @@ class OnnxRegressor(RegressorMixin, OnnxEstimator):
         return LastLayer(math.prod(y.shape[rank - 1 :]), link)
 
     def _new_task(self, network: Network, y: np.ndarray, classes: None) -> Regression:
-        output = network.only_output(network.outputs(self.output))
+        output = network.only_output(network.outputs(self._options.output))
         return Regression.of(network, output, self._loss(), y)
+
+    def _classes_in(self, stream: Stream[Any] | None, y: Any, reducer: Reducer) -> None:
+        return None
 
     def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
         return {"variable": predictions["prediction"]}

@@ -9,12 +9,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxcustom.data.rows import Arrays
 from onnxcustom.fitting.run import Record, Run
+from onnxcustom.fitting.trainer import Trainer
 
 
 class ResultsMixin:
     """The fitted attributes. They are views of the run, so they cannot fall out of step with it."""
 
-    _run: Run
+    _trainer: Trainer
 
     def to_onnx(self) -> onnx.ModelProto:
         """The inference model with the trained weights.
@@ -26,10 +27,10 @@ class ResultsMixin:
     def _require_fit(self) -> Run:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        return self._run
+        return self._trainer.run
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "_run" in vars(self)
+        return "_trainer" in vars(self)
 
     @property
     def _task(self) -> Any:

@@ -10,31 +10,29 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.compiler.program import exported
 from onnxcustom.data.rows import WEIGHT, Arrays, Rows, input_key, target_key
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.fitting.run import Run
-from onnxcustom.fitting.sessions import Engine
-from onnxcustom.graph.export import to_model
-from onnxcustom.passes.simplify import simplify
-from onnxcustom.step.graph import Step
+from onnxcustom.fitting.sessions import SessionCache
+from onnxcustom.graph import Function, Next
+from onnxcustom.step.graph import StepGraph
+from onnxcustom.step.objective import LOSS
 from onnxcustom.step.settings import Settings
+from onnxcustom.step.state import Key
 from onnxcustom.training.portable import TrainingStep
 
 
 def portable_step(run: Run, settings: Settings, rows: Rows, classes: Any = None) -> TrainingStep:
     """`classes` is the estimator's ``classes_``, if it has any."""
     step = _step(run, settings, rows)
-    inputs = dict(step.state)
-    for key, value in step.data.items():
-        if (name := _input_name(key)) in inputs:
-            raise ValueError(f"the step would have two inputs called {name!r}. Rename the model's.")
-        inputs[name] = value
-    names = [*(f"{name}_next" for name in step.next), "loss"]
-    outputs = dict(zip(names, simplify([*step.next.values(), step.metrics["loss"]])))
+    function, names = step.function, _names(step)
+    inputs = {name: function.inputs[key] for key, name in names.items()}
+    outputs = {f"{names[key]}_next": function.outputs[Next(key)] for key in step.buffers}
+    model = exported(Function(inputs, outputs | {LOSS: function.outputs[LOSS]}))
     known = run.prepared_for(step).state
-    state = {name: known[name].copy() for name in step.state}
-    labels = _labels(classes, rows)
-    return TrainingStep(to_model(inputs, outputs), state, labels, _frozen_digest(run, step))
+    state = {names[key]: known[key].copy() for key in step.buffers}
+    return TrainingStep(model, state, _labels(classes, rows), _frozen_digest(run, step))
 
 
 def with_state(given: Any, run: Run, settings: Settings, rows: Rows, classes: Any) -> Run:
@@ -50,13 +48,14 @@ def with_state(given: Any, run: Run, settings: Settings, rows: Rows, classes: An
     run, state = run.prepared_for(step), {k: np.array(a) for k, a in given.state.items()}
     if given.classes != (labels := _labels(classes, rows)):
         raise CheckpointError(f"the step has the classes {given.classes}, the learner {labels}.")
-    _check_state(state, {name: run.state[name] for name in step.state})
+    names = _names(step)
+    _check_state(state, {names[key]: run.state[key] for key in step.buffers})
     if given.frozen_digest != _frozen_digest(run, step):
         raise CheckpointError(
             "the step was made from a model whose untrained tensors differ from this one's. Use "
             "the same model, and for a recipe the same random_state."
         )
-    return replace(run, state=run.state | state)
+    return replace(run, state=run.state | {key: state[names[key]] for key in step.buffers})
 
 
 def _check_state(state: Arrays, expected: Arrays) -> None:
@@ -79,19 +78,27 @@ def _check_state(state: Arrays, expected: Arrays) -> None:
             )
 
 
-def _step(run: Run, settings: Settings, rows: Rows) -> Step:
-    if settings.accumulate > 1:
-        raise ValueError("training_step cannot be combined with accumulate: it is one batch.")
-    by_epoch = {
-        "average": settings.average is not None and settings.average.start_epoch is not None,
-        "learning_rate": bool(settings.schedule.start()),
-    }
-    if names := [name for name, acts in by_epoch.items() if acts]:
-        raise ValueError(
-            f"training_step cannot be combined with this {names[0]}, which acts between epochs. "
-            "Use one that goes by steps, such as EMA or CosineDecay."
-        )
-    return Engine().step(replace(run, fields=dict(rows.fields)), settings, rows, packed=False)
+def _step(run: Run, settings: Settings, rows: Rows) -> StepGraph:
+    gradient = SessionCache().gradient(replace(run, fields=dict(rows.fields)), settings, rows)
+    return StepGraph(gradient, run.seed, pack=False)
+
+
+def _names(step: StepGraph) -> dict[Any, str]:
+    """What the model calls each input of the step. A name that is taken gets a number: ``w#2``."""
+    columns: dict[str, str] = {}
+    for column in step.gradient.objective.function.inputs:
+        if (name := _input_name(column)) in columns.values():
+            raise ValueError(f"the step would have two inputs called {name!r}. Rename the model's.")
+        columns[column] = name
+    names, taken = {}, {LOSS, *columns.values()}
+    for key in sorted(step.buffers, key=lambda key: bool(key.role)):  # the model's own names first
+        name, count = str(key), 1
+        while not taken.isdisjoint({name, f"{name}_next"}):
+            count += 1
+            name = f"{key}#{count}"
+        names[key] = name
+        taken |= {name, f"{name}_next"}
+    return {**{key: names[key] for key in step.buffers}, **columns}
 
 
 def _input_name(key: str) -> str:
@@ -110,9 +117,9 @@ def _labels(classes: Any, rows: Rows) -> dict[str, list[Any]]:
     return labels
 
 
-def _frozen_digest(run: Run, step: Step) -> str:
+def _frozen_digest(run: Run, step: StepGraph) -> str:
     digest = hashlib.sha256()
     for name, array in sorted({**run.source.arrays, **run.raw}.items()):
-        if name not in step.state and array.dtype != object:
+        if Key(name) not in step.buffers and array.dtype != object:
             digest.update(name.encode() + array.tobytes())
     return digest.hexdigest()

@@ -5,178 +5,202 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, pairwise, repeat
+from typing import NamedTuple
 
 import numpy as np
 
+from onnxcustom.data.batches import Batches
 from onnxcustom.data.deferred import blocks
 from onnxcustom.data.rows import Arrays, Rows, generalise, target_key
-from onnxcustom.data.stream import Stream
 from onnxcustom.exceptions import ConvergenceError
-from onnxcustom.fitting.course import Course, Observer, Outcome
+from onnxcustom.fitting.monitor import Monitor, Outcome
 from onnxcustom.fitting.run import Record, Run
-from onnxcustom.fitting.sessions import Engine
-from onnxcustom.runtime.buffers import download
-from onnxcustom.step.graph import APPLY, AVERAGE, AVERAGE_COUNT, SCHEDULE, STEP
+from onnxcustom.fitting.sessions import SessionCache
+from onnxcustom.step.objective import LOSS, mass_of, mean_of
+from onnxcustom.step.reducer import Reducer
 from onnxcustom.step.settings import Settings
+from onnxcustom.step.state import UPDATES, Key
+from onnxcustom.step.stepper import FIRST_LOSS, RATE, Stepper
 
 _BLOW_UP = 1e3
 """A loss this many times that of the starting weights is divergence, though it is finite."""
 
 
-class Loop(Course):
-    """Takes the fused step on one batch after another."""
+class _Part(NamedTuple):
+    """Rows as they were given, a stepper that suits their sizes, and the rows as it reads them."""
+
+    given: Rows
+    stepper: Stepper
+    prepared: Rows
+
+
+class _Stack(NamedTuple):
+    """Batches for one run of the stepper. A process whose rows have run out has None."""
+
+    arrays: Arrays | None = None
+    steps: int = 1
+    given: Rows | None = None
+    """The rows that they were cut from."""
+    has_more: bool = False
+
+
+class Loop:
+    """A `Solver` that takes the fused step on one batch after another.
+
+    With several processes, an epoch has as many steps as the longest of them has batches, and
+    every decision is taken from numbers that all of them have.
+    """
 
     def __init__(
         self,
         run: Run,
-        engine: Engine,
+        sessions: SessionCache,
         settings: Settings,
-        rows: Rows,
-        validation: Rows | Stream | None,
+        batches: Batches[Rows],
+        reducer: Reducer,
+        *,
+        may_stop: bool,
     ) -> None:
-        self._given = rows
-        run = replace(run, fields=generalise(run.fields, rows.fields))
-        self.stepper = engine.stepper(run, settings, rows)
-        super().__init__(self._resumed(run), engine, settings, validation)
-        self._rows = self.stepper.prepared(rows)
-        self.batches_per_epoch = math.ceil(len(rows) / settings.batch_size)
-        self._first_loss: float | None = None
+        self.run, self._sessions, self._settings = run, sessions, settings
+        self._batches, self._reducer, self._may_stop = batches, reducer, may_stop
+        first = batches.first()
+        # Batches are read one ahead, so the newest stepper may not yet be the one with the state.
+        self._stepper = self._newest = self._stepper_for(first)
+        if self._stepper.holds is not run.state:  # which it does after the last call
+            self.run = self.run.prepared_for(self._stepper.step)
+            self._stepper.write(self.run.state)
+        self.learned_keys = self._stepper.step.learned_keys
+        count = (batches.length or 1) * math.ceil(len(first) / (batches.size or len(first)))
+        self.batches_per_epoch = max(reducer.gather(count))
+        self._epoch = len(run.history)
+        self._usual_loss: float | None = None
+        self._worst_loss, self._worst_rows = -math.inf, first
 
-    def _resumed(self, run: Run) -> Run:
-        """Put the run's state into the stepper, unless it is there from the last call."""
-        stepper = self.stepper
-        if stepper.holds is not run.state:
-            run = run.prepared_for(stepper.step)
-            stepper.write(run.state)
-        stepper.holds = None
-        return run
-
-    def _current(self, names: Sequence[str] | None = None) -> Run:
-        if names is None and not self.stepper.is_finite():
-            raise self._diverged("the weights or the optimizer's state are no longer finite")
-        state = self._start.state | self.stepper.read(names)
-        return replace(self._start, state=state)
-
-    def finish(self, *, restore_best: bool) -> Run:
-        run = super().finish(restore_best=restore_best)
-        if self.patience.best_state is None:
-            self.stepper.holds = run.state
-        return run
-
-    def _advance(self, epochs: int, observers: Sequence[Observer], may_stop: bool) -> Outcome:
-        for _ in range(epochs):
-            if may_stop and self._has_settled():
-                break
-            if self._epoch(observers):
-                return "stopped"
-        return "converged" if self._has_settled() else "out of epochs"
-
-    def _epoch(self, observers: Sequence[Observer]) -> bool:
-        """Returns whether an observer wants to stop."""
-        for observer in observers:
-            observer.on_epoch_start(self)
-        began, per_step = time.perf_counter(), any(observer.per_step for observer in observers)
-        totals: Counter[str] = Counter()
-        done = stops = 0
-        for batches in self._stacks(singly=per_step):
-            count, summary = len(next(iter(batches.values()))), self._step(batches)
-            totals.update(summary)
-            done += count
-            if observers:
-                record = self._record(summary, summary["learning_rate"])
-                if per_step:
-                    record["step"] = int(self.stepper.read([STEP])[STEP])
-                if stops := sum(observer.on_steps(self, count, record) for observer in observers):
-                    break
-        record = self._record(totals, summary["learning_rate"])
-        record["step_time"] = (time.perf_counter() - began) / done
-        self._close_epoch(record)
-        return bool(stops + sum(observer.on_epoch(self, record) for observer in observers))
-
-    def _stacks(self, *, singly: bool) -> Iterator[Arrays]:
-        """The batches of one epoch, stacked for the stepper."""
-        settings, rows, order, done = self.settings, self._rows, None, 0
-        if settings.shuffle:
-            order = self._given.shuffled(
-                np.random.default_rng([self._start.seed, self.epochs_done])
+    def current(self, keys: Sequence[Key] | None = None) -> Run:
+        stepper = self._stepper
+        if keys is None and not stepper.is_finite():
+            raise _diverged(
+                "the weights or the optimizer's state are no longer finite", self._epoch
             )
-        at_once = 1 if singly else self.stepper.steps_per_run(rows)
-        for batches in rows.batches(settings.batch_size, at_once, order):
-            if settings.accumulate > 1:
-                numbers = done + np.arange(len(next(iter(batches.values())))) + 1
-                is_last, done = numbers == self.batches_per_epoch, numbers[-1]
-                batches[APPLY] = (numbers % settings.accumulate == 0) | is_last
-            yield batches
+        state = self.run.state | stepper.read(keys)
+        if keys is None:
+            stepper.holds = state
+        return replace(self.run, state=state)
 
-    def _step(self, batches: Arrays) -> dict[str, float]:
-        summary = self.stepper.run(batches)
-        if not math.isfinite(summary["loss"]):
-            raise self._diverged(f"the loss became {summary['loss']}")
-        if self._first_loss is None:
-            self._first_loss = summary["first loss"]
+    def advance(self, monitor: Monitor, epochs: int) -> Outcome:
+        parts = self._batches.map(self._part)
+        for _ in range(epochs):
+            if self._may_stop and monitor.has_settled:
+                break
+            if self._run_epoch(parts, monitor):
+                return "stopped"
+        return "converged" if monitor.has_settled else "out of epochs"
+
+    def _stepper_for(self, rows: Rows, last: Stepper | None = None) -> Stepper:
+        """A size is compiled in until it is seen to vary. From then on it is symbolic."""
+        fields = generalise(self.run.fields, rows.fields)
+        if last is not None and fields == self.run.fields:
+            return last
+        self.run = replace(self.run, fields=fields)
+        return self._sessions.stepper(self.run, self._settings, rows, self._reducer)
+
+    def _part(self, rows: Rows) -> _Part:
+        self._newest = self._stepper_for(rows, self._newest)
+        return _Part(rows, self._newest, self._newest.prepared(rows))
+
+    def _run_epoch(self, parts: Batches[_Part], monitor: Monitor) -> bool:
+        """Returns whether an observer wants to stop."""
+        monitor.start_epoch()
+        self._epoch, began = monitor.epochs_done + 1, time.perf_counter()
+        totals: Counter[str] = Counter()
+        done, stops = 0, False
+        for stack in chain(self._stacks(parts, singly=monitor.per_step), repeat(_Stack())):
+            ends_epoch = not self._reducer.any(stack.has_more)
+            summary = self._step(stack, done, ends_epoch)
+            totals.update(summary)
+            done += stack.steps
+            if monitor.is_watched:
+                record = self._record(summary, summary[RATE])
+                if monitor.per_step:
+                    record["step"] = int(self._stepper.read([UPDATES])[UPDATES])
+                stops = monitor.report_steps(stack.steps, record)
+            if stops or ends_epoch:
+                break
+        self.batches_per_epoch = done
+        record = self._record(totals, summary[RATE])
+        record["step_time"] = (time.perf_counter() - began) / done
+        self._end_epoch(record, monitor)
+        return monitor.report_epoch(record) or stops
+
+    def _stacks(self, parts: Batches[_Part], *, singly: bool) -> Iterator[_Stack]:
+        """This process's batches of one epoch."""
+        for part, following in pairwise(chain(parts, [None])):
+            assert part is not None
+            if part.stepper is not self._stepper:
+                part.stepper.write(self._stepper.read())
+                self._stepper = part.stepper
+            size, order = parts.size or len(part.given), None
+            if parts.size and self._settings.shuffle:
+                order = part.given.shuffled(np.random.default_rng([self.run.seed, self._epoch - 1]))
+            at_once = 1 if singly or not parts.size else part.stepper.steps_per_run(part.prepared)
+            left = math.ceil(len(part.given) / size)
+            for arrays in part.prepared.batches(size, at_once, order):
+                left -= (count := len(next(iter(arrays.values()))))
+                yield _Stack(arrays, count, part.given, left > 0 or following is not None)
+
+    def _step(self, stack: _Stack, done: int, ends_epoch: bool) -> dict[str, float]:
+        is_last = None
+        if (accumulate := self._settings.accumulate) > 1:
+            is_last = (done + 1 + np.arange(stack.steps)) % accumulate == 0
+            is_last[-1] |= ends_epoch
+        summary = self._stepper.run(stack.arrays, is_last)
+        if not math.isfinite(summary[LOSS]):
+            raise _diverged(f"the loss became {summary[LOSS]}", self._epoch)
+        if self._usual_loss is None:
+            self._usual_loss = summary[FIRST_LOSS]
+        if stack.given is not None and summary[FIRST_LOSS] > self._worst_loss:
+            self._worst_loss, self._worst_rows = summary[FIRST_LOSS], stack.given
         return summary
 
-    def _record(self, totals: Counter[str] | dict[str, float], rate: float) -> Record:
-        masses = {name: totals[f"mass.{name}"] or 1.0 for name in self.stepper.step.gradient.losses}
-        record = {
-            "epoch": self.epochs_done + 1,
-            "loss": totals["loss"] / next(iter(masses.values())),
-        }
+    def _record(self, totals: Mapping[str, float], rate: float) -> Record:
+        terms = self._stepper.step.gradient.objective.terms
+        masses = {name: totals[mass_of(name)] or 1.0 for name in terms}
+        record = {"epoch": self._epoch, "loss": totals[LOSS] / next(iter(masses.values()))}
         if len(masses) > 1:
-            record |= {f"loss_{name}": totals[f"mean.{name}"] / m for name, m in masses.items()}
+            record |= {f"loss_{name}": totals[mean_of(name)] / m for name, m in masses.items()}
         return record | {"learning_rate": rate}
 
-    def _close_epoch(self, record: Record) -> None:
+    def _end_epoch(self, record: Record, monitor: Monitor) -> None:
+        stepper, average = self._stepper, self._stepper.step.average
         self._check_blow_up(record["loss"])
-        self._average_epoch()
-        super()._close_epoch(record)
-        self._observe(record["loss" if self.validation is None else "val_loss"])
-
-    def _learned_names(self) -> list[str]:
-        gradient = self.stepper.step.gradient
-        names = [*gradient.weights, *gradient.statistics]
-        if self.settings.average is None:
-            return names
-        return [*names, *(f"{name}.{AVERAGE}" for name in names), AVERAGE_COUNT]
-
-    def _average_epoch(self) -> None:
-        average = self.settings.average
-        if average is None or self.epochs_done + 1 < (average.start_epoch or math.inf):
-            return
-        state = self.stepper.read(self._learned_names())
-        count = state[AVERAGE_COUNT]
-        averages: Arrays = {AVERAGE_COUNT: count + 1}
-        for name, array in state.items():
-            if (key := f"{name}.{AVERAGE}") in state:
-                result = average(state[key].ravel(), array.ravel(), count)
-                averages[key] = download(result).reshape(array.shape)
-        self.stepper.write(averages)
-
-    def _observe(self, loss: float) -> None:
-        """Tell a schedule that watches the loss."""
-        if names := list(self.settings.schedule.start()):
-            state = self.stepper.read(SCHEDULE + name for name in names)
-            following = self.settings.schedule.observe(
-                loss, {k: state[SCHEDULE + k] for k in names}
-            )
-            self.stepper.write({SCHEDULE + k: download(v) for k, v in following.items()})
+        if average is not None and average.is_due(self._epoch):
+            stepper.write(average.after_epoch(stepper.read(self.learned_keys)))
+        monitor.close_epoch(record)
+        for update in stepper.step.updates:
+            if watched := update.watched.values():
+                loss = record["val_loss" if "val_loss" in record else "loss"]
+                stepper.write(update.observed(loss, stepper.read(watched)))
 
     def _check_blow_up(self, loss: float) -> None:
-        if loss <= _BLOW_UP * max(self._first_loss or 0, 1):
+        if loss <= _BLOW_UP * max(self._usual_loss or 0, 1):
             return
-        # The first batch may just have been an easy one, or the targets may be large.
-        before = self.engine.losses(self._start, self.settings, self._given)[""]
-        targets = [c for key, c in self._given.columns.items() if key.startswith(target_key())]
+        # The first batch may just have been an easy one, or the targets may be large. A stream may
+        # not be read again, so it is judged on its worst batch.
+        rows = self._worst_rows
+        before = self._sessions.losses(self.run, self._settings, [rows], self._reducer)[""]
+        targets = [column for key, column in rows.columns.items() if key.startswith(target_key())]
         parts = (part for y in targets if y.dtype.kind == "f" for part in blocks(y))
         floor = max([1, *(np.mean(np.square(part, dtype=float)) for part in parts)])
-        self._first_loss = max(before, floor, self._first_loss or 0)
-        if loss > _BLOW_UP * self._first_loss:
-            raise self._diverged(f"the loss grew from {before:.3g} to {loss:.3g}")
+        self._usual_loss = max(before, *self._reducer.gather(floor), self._usual_loss or 0)
+        if loss > _BLOW_UP * self._usual_loss:
+            raise _diverged(f"the loss grew from {before:.3g} to {loss:.3g}", self._epoch)
 
-    def _diverged(self, symptom: str) -> ConvergenceError:
-        return ConvergenceError(
-            f"training diverged in epoch {self.epochs_done + 1}: {symptom}. Lower learning_rate, "
-            "scale the features (StandardScaler), or set clip_norm. The learner is unchanged."
-        )
+
+def _diverged(symptom: str, epoch: int) -> ConvergenceError:
+    return ConvergenceError(
+        f"training diverged in epoch {epoch}: {symptom}. Lower learning_rate, scale the features "
+        "(StandardScaler), or set clip_norm. The learner is unchanged."
+    )

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from onnxcustom.fitting.course import Course, Observer, Outcome
+from onnxcustom.fitting.monitor import Monitor, Observer, Outcome
 from onnxcustom.fitting.run import Record
 
 _METER = "{percentage:3.0f}%|{bar}|"
@@ -20,30 +20,30 @@ _LAYOUT = "{desc} " + _METER + " {elapsed}<{remaining}{postfix}"
 class ProgressBar(Observer):
     """Shows the epoch, the losses, the learning rate and the time left."""
 
-    def on_start(self, course: Course, epochs: int) -> None:
-        self._last_epoch = course.epochs_done + epochs
+    def on_start(self, monitor: Monitor, epochs: int) -> None:
+        self._last_epoch = monitor.epochs_done + epochs
         self._batches, self._validation = 0, ""
         kind = _NotebookBar if _in_notebook() else _TerminalBar
-        title = f"epoch {course.epochs_done}/{self._last_epoch}"
+        title = f"epoch {monitor.epochs_done}/{self._last_epoch}"
         self._bar = kind(desc=title, total=epochs, bar_format=_LAYOUT, miniters=0)
 
-    def on_steps(self, course: Course, count: int, record: Record) -> bool:
+    def on_steps(self, monitor: Monitor, count: int, record: Record) -> bool:
         self._batches += count
         # A stream with no length shows how many batches it has only at the end of an epoch.
-        share = self._batches / course.batches_per_epoch
-        self._show(record, len(course.records) + share if share < 1 else self._bar.n)
+        share = self._batches / monitor.batches_per_epoch
+        self._show(record, len(monitor.records) + share if share < 1 else self._bar.n)
         return False
 
-    def on_epoch(self, course: Course, record: Record) -> bool:
+    def on_epoch(self, monitor: Monitor, record: Record) -> bool:
         self._batches = 0
         if "val_loss" in record:
             self._validation = f", val_loss={record['val_loss']:.4g}"
-        self._show(record, len(course.records))
+        self._show(record, len(monitor.records))
         return False
 
-    def on_end(self, course: Course, ending: Outcome) -> None:
+    def on_end(self, monitor: Monitor, outcome: Outcome) -> None:
         if hasattr(self, "_bar") and self._bar.n < self._bar.total:
-            self._bar.bar_format = _LAYOUT.replace("<{remaining}", f" {ending}")
+            self._bar.bar_format = _LAYOUT.replace("<{remaining}", f" {outcome}")
 
     def close(self) -> None:
         if hasattr(self, "_bar"):

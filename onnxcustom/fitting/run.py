@@ -13,9 +13,9 @@ import onnx
 from onnxcustom.data.rows import Arrays, Field
 from onnxcustom.frontend.source import Source
 from onnxcustom.passes.modes import switch_to_inference
-from onnxcustom.step.graph import AVERAGE, AVERAGE_COUNT, RANDOM_KEY, Step
+from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.objective import Task
-from onnxcustom.training.updates import slot_units
+from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, MASK_KEY, Key, State
 
 Record = dict[str, Any]
 
@@ -26,8 +26,20 @@ class Patience:
 
     best_loss: float = math.inf
     stale_epochs: int = 0
-    best_state: Arrays | None = None
+    best_state: State | None = None
     """With early stopping, the learned tensors and their averages at the best epoch."""
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """What a state was made for: the kinds of update and of average, and the weights.
+
+    Another average starts afresh by itself. With any other change, all but the weights does.
+    """
+
+    update: str = ""
+    average: str = ""
+    weights: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,45 +50,49 @@ class Run:
     task: Task
     seed: int
     fields: dict[str, Field]
-    state: Arrays = field(default_factory=dict)
-    """The step's state by tensor. Learned tensors have the model's own names."""
+    state: State = field(default_factory=dict)
     weights: tuple[str, ...] = ()
     """The names of the weights that have been trained."""
-    optimizer: tuple[Any, ...] = ()
-    """The kind of update, the kind of average, and the weights that the state was made for.
-
-    Another average starts afresh by itself. With any other change, all but the weights does.
-    """
+    optimizer: Optimizer = Optimizer()
     history: list[Record] = field(default_factory=list)
     patience: Patience = Patience()
 
     @cached_property
     def raw(self) -> Arrays:
         """The model's tensors that training has changed: weights and running statistics."""
-        return {name: array for name, array in self.state.items() if name in self.source.arrays}
+        return {key.weight: array for key, array in self.state.items() if not key.role}
 
     @cached_property
     def learned(self) -> Arrays:
         """Those tensors as predictions use them: averaged, once an average has started."""
         if not self.state.get(AVERAGE_COUNT):
             return self.raw
-        return {name: self.state.get(f"{name}.{AVERAGE}", a) for name, a in self.raw.items()}
+        return {name: self.state.get(Key(name, AVERAGE), a) for name, a in self.raw.items()}
 
-    def prepared_for(self, step: Step) -> Run:
+    @cached_property
+    def served(self) -> State:
+        """`learned` by key."""
+        return {Key(name): array for name, array in self.learned.items()}
+
+    @property
+    def tensors(self) -> State:
+        """`raw` by key: the state without anything of the optimizer's."""
+        return {key: array for key, array in self.state.items() if not key.role}
+
+    def prepared_for(self, step: StepGraph) -> Run:
         """The run with the whole of a step's state."""
-        settings, weights = step.settings, tuple(step.gradient.weights)
-        update, average = type(settings.update).__name__, type(settings.average).__name__
-        optimizer, kept = (update, average, *sorted(weights)), self.state
-        if (update, *optimizer[2:]) != self.optimizer[:1] + self.optimizer[2:]:
-            kept = self.raw | {name: array for name, array in kept.items() if name == RANDOM_KEY}
-        elif average != self.optimizer[1]:
-            averages = {AVERAGE_COUNT, *(f"{name}.{AVERAGE}" for name in self.raw)}
-            kept = {name: array for name, array in kept.items() if name not in averages}
+        settings, weights = step.settings, tuple(key.weight for key in step.gradient.weights)
+        kinds = type(settings.update).__name__, type(settings.average).__name__
+        old, new, kept = self.optimizer, Optimizer(*kinds, tuple(sorted(weights))), self.state
+        if (new.update, new.weights) != (old.update, old.weights):
+            kept = {key: array for key, array in kept.items() if not key.role or key == MASK_KEY}
+        elif new.average != old.average:
+            kept = {k: a for k, a in kept.items() if k.role != AVERAGE and k != AVERAGE_COUNT}
         trained = tuple(dict.fromkeys(self.weights + weights))
-        state = self.raw | step.start(kept) | _converted_slots(kept, step)
-        return replace(self, state=state, weights=trained, optimizer=optimizer)
+        state = self.tensors | step.start(kept) | _converted_slots(kept, step)
+        return replace(self, state=state, weights=trained, optimizer=new)
 
-    def ended(self, best: Arrays | None) -> Run:
+    def ended(self, best: State | None) -> Run:
         """The run as ``fit`` leaves it, with the `best` tensors put back if there are any."""
         return replace(self, state=self.state | best if best else self.state, patience=Patience())
 
@@ -86,13 +102,13 @@ class Run:
         return model
 
 
-def _converted_slots(state: Arrays, step: Step) -> Arrays:
+def _converted_slots(state: State, step: StepGraph) -> State:
     """The slots whose units a change of settings has changed, and a note of the new units."""
     converted = {}
-    for slot, unit in slot_units(step.settings.update).items():
-        key = f"optimizer.unit.{slot}"
-        converted[key] = np.array(unit, float)
-        if (ratio := float(state.get(key, unit)) / unit) != 1:
-            for name in (f"{weight}.{slot}" for weight in step.gradient.weights):
-                converted[name] = np.asarray(state[name] * ratio, state[name].dtype)
+    for slot, unit in step.settings.update.slot_units().items():
+        note = Key("", f"optimizer.unit.{slot}")
+        converted[note] = np.array(unit, float)
+        if (ratio := float(state.get(note, unit)) / unit) != 1:
+            for key in (Key(weight, slot) for weight, _ in step.gradient.weights):
+                converted[key] = np.asarray(state[key] * ratio, state[key].dtype)
     return converted

@@ -3,52 +3,47 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from onnxcustom.compiler.evaluator import Evaluator
+from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.trunk import find_trunk
 from onnxcustom.data.rows import Arrays, Rows
-from onnxcustom.graph import Value
-from onnxcustom.graph.rewriting import substitute
-from onnxcustom.passes.modes import for_inference
-from onnxcustom.step.objective import Objective
-from onnxcustom.step.settings import Settings
+from onnxcustom.graph import Values
+from onnxcustom.step.objective import Objective, mass_of, mean_of
+from onnxcustom.step.state import Key
 
 
-class Judge:
-    """Gives the mean and the mass of each term, for whatever values the `learned` tensors take.
+class Validator:
+    """Measures an objective, for whatever values the `learned` tensors take.
 
-    With `recurring` rows, such as are judged after each epoch, a frozen trunk is run only once.
+    With `recurring` rows, such as are measured after each epoch, a frozen trunk is run only once.
     """
 
     def __init__(
-        self,
-        objective: Objective,
-        learned: Mapping[str, Value],
-        settings: Settings,
-        recurring: Rows | None,
+        self, objective: Objective, learned: Values, target: Target, recurring: Rows | None
     ) -> None:
-        self.shares = {name: term.share for name, term in objective.terms.items()}
-        outputs = {f"mean.{name}": value for name, value in objective.losses.items()}
-        outputs |= {f"mass.{name}": value for name, value in objective.masses.items()}
-        free = {name: Value(value.type) for name, value in learned.items()}
-        opened = dict(zip(learned.values(), free.values()))
-        data, results = objective.data, for_inference(substitute(outputs.values(), opened))
-        self._trunk = (
-            None
-            if recurring is None
-            else find_trunk(results, data, recurring, settings.device, settings.n_threads)
-        )
-        if self._trunk is not None:
-            data, results = self._trunk.cut(results)
-        outputs = dict(zip(outputs, results))
-        self._evaluator = Evaluator(data, free, outputs, settings.device, settings.n_threads)
+        self._shares = {name: term.share for name, term in objective.terms.items()}
+        function = run_passes(Stage.FORWARD, objective.function.opened(learned), target)
+        self._trunk = None if recurring is None else find_trunk(function, recurring, target)
+        self._evaluator = Evaluator(self._trunk.cut(function) if self._trunk else function, target)
         self._seen: tuple[weakref.ref[Rows], Rows] | None = None
 
-    def __call__(self, rows: Rows, arrays: Arrays) -> Iterator[Arrays]:
+    def __call__(self, rows: Rows, learned: Mapping[Key, np.ndarray]) -> Iterator[Arrays]:
         """The means and masses of one chunk of the rows after another."""
         if self._trunk is not None:
             if self._seen is None or self._seen[0]() is not rows:
                 self._seen = weakref.ref(rows), self._trunk(rows)
             rows = self._seen[1]
-        return self._evaluator(rows, arrays)
+        return self._evaluator(rows, learned)
+
+    def losses(self, chunks: Sequence[Arrays]) -> dict[str, float]:
+        """The mean of each term over the chunks, and their weighted sum as ``""``."""
+        means = {}
+        for name in self._shares:
+            values = np.array([chunk[mean_of(name)] for chunk in chunks], float)
+            masses = np.array([chunk[mass_of(name)] for chunk in chunks], float)
+            means[name] = float(values @ masses / masses.sum()) if masses.any() else 0.0
+        return means | {"": sum(self._shares[name] * mean for name, mean in means.items())}

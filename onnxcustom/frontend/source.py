@@ -105,10 +105,6 @@ class Source:
         return proto
 
 
-for _name in ("path", "data_path", "companions"):  # format 1 requires every annotated field
-    del Source.__annotations__[_name]
-
-
 def factors(name: str) -> tuple[str, str]:
     """The names, among a source's arrays, of the two factors of an adapted matrix."""
     return f"{name}.lora_left", f"{name}.lora_right"

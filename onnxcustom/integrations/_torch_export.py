@@ -7,20 +7,18 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from onnxcustom.compiler.halves import as_exported
+from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.source import Source
-from onnxcustom.frontend.tracing import Graph, trace
-from onnxcustom.graph import placeholder
+from onnxcustom.frontend.tracing import trace
+from onnxcustom.graph import Function
 from onnxcustom.graph.schemas import OPSET
 from onnxcustom.integrations._torch_semantics import AsInTraining, activate_dropout, check_autograd
 
-KEY = "key"
 Tensors = Mapping[str, torch.Tensor]
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 
@@ -89,8 +87,9 @@ class Export:
         self.results = returned[-1]
         graph = trace(Source.load(model), adjust=activate_dropout)
         inputs = {str(i): value for i, value in enumerate(graph.inputs.values())}
-        key = placeholder(np.int64)
-        values, _ = as_exported(graph.outputs.values(), key)
+        traced = Function(inputs, graph.outputs)
+        training = run_passes(Stage.FORWARD, traced, Target(mode="as exported"))
+        values = [training.outputs[name] for name in graph.outputs]
         count = len(values) - len(inputs)
         outputs = {f"result {i}": value for i, value in enumerate(values[:count])}
         self.result_names = list(outputs)
@@ -106,10 +105,10 @@ class Export:
                 )
             outputs[f"buffer {i}"] = after
             self.updated[f"buffer {i}"] = list(call.buffers)[i - first_buffer]
-        self.graph = Graph(inputs | {KEY: key}, outputs, {}, {})
+        self.function = Function(training.inputs, outputs)
         nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-        traced = [nodes[name].meta["val"] for name in program.graph_signature.user_inputs]
-        self._traced = traced[: len(call.arguments.tensors)]
+        examples = [nodes[name].meta["val"] for name in program.graph_signature.user_inputs]
+        self._traced = examples[: len(call.arguments.tensors)]
 
     def takes(self, arguments: Sequence[torch.Tensor]) -> bool:
         """Whether all that the trace assumed about sizes holds for these arguments too."""

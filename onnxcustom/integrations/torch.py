@@ -17,11 +17,11 @@ from torch import nn
 
 from onnxcustom.autodiff.gradient import derive
 from onnxcustom.autodiff.sweep import carrying
-from onnxcustom.compiler.halves import Buffers, Halves, Program, Tape
-from onnxcustom.graph.builder import values_of
-from onnxcustom.integrations._torch_export import KEY, Call, Export
+from onnxcustom.compiler.halves import BoundProgram, Buffers, Halves, Tape
+from onnxcustom.compiler.pipeline import Target
+from onnxcustom.integrations._torch_export import Call, Export
 from onnxcustom.integrations._torch_semantics import without_stops
-from onnxcustom.passes.simplify import simplify
+from onnxcustom.passes.modes import DROPOUT_KEY
 from onnxcustom.runtime import Device, OrtValue, resolve_device
 from onnxcustom.runtime.buffers import adopt, lend
 
@@ -171,8 +171,6 @@ class _Compiled:
             raise ValueError(f"the module and its arguments are on several devices: {places}.")
         self.device = resolve_device(places.pop())
         self.export = Export(call)
-        graph = self.export.graph
-        self._is_random = graph.inputs[KEY] in values_of(graph.outputs.values())
         self._taken = {tuple(x.shape for x in call.arguments.tensors): True}
         self._passes: dict[tuple[str, ...], _Passes] = {}
 
@@ -188,8 +186,8 @@ class _Compiled:
         wrt = tuple(name for name, x in tensors.items() if recording and x.requires_grad)
         if wrt not in self._passes:
             self._passes[wrt] = _Passes(self.export, wrt, self.device)
-        if self._is_random:
-            tensors[KEY] = torch.randint(2**31 - 1, (), device=str(self.device))
+        if DROPOUT_KEY in self.export.function.inputs:
+            tensors[DROPOUT_KEY] = torch.randint(2**31 - 1, (), device=str(self.device))
         return self._passes[wrt](tensors)
 
 
@@ -197,7 +195,7 @@ class _Passes:
     """The sessions of one export, for one set of tensors that require a gradient."""
 
     def __init__(self, export: Export, wrt: Sequence[str], device: Device) -> None:
-        graph, threads = export.graph, torch.get_num_threads()
+        graph, target = export.function, Target(device, torch.get_num_threads())
         self.device, self.outputs = device, list(graph.outputs)
         self.updated = {name.removeprefix("buffer ") for name in export.updated}
         self.sources: dict[str, set[str]] = {}
@@ -208,15 +206,11 @@ class _Passes:
             if live and graph.outputs[result].type.is_float:
                 self.sources[result] = {name for name in wrt if graph.inputs[name] in live}
         self.wrt = [name for name in wrt if any(name in found for found in self.sources.values())]
-        if not self.wrt:
-            outputs = dict(zip(graph.outputs, simplify(without_stops(graph.outputs.values()))))
-            self.program = Program(graph.inputs, outputs, device, threads)
-            return
-        found = derive(graph, self.wrt, list(self.sources))
-        values = without_stops([*found.outputs.values(), *found.gradients.values()])
-        outputs = dict(zip(found.outputs, values))
-        gradients = dict(zip(found.gradients, values[len(outputs) :]))
-        self.halves = Halves(graph.inputs, outputs, found.seeds, gradients, device, threads)
+        if self.wrt:
+            derivative = derive(graph, self.wrt, list(self.sources))
+            self.halves = Halves(derivative.rewritten(without_stops), target)
+        else:
+            self.program = BoundProgram(graph.rewritten(without_stops), target)
 
     def __call__(self, tensors: dict[str, torch.Tensor]) -> Sequence[torch.Tensor]:
         if self.wrt:
@@ -243,8 +237,8 @@ class _Function(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         outputs, tape = passes.halves.forward(passes.buffers(tensors), {})
         saved = {
-            entry: tensors[name].clone() if name in passes.updated else tensors[name]
-            for entry, name in passes.halves.reads.items()
+            name: tensors[name].clone() if name in passes.updated else tensors[name]
+            for name in passes.halves.reads
         }
         saved |= {k: _to_torch(value) for k, value in tape.buffers.items() if k not in saved}
         results = {name: _to_torch(value) for name, value in outputs.items()}

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.configurable import Configurable
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.tensors import cast
-from onnxcustom.printing import HoldsModels
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Problem:
     rng: np.random.Generator
 
 
-class Recipe(HoldsModels):
+class Recipe(Configurable):
     """Settings from which a model is built at the start of each ``fit``."""
 
     def build(self, problem: Problem) -> Source:

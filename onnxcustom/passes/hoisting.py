@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from onnxcustom.graph import op
+from onnxcustom.graph import Function, Next, op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of, values_of
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.rewriting import dependents, rewrite, substitute
@@ -21,6 +21,27 @@ from onnxcustom.passes.simplify import ELEMENTWISE, is_random, simplify
 _SMALL = 256
 """In elements for each row. Larger tensors are better off in the body, where they stay in cache."""
 _ALONG_AXES = ("ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze")
+
+
+def scanned(step: Function) -> Function:
+    """A function that takes one step after another, with the same names.
+
+    An input that has a `Next` output is carried along. All others gain a first axis of steps.
+    """
+    carried = {k: Value(v.type) for k, v in step.inputs.items() if Next(k) in step.outputs}
+    stacks = {
+        name: Value(value.type.with_shape(["steps", *value.shape]))
+        for name, value in step.inputs.items()
+        if name not in carried
+    }
+    others = {k: v for k, v in step.outputs.items() if not isinstance(k, Next)}
+    lasts, stacked = hoisted_scan(
+        {step.inputs[name]: value for name, value in carried.items()},
+        {step.inputs[name]: value for name, value in stacks.items()},
+        [step.outputs[Next(name)] for name in carried],
+        list(others.values()),
+    )
+    return Function(carried | stacks, dict(zip([*map(Next, carried), *others], lasts + stacked)))
 
 
 def hoisted_scan(
@@ -64,13 +85,13 @@ def hoisted_scan(
     body = [*(nexts[state] for state in carried), *cuts]
     slices = [value for value in values_of(body, stop=ahead) if value in ahead] or [*stacks][:1]
     # What depends on neither a state nor a slice is left outside, unless it has to be drawn anew.
-    scanned = scan(
+    iterated = scan(
         lambda *args: substitute(body, dict(zip([*carried, *slices], args)), copy=bool(random)),
         [first[state] for state in carried],
         [ahead[value] for value in slices],
     )
-    lasts.update(zip(carried, scanned))
-    ahead.update(zip(cuts, scanned[len(carried) :]))
+    lasts.update(zip(carried, iterated))
+    ahead.update(zip(cuts, iterated[len(carried) :]))
     for node in nodes_of(outputs, stop=ahead):
         if node.output in varying:
             ahead[node.output] = _stacked(node, ahead)

@@ -10,11 +10,13 @@ import onnx
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend import storage
-from onnxcustom.graph import op
-from onnxcustom.graph.builder import Body, Node, Value, apply, constant, nodes_of
+from onnxcustom.graph import Function, Next, op, placeholder
+from onnxcustom.graph.builder import Body, Node, Value, apply, constant, nodes_of, values_of
 from onnxcustom.graph.rewriting import rewrite, substitute
 from onnxcustom.graph.tensors import cast, expand_like, mask, mean, reshape, reshape_like
 
+DROPOUT_KEY = "<dropout key>"
+"""The input, an int64 scalar, that the masks of a function in training mode follow from."""
 _PRIME = 2**31 - 1
 
 
@@ -32,13 +34,31 @@ def for_inference(outputs: Iterable[Value]) -> list[Value]:
     return rewrite(outputs, switch)
 
 
-def for_training(outputs: Iterable[Value], key: Value) -> tuple[list[Value], dict[Value, Value]]:
-    """The outputs in training mode, and what each running statistic becomes after the batch.
+def obey_flags(outputs: Iterable[Value]) -> list[Value]:
+    """The outputs with each Dropout active only when its own ``training_mode`` input says so."""
 
-    Dropout masks are a function of `key`, an int64 scalar. The runtime's own Dropout would not
-    do: its optimizer removes the node, and its random state lives in the session, where no pickle
-    could hold it. Its BatchNormalization would write the new statistics over its inputs.
+    def switch(node: Node) -> Sequence[Value] | None:
+        if node.op_type != "Dropout":
+            return None
+        ratio, training = node.optional(1), node.optional(2)
+        if training is None or (training.const is not None and not training.const.item()):
+            return node.input, expand_like(constant(True), node.input)
+        if training.const is not None:
+            return None
+        ratio = constant(0.5) if ratio is None else ratio
+        return op.Dropout.many(2, node.input, ratio * mask(training, ratio), training)
+
+    return rewrite(outputs, switch)
+
+
+def for_training(function: Function) -> Function:
+    """The function in training mode. Each input that is a running statistic gets a `Next` output.
+
+    With dropout it takes `DROPOUT_KEY` too. The runtime's own Dropout would not do: its optimizer
+    removes the node, and its random state lives in the session, where no pickle could hold it.
+    Its BatchNormalization would write the new statistics over its inputs.
     """
+    key = placeholder(np.int64)
     streams = itertools.count(1)
     statistics: dict[Value, Value] = {}
 
@@ -59,7 +79,10 @@ def for_training(outputs: Iterable[Value], key: Value) -> tuple[list[Value], dic
         y = op.BatchNormalization(x, scale, bias, *batch, epsilon=node["epsilon"])
         return y, *(statistics[old] for old in running)
 
-    return rewrite(outputs, switch), statistics
+    outputs = dict(zip(function.outputs, rewrite(function.outputs.values(), switch)))
+    outputs |= {Next(k): statistics[v] for k, v in function.inputs.items() if v in statistics}
+    is_random = key in values_of(outputs.values())
+    return Function(function.inputs | ({DROPOUT_KEY: key} if is_random else {}), outputs)
 
 
 def _with_a_key_for_each_run(node: Node, key: Value) -> Sequence[Value]:

@@ -5,13 +5,13 @@ The pass works on a finished graph, where it finds ``x @ w`` and, in a gradient,
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxcustom.data.sparse import Packing
-from onnxcustom.graph import op
+from onnxcustom.graph import Function, op
 from onnxcustom.graph.builder import Node, Value, placeholder, values_of
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import assume, cast, size, swap_axes, vector
@@ -123,17 +123,19 @@ def _product(node: Node, matrices: dict[Value, Matrix]) -> tuple[Value, int] | N
 
 
 def with_sparse_inputs(
-    data: Mapping[str, Value], results: Iterable[Value], keys: Iterable[str]
-) -> tuple[dict[str, Value], list[Value], dict[str, Packing]]:
-    """A graph's inputs and results with these columns sparse if possible, and their packings."""
-    data, results, packings = dict(data), list(results), {}
+    function: Function, keys: Iterable[str]
+) -> tuple[Function, dict[str, Packing]]:
+    """The function with these columns given by their non-zeros where it can, and their packings."""
+    packings = {}
     for key in keys:
-        x = data.get(key)
+        x = function.inputs.get(key)
         if x is None or not isinstance(columns := x.shape[1], int):
             continue
         matrix = Matrix.like(x, *Packing(key, columns, 1).symbols)
-        if (found := with_sparse_products(results, x, matrix)) is not None:
-            results, packings[key] = found[0], Packing(key, columns, found[1])
-            del data[key]
-            data |= packings[key].named(vars(matrix))
-    return data, results, packings
+        if (found := with_sparse_products(function.outputs.values(), x, matrix)) is not None:
+            results, width = found
+            packings[key] = Packing(key, columns, width)
+            inputs = {name: value for name, value in function.inputs.items() if name != key}
+            inputs |= packings[key].named(vars(matrix))
+            function = Function(inputs, dict(zip(function.outputs, results)))
+    return function, packings

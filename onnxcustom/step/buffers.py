@@ -1,92 +1,91 @@
-"""How weights share buffers. An update costs ten nodes for each buffer, however small it is."""
+"""How tensors share buffers. An update costs ten nodes for each buffer, however small it is."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from onnxcustom.graph import Value, op, placeholder
+from onnxcustom.graph import Value, Values, op, placeholder
 from onnxcustom.graph.tensors import reshape
+from onnxcustom.step.state import Key, State
 
-_SMALL, _GROUP = 1 << 13, 1 << 15
+_SMALL, _SHARED = 1 << 13, 1 << 15
 """In elements: the largest weight that shares a buffer, and the largest shared buffer."""
 
 
-@dataclass(frozen=True)
-class Group:
-    """Tensors that lie end to end in one buffer. A tensor on its own keeps its shape."""
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Tensors that lie end to end in memory. A tensor on its own keeps its shape."""
 
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[Key, tuple[int, ...]]
     dtype: np.dtype[Any]
+    first: State = field(default_factory=dict)
+    """What the tensors start as, where that is not zero."""
+
+    @classmethod
+    def holding(cls, arrays: Mapping[Key, np.ndarray | np.generic]) -> Buffer:
+        first = {key: np.asarray(array) for key, array in arrays.items()}
+        return cls({k: a.shape for k, a in first.items()}, next(iter(first.values())).dtype, first)
 
     @property
-    def name(self) -> str:
+    def key(self) -> Key:
+        """A buffer goes by the key of its first tensor."""
         return next(iter(self.shapes))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.shapes[self.name] if len(self.shapes) == 1 else (sum(self._sizes),)
+        return self.shapes[self.key] if len(self.shapes) == 1 else (sum(self._sizes),)
 
     @property
     def _sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes.values()]
 
-    def suffixed(self, suffix: str) -> Group:
+    def for_role(self, role: str) -> Buffer:
         """The same layout, for something that is kept for each of the tensors."""
-        return Group({f"{name}.{suffix}": shape for name, shape in self.shapes.items()}, self.dtype)
+        return Buffer({Key(k.weight, role): shape for k, shape in self.shapes.items()}, self.dtype)
 
     def placeholder(self) -> Value:
         return placeholder(self.dtype, self.shape)
 
-    def split(self, buffer: Value) -> dict[str, Value]:
+    def split(self, buffer: Value) -> Values:
         if len(self.shapes) == 1:
-            return {self.name: buffer}
+            return {self.key: buffer}
         parts = op.Split.many(len(self.shapes), buffer, self._sizes)
-        return {
-            name: reshape(part, *shape) for (name, shape), part in zip(self.shapes.items(), parts)
-        }
+        return {key: reshape(x, *shape) for (key, shape), x in zip(self.shapes.items(), parts)}
 
-    def join(self, values: Mapping[str, Value]) -> Value:
+    def join(self, values: Values) -> Value:
         if len(self.shapes) == 1:
-            return values[self.name]
-        return op.Concat(*(reshape(values[name], -1) for name in self.shapes), axis=0)
+            return values[self.key]
+        return op.Concat(*(reshape(values[key], -1) for key in self.shapes), axis=0)
 
-    def pack(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    def pack(self, arrays: State) -> np.ndarray:
         if len(self.shapes) == 1:
-            return arrays[self.name]
-        return np.concatenate([arrays[name].ravel() for name in self.shapes])
+            return arrays[self.key]
+        return np.concatenate([arrays[key].ravel() for key in self.shapes])
 
-    def unpack(self, buffer: np.ndarray) -> dict[str, np.ndarray]:
+    def unpack(self, buffer: np.ndarray) -> State:
         if len(self.shapes) == 1:
-            return {self.name: buffer}
+            return {self.key: buffer}
         arrays, start = {}, 0
-        for (name, shape), size in zip(self.shapes.items(), self._sizes):
-            arrays[name] = buffer[start : start + size].reshape(shape)
+        for (key, shape), size in zip(self.shapes.items(), self._sizes):
+            arrays[key] = buffer[start : start + size].reshape(shape)
             start += size
         return arrays
 
 
-def single(name: str, like: Value | np.ndarray) -> Group:
-    shape: Any = like.shape
-    return Group({name: shape}, like.dtype)
-
-
-def grouped(weights: Mapping[str, Value]) -> list[Group]:
-    """The weights, with runs of small ones sharing a buffer."""
-    groups: list[Group] = []
-    shared: Group | None = None
-    for name, weight in weights.items():
-        own = single(name, weight)
-        size = math.prod(own.shape)
-        if not 0 < size <= _SMALL:  # Reshape would not take a size of 0 at its word
-            groups.append(own)
-            shared = None
-        elif shared and shared.dtype == own.dtype and math.prod(shared.shape) + size <= _GROUP:
-            shared.shapes.update(own.shapes)
-        else:
-            groups.append(shared := own)
-    return groups
+def packed(weights: State) -> list[Buffer]:
+    """Buffers for the weights, in which neighbours that are small lie together."""
+    runs: list[State] = []
+    room, dtype = 0, None
+    for key, weight in weights.items():
+        is_small = 0 < weight.size <= _SMALL  # Reshape would not take a size of 0 at its word
+        if not (is_small and weight.size <= room and weight.dtype == dtype):
+            runs.append({})
+            room, dtype = _SHARED * is_small, weight.dtype
+        runs[-1][key] = weight
+        room -= weight.size
+    return [Buffer.holding(run) for run in runs]

@@ -2,200 +2,133 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
-from onnxcustom.autodiff.rules.arithmetic import nonzero
-from onnxcustom.data.rows import Arrays
-from onnxcustom.graph import Value, constant, op, placeholder
+from onnxcustom.graph import Function, Next, Value, Values, constant, placeholder
 from onnxcustom.graph.builder import nodes_of
-from onnxcustom.graph.control import branch
-from onnxcustom.graph.rewriting import substitute
-from onnxcustom.graph.tensors import cast, mask, total, zeros_like
+from onnxcustom.graph.tensors import zeros_like
+from onnxcustom.passes.modes import DROPOUT_KEY
 from onnxcustom.passes.simplify import ELEMENTWISE
-from onnxcustom.step.buffers import Group, grouped, single
-from onnxcustom.step.objective import Gradient, add_up
-from onnxcustom.training.updates import BaseLearningUpdate
+from onnxcustom.step import transforms
+from onnxcustom.step.buffers import Buffer, packed
+from onnxcustom.step.gradient import Gradient
+from onnxcustom.step.objective import LOSS, add_up, mass_of, mean_of
+from onnxcustom.step.settings import WeightGroup
+from onnxcustom.step.state import GRADIENT, LOSS_SCALE, MASK_KEY, Key, State
+from onnxcustom.training import BaseLearningUpdate
 
-STEP, RANDOM_KEY = "optimizer.step", "dropout.key"
-AVERAGE, AVERAGE_COUNT = "average", "average.count"
-SCHEDULE = "schedule."
-APPLY = "apply"
-"""With gradient accumulation, the input that says whether this batch is the last of its update."""
-_SCALE, _GOOD_STEPS, _MASS = "loss_scale.value", "loss_scale.good_steps", "accumulated.weight"
-_FIRST_SCALE, _STEPS_TO_GROW = 2.0**16, 2000  # as in torch.amp.GradScaler
-Values = dict[str, Value]
+IS_LAST = "is_last"
+"""With gradient accumulation, the input that says whether a batch is the last of its update."""
 
 
-class Step:
-    """The forward pass, the gradient, the schedule and the update, as values.
+class StepGraph:
+    """The gradient, followed by the chain of transforms that the settings call for.
 
-    The state is held in buffers, each named after the first tensor of its group. With `packed`,
-    small weights share buffers; otherwise every tensor has its own.
+    With `pack`, the small weights of a group share buffers. Otherwise each tensor has its own.
     """
 
-    def __init__(self, gradient: Gradient, seed: int, *, packed: bool) -> None:
+    def __init__(self, gradient: Gradient, seed: int, *, pack: bool) -> None:
         self.gradient, self.settings = gradient, gradient.settings
-        self.data = dict(gradient.objective.data)
-        self.groups: dict[str, Group] = {}
-        self.state: Values = {}
-        self.defaults: Arrays = {}
-        """The first value of the tensors that do not start at zero."""
-        if packed and _is_elementwise(self.settings.update):
-            # First layer first. The runtime starts from the last result, so it then updates each
-            # layer as soon as it has the gradient, and can free what that was computed from.
-            names = sorted(gradient.weights, key=lambda name: -gradient.gradients[name].born)
-            self._weights = grouped({name: gradient.weights[name] for name in names})
-        else:
-            self._weights = [single(name, weight) for name, weight in gradient.weights.items()]
-        self._statistics = [single(name, value) for name, value in gradient.statistics.items()]
-        bound = self._declare(seed)
-        following, metrics = self._advance()
-        values = substitute([*following.values(), *metrics.values()], bound)
-        self.next = self.state | dict(zip(following, values))
-        self.metrics = dict(zip(metrics, values[len(following) :]))
-        """The objective as "loss", and the mean and the mass of each term."""
+        self.updates = [
+            transforms.Update(group, _buffers_of(group, gradient, pack))
+            for group in self.settings.groups(list(gradient.weights))
+        ]
+        self._weights = [buffer for update in self.updates for buffer in update.weights]
+        statistics = [Buffer.holding({key: array}) for key, array in gradient.statistics.items()]
+        self._tensors = [*self._weights, *statistics]
+        average = self.settings.average
+        self.average = None if average is None else transforms.Average(average, self._tensors)
+        self._flags = {IS_LAST: placeholder(bool)} if self.settings.accumulate > 1 else {}
+        penalty = gradient.penalty()
+        chain = list(self._transforms(penalty))
 
-    def _add(self, group: Group) -> Value:
-        self.groups[group.name] = group
-        self.state[group.name] = group.placeholder()
-        return self.state[group.name]
+        buffers = [*self._tensors, *(buffer for link in chain for buffer in link.declare())]
+        buffers += [Buffer.holding({MASK_KEY: np.int64(seed)})] * gradient.is_random
+        self.buffers = {buffer.key: buffer for buffer in buffers}
+        self._state = {key: buffer.placeholder() for key, buffer in self.buffers.items()}
+        outputs = self._next_state(chain) | self._metrics(penalty)
+        self.function = self.on_state(Function(gradient.function.inputs | self._flags, outputs))
+        """From each buffer and the batch to each `Next` buffer, `LOSS`, and the terms' outputs."""
 
-    def _add_scalar(self, name: str, first: np.ndarray | np.generic) -> Value:
-        self.defaults[name] = np.asarray(first)
-        return self._add(single(name, self.defaults[name]))
+    @property
+    def learned_keys(self) -> list[Key]:
+        """The model's tensors that the step changes, with their averages."""
+        buffers = [*self._tensors, *(self.average.declare() if self.average else ())]
+        return [key for buffer in buffers for key in buffer.shapes]
 
-    def _declare(self, seed: int) -> dict[Value, Value]:
-        """Make the state, and say which of its values stands for each input of the gradient."""
-        gradient, settings = self.gradient, self.settings
-        inputs = gradient.weights | gradient.statistics
-        stored = gradient.objective.network.source.arrays
-        self.defaults |= {name: stored[name] for name in inputs}
-        bound = dict(gradient.closed)
-        for group in (*self._weights, *self._statistics):
-            bound |= {inputs[name]: part for name, part in group.split(self._add(group)).items()}
-            if settings.average is not None:
-                self._add(group.suffixed(AVERAGE))
-        for group in self._weights:
-            for slot in (*settings.update.slots, *["accumulated"] * (settings.accumulate > 1)):
-                self._add(group.suffixed(slot))
-        self._add_scalar(STEP, np.int64(0))
-        for name, first in settings.schedule.start().items():
-            self._add_scalar(SCHEDULE + name, first)
-        if settings.average is not None:
-            self._add_scalar(AVERAGE_COUNT, np.int64(0))
-        if settings.accumulate > 1:
-            self._add_scalar(_MASS, np.float64(0))
-        if gradient.is_random:
-            bound[gradient.key] = self._add_scalar(RANDOM_KEY, np.int64(seed))
-        if gradient.scale is not None:
-            bound[gradient.scale] = self._add_scalar(_SCALE, np.float32(_FIRST_SCALE))
-            self._add_scalar(_GOOD_STEPS, np.int64(0))
-        return bound
+    def on_state(self, function: Function) -> Function:
+        """A function that takes the gradient's inputs, as one that takes the state's buffers."""
+        parts = {LOSS_SCALE: self._state.get(LOSS_SCALE), DROPOUT_KEY: self._state.get(MASK_KEY)}
+        for buffer in self._tensors:
+            parts |= buffer.split(self._state[buffer.key])
+        given = {name: x for name, x in parts.items() if x is not None and name in function.inputs}
+        others = {name: x for name, x in function.inputs.items() if name not in given}
+        return Function(self._state | others, function(given))
 
-    def rate(self, state: Mapping[str, Value]) -> Value:
-        """The learning rate of the next update from this state."""
-        schedule = self.settings.schedule
-        own = {name: state[SCHEDULE + name] for name in schedule.start()}
-        return schedule.graph(step=state[STEP], **own)["rate"]
-
-    def _advance(self) -> tuple[Values, Values]:
-        gradient = self.gradient
-        penalty, pulls = gradient.penalty()
-        loss = gradient.loss if penalty is None else add_up([gradient.loss, penalty])
-        metrics = {"loss": loss}
-        for name, mean in gradient.losses.items():
-            metrics |= {f"mean.{name}": mean, f"mass.{name}": gradient.objective.masses[name]}
-        following = dict(gradient.next_statistics)
-        if gradient.is_random:
-            following[RANDOM_KEY] = self.state[RANDOM_KEY] + 1
-
-        def finish(gradients: Values) -> Values:
-            if gradient.scale is None:
-                return self._update(gradients, following)
-            return self._update_unless_overflowed(gradients, following)
-
-        if self.settings.accumulate > 1:
-            return following | self._accumulate(pulls, finish), metrics
-        gradients = {k: g + pulls[k] if k in pulls else g for k, g in gradient.gradients.items()}
-        return following | finish({g.name: g.join(gradients) for g in self._weights}), metrics
-
-    def _update(self, gradients: Values, statistics: Values) -> Values:
-        settings, state = self.settings, self.state
-        if settings.clip_norm is not None:
-            norm = op.Sqrt(add_up(op.ReduceSumSquare(g, keepdims=0) for g in gradients.values()))
-            factor = op.Min(settings.clip_norm / (norm + 1e-6), 1)
-            gradients = {name: g * cast(factor, g.dtype) for name, g in gradients.items()}
-        rate, following = self.rate(state), {STEP: state[STEP] + 1}
-        for name, g in gradients.items():
-            slots = [f"{name}.{slot}" for slot in settings.update.slots]
-            results = settings.update.apply(
-                state[name], g, rate, [state[s] for s in slots], state[STEP]
-            )
-            following.update(zip([name, *slots], results))
-        if settings.average is not None and settings.average.start_epoch is None:
-            count, newest = state[AVERAGE_COUNT], statistics | following
-            for group in (*self._weights, *self._statistics):
-                name = f"{group.name}.{AVERAGE}"
-                following[name] = settings.average.apply(state[name], newest[group.name], count)
-            following[AVERAGE_COUNT] = count + 1
-        return following
-
-    def _update_unless_overflowed(self, gradients: Values, statistics: Values) -> Values:
-        """Dynamic loss scaling: halve the scale on overflow, and double it after a quiet spell."""
-        is_finite = op.Equal(add_up(total(g) for g in gradients.values()) * 0, 0)
-        scale, good = self.state[_SCALE], (self.state[_GOOD_STEPS] + 1) * cast(is_finite, np.int64)
-        factor = op.Where(is_finite, 1 + mask(good >= _STEPS_TO_GROW, scale), 0.5)
-        scaling = {_SCALE: scale * factor, _GOOD_STEPS: op.Mod(good, _STEPS_TO_GROW)}
-        return scaling | self._if(is_finite, lambda: self._update(gradients, statistics), {})
-
-    def _accumulate(self, pulls: Values, finish: Callable[[Values], Values]) -> Values:
-        """Sum the batches' gradients, each by its weight, and update with their mean."""
-        terms, masses = self.gradient.objective.terms, self.gradient.objective.masses
-        if len(terms) > 1 and any(term.mask is not None for term in terms.values()):
-            raise ValueError(
-                "accumulate cannot be combined with several losses that ignore labels."
-            )
-        mass = next(iter(masses.values()))
-        sums = {_MASS: self.state[_MASS] + cast(mass, float)}
-        for group in self._weights:
-            name, g = f"{group.name}.accumulated", group.join(self.gradient.gradients)
-            sums[name] = self.state[name] + g * cast(mass, g.dtype)
-        weights = self.gradient.weights
-        pulls = (
-            {name: pulls.get(name, zeros_like(w)) for name, w in weights.items()} if pulls else {}
-        )
-
-        def flush() -> Values:
-            gradients = {}
-            for group in self._weights:
-                g = sums[f"{group.name}.accumulated"] * cast(1 / nonzero(sums[_MASS]), group.dtype)
-                gradients[group.name] = g + group.join(pulls) if pulls else g
-            return finish(gradients) | {name: zeros_like(value) for name, value in sums.items()}
-
-        self.data[APPLY] = placeholder(bool)
-        return self._if(self.data[APPLY], flush, sums)
-
-    def _if(self, condition: Value, change: Callable[[], Values], otherwise: Values) -> Values:
-        """The state as `change` makes it; or else as it was, but for `otherwise`."""
-        changed: Values = {}
-
-        def then() -> list[Value]:
-            changed.update(change())
-            return list(changed.values())
-
-        results = branch(condition, then, lambda: [(self.state | otherwise)[k] for k in changed])
-        return dict(zip(changed, results))
-
-    def start(self, known: Mapping[str, np.ndarray]) -> Arrays:
+    def start(self, known: State) -> State:
         """The state by tensor: what is `known` of it, and first values for the rest."""
-        arrays = {}
-        for group in self.groups.values():
-            for name, shape in group.shapes.items():
-                array = known.get(name, self.defaults.get(name))
-                arrays[name] = np.zeros(shape, group.dtype) if array is None else array
-        return arrays
+        state = {}
+        for buffer in self.buffers.values():
+            for key, shape in buffer.shapes.items():
+                array = known.get(key, buffer.first.get(key))
+                state[key] = np.zeros(shape, buffer.dtype) if array is None else array
+        return state
+
+    def _transforms(self, penalty: Function | None) -> Iterator[transforms.Transform]:
+        gradient, settings = self.gradient, self.settings
+        if settings.accumulate > 1:
+            mass = gradient.objective.common_mass(gradient.function.outputs, "accumulate")
+            yield transforms.Accumulate(self._weights, mass, self._flags[IS_LAST])
+        if penalty is not None:
+            yield transforms.Penalise(self._pulls(penalty))
+        if settings.mixed_precision:
+            yield transforms.OverflowGuard()
+        if settings.clip_norm is not None:
+            yield transforms.Clip(settings.clip_norm)
+        yield from self.updates
+        yield transforms.Count()
+        if self.average is not None:
+            yield self.average
+
+    def _pulls(self, penalty: Function) -> Values:
+        """The penalty's gradient for each buffer that holds a penalised weight."""
+
+        def pull(key: Key) -> Value:
+            if key in penalty.inputs:
+                return penalty.outputs[Key(key.weight, GRADIENT)]
+            return zeros_like(self.gradient.function.inputs[key])
+
+        return {
+            buffer.key: buffer.join({key: pull(key) for key in buffer.shapes})
+            for buffer in self._weights
+            if not penalty.inputs.keys().isdisjoint(buffer.shapes)
+        }
+
+    def _next_state(self, chain: list[transforms.Transform]) -> Values:
+        gradient, gradients = self.gradient, self.gradient.gradients
+        state = self._state | {k: gradient.function.outputs[Next(k)] for k in gradient.statistics}
+        if gradient.is_random:
+            state[MASK_KEY] = state[MASK_KEY] + 1
+        joined = {buffer.key: buffer.join(gradients) for buffer in self._weights}
+        return {Next(k): v for k, v in (state | transforms.chain(chain, state, joined)).items()}
+
+    def _metrics(self, penalty: Function | None) -> Values:
+        outputs, terms = self.gradient.function.outputs, self.gradient.objective.terms
+        loss = outputs[LOSS] if penalty is None else add_up([outputs[LOSS], penalty.outputs[LOSS]])
+        names = [name for term in terms for name in (mean_of(term), mass_of(term))]
+        return {LOSS: loss} | {name: outputs[name] for name in names}
+
+
+def _buffers_of(group: WeightGroup, gradient: Gradient, pack: bool) -> list[Buffer]:
+    if not (pack and _is_elementwise(group.update)):
+        return [Buffer.holding({key: gradient.weights[key]}) for key in group.weights]
+    # First layer first. The runtime starts from the last result, so it then updates each layer as
+    # soon as it has the gradient, and can free what that was computed from.
+    gradients = gradient.gradients
+    order = sorted(group.weights, key=lambda key: -gradients[key].born)
+    return packed({key: gradient.weights[key] for key in order})
 
 
 def _is_elementwise(update: BaseLearningUpdate) -> bool:

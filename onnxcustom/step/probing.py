@@ -8,13 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxcustom.compiler.compiling import compile_graph
+from onnxcustom.compiler.pipeline import Stage, Target, run_passes
+from onnxcustom.compiler.program import Program
 from onnxcustom.data.rows import BATCH, Rows
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.graph import Node, Value
+from onnxcustom.graph import Function, Node, Value
 from onnxcustom.graph.builder import nodes_of
-from onnxcustom.passes.modes import for_inference
-from onnxcustom.runtime import Device
 
 Values = Mapping[str, Value]
 MAX_EXPORTED_ROWS = 1_000_000
@@ -39,9 +38,10 @@ class Sample:
         return self._run(self._data, value, [slice(count)])[0]
 
     def _run(self, data: Values, value: Value, parts: list[slice]) -> list[np.ndarray]:
-        session = compile_graph(data, {"result": for_inference([value])[0]}, Device())
+        function = run_passes(Stage.FORWARD, Function(dict(data), {"result": value}), Target())
+        program = Program(function, Target())
         feeds = ({key: array[part] for key, array in self._columns.items()} for part in parts)
-        return [session.run(feed)["result"] for feed in feeds]
+        return [program(feed)["result"] for feed in feeds]
 
     def check_any_batch(
         self, value: Value, as_exported: Callable[[Values], Value], freed: Sequence[Node]

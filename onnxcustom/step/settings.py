@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.analysis.weights import Patterns
+from onnxcustom.compiler.pipeline import Mode, Target
 from onnxcustom.runtime import Device, resolve_device
+from onnxcustom.step.state import Key
 from onnxcustom.training.averages import BaseLearningAverage
-from onnxcustom.training.base import check_number, choose
-from onnxcustom.training.penalties import L1, BaseLearningPenalty, ElasticNet
+from onnxcustom.training.base import check_number
+from onnxcustom.training.names import choose
+from onnxcustom.training.penalties import BaseLearningPenalty
 from onnxcustom.training.schedules import BaseLearningRate, as_schedule
 from onnxcustom.training.updates import BaseLearningUpdate
 
@@ -33,6 +36,16 @@ _NUMBERS: dict[str, tuple[str, type, Any]] = {
     "validation_fraction": ("(0, 1)", Real, ...),
     "n_threads": ("[1, inf)", Integral, None),
 }
+
+
+@dataclass(frozen=True)
+class WeightGroup:
+    """Weights that share a learning rate and an update, as in one of PyTorch's parameter groups."""
+
+    name: str
+    weights: tuple[Key, ...]
+    schedule: BaseLearningRate
+    update: BaseLearningUpdate
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ class Settings:
         def optional(name: str, base: Any) -> Any:
             return None if params[name] is None else copy(choose(name, params[name], base))
 
-        settings = cls(
+        return cls(
             penalty=optional("penalty", BaseLearningPenalty),
             average=optional("average", BaseLearningAverage),
             lbfgs=lbfgs,
@@ -76,32 +89,21 @@ class Settings:
             mixed_precision=params["precision"] == "mixed",
             batch_size=AUTO_BATCH if params["batch_size"] == "auto" else int(params["batch_size"]),
             device=resolve_device(params["device"]),
-            **{name: params[name] for name in _AS_GIVEN},
+            **{name: copy(params[name]) for name in _AS_GIVEN},
         )
-        if lbfgs:
-            _check_lbfgs(params, settings.penalty)
-        return settings
+
+    def target(self, mode: Mode = "inference", batch_size: int = 1) -> Target:
+        """What to compile for. Only training has mixed precision."""
+        mixed = self.mixed_precision and mode == "training"
+        return Target(self.device, self.n_threads, mode, mixed, batch_size)
+
+    def groups(self, weights: Sequence[Key]) -> list[WeightGroup]:
+        """The weights, divided by how they are updated."""
+        return [WeightGroup("", tuple(weights), self.schedule, self.update)]
 
 
 def is_lbfgs(optimizer: Any) -> bool:
     return isinstance(optimizer, str) and optimizer.lower() == "lbfgs"
-
-
-def _check_lbfgs(params: Mapping[str, Any], penalty: BaseLearningPenalty | None) -> None:
-    kinked = isinstance(penalty, L1) or (isinstance(penalty, ElasticNet) and penalty.l1_ratio > 0)
-    conflicts = {
-        "penalty": kinked and "needs a smooth penalty, such as L2",
-        "learning_rate": not isinstance(params["learning_rate"], Real) and "sizes its own steps",
-        "clip_norm": params["clip_norm"] is not None and "needs the exact gradient",
-        "precision": params["precision"] != "full" and "needs the exact gradient",
-        "average": params["average"] is not None and "leaves no noise to average out",
-        "accumulate": params["accumulate"] > 1 and "takes all the rows at once already",
-    }
-    for name, reason in conflicts.items():
-        if reason:
-            raise ValueError(
-                f"optimizer='lbfgs' cannot be combined with {name}={params[name]!r}: it {reason}."
-            )
 
 
 def check_setting(name: str, value: Any) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 from onnxcustom import atomic
 from onnxcustom.exceptions import CheckpointError
 
-FORMAT = 1
+FORMAT = 2
 UNFINISHED = atomic.UNFINISHED
 _MAGIC = b"onnxcustom checkpoint "
 _DIGEST_SIZE = hashlib.sha256().digest_size

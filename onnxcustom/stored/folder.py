@@ -26,6 +26,8 @@ logger = logging.getLogger("onnxcustom")
 Document = dict[str, Any]
 
 
+_STATE = dict[tuple[str, str] | str, np.ndarray]
+"""By weight and role; in format 1, by those two joined."""
 _LABEL = {"identity": dict[str, str], "seed": int, "answers": np.ndarray | None}
 
 
@@ -37,10 +39,10 @@ _EPOCH_FORM = _LABEL | {
     "patience": {
         "best_loss": float,
         "stale_epochs": int,
-        "best_state": dict[str, np.ndarray] | None,
+        "best_state": _STATE | None,
     },
     "stopped": bool,
-    "state": dict[str, np.ndarray],
+    "state": _STATE,
     "weights": tuple[str, ...],
     "optimizer": tuple[str, ...],
     "history": list[dict[str, float]],

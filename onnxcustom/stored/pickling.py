@@ -1,29 +1,31 @@
 """The stored form of an estimator: its parameters, and its run as bytes, arrays and plain data.
 
-No internal class is named in it, so those are free to change. A change to this layout needs a
-new `FORMAT`, a migration in `from_state`, and a fixture.
+It names no internal class, but it does hold the names of the tasks, of their fields and those of
+`Source`, and the roles of the state's keys. A new field needs a default. Any other change needs a
+new `FORMAT`, a migration, and a fixture.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, get_type_hints
 
 import numpy as np
 
 from onnxcustom.data.rows import Field
-from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.run import Optimizer, Run
 from onnxcustom.frontend.source import Source
+from onnxcustom.step.state import State
 from onnxcustom.stored.conformity import conforms
+from onnxcustom.stored.migrations import state_of
 from onnxcustom.training.base import check_format
 
-FORMAT = 1
+FORMAT = 2
 TASKS: dict[str, Any] = {}
 """The task classes, by the name that they are stored under."""
 PROGRESS = ("state", "weights", "optimizer", "history")
 """The fields of a run that each epoch may change."""
-_REBUILT = ("_run", "_engine", "_inputs", "_settings", "_settings_key")
-_DURING_FIT = ("_callback_fit_ctx", "_skl_callbacks_to_teardown")
 
 
 def stored_task(cls: Any) -> Any:
@@ -32,40 +34,64 @@ def stored_task(cls: Any) -> Any:
     return cls
 
 
-def to_state(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    state = {
-        "format": FORMAT,
-        "attributes": {k: v for k, v in attributes.items() if k not in _REBUILT + _DURING_FIT},
-    }
-    if (run := attributes.get("_run")) is not None:
-        source = run.source
+def to_state(attributes: Mapping[str, Any], run: Run | None) -> dict[str, Any]:
+    state = {"format": FORMAT, "attributes": dict(attributes)}
+    if run is not None:
         state["run"] = {
-            "source": {
-                "skeleton": source.skeleton,
-                "arrays": dict(source.arrays),
-                "mirrored": dict(source.mirrored),
-                "adapted": dict(source.adapted),
-                "frozen": source.frozen,
-            },
+            "source": {field.name: getattr(run.source, field.name) for field in fields(Source)},
             "task": (type(run.task).__name__, dict(vars(run.task))),
             "fields": {key: tuple(field) for key, field in run.fields.items()},
-            **{name: getattr(run, name) for name in ("seed", *PROGRESS)},
+            "seed": run.seed,
+            **plain_progress(run),
         }
     return state
+
+
+def plain_progress(run: Run) -> dict[str, Any]:
+    """The `PROGRESS` of a run as plain data."""
+    optimizer = run.optimizer
+    return {
+        "state": plain_state(run.state),
+        "weights": run.weights,
+        "optimizer": (optimizer.update, optimizer.average, *optimizer.weights),
+        "history": run.history,
+    }
+
+
+def plain_state(state: State) -> dict[tuple[str, str], np.ndarray]:
+    return {(key.weight, key.role): array for key, array in state.items()}
+
+
+def read_progress(stored: Mapping[str, Any], source: Source) -> dict[str, Any]:
+    """The fields of a run, from their `plain_progress` in any format."""
+    optimizer = stored["optimizer"]
+    return {
+        "state": state_of(stored["state"], source.arrays),
+        "weights": stored["weights"],
+        "optimizer": Optimizer(*optimizer[:2], weights=optimizer[2:]),  # type: ignore[misc]
+        "history": list(stored["history"]),
+    }
 
 
 def check_state(state: Mapping[str, Any]) -> None:
     """Raise unless this has the form of a fitted estimator without its parameters."""
     run = {
-        **{name: get_type_hints(Run)[name] for name in ("seed", *PROGRESS)},
-        "source": get_type_hints(Source),
+        "seed": int,
+        "state": dict[Any, np.ndarray],
+        "weights": tuple[str, ...],
+        "optimizer": tuple[str, ...],
+        "history": list[dict[str, Any]],
+        "source": dict[str, Any],
         "task": tuple[str, dict[str, Any]],
         "fields": dict[str, tuple[str, tuple[int | str, ...]]],
     }
     is_whole = conforms(state, {"attributes": dict[str, Any], "run": run})
     if not is_whole or any(name[-1:] != "_" or name[0] == "_" for name in state["attributes"]):
         raise ValueError("it does not hold what a fitted estimator does.")
-    Source(**state["run"]["source"]).check()
+    source = Source(**state["run"]["source"])
+    if not conforms(vars(source), get_type_hints(Source)):
+        raise ValueError("its model is damaged.")
+    source.check()
 
 
 def check_task(task: Any, source: Source) -> None:
@@ -82,16 +108,12 @@ def check_task(task: Any, source: Source) -> None:
         check_task(part, source)
 
 
-def from_state(state: Mapping[str, Any], owner: str) -> dict[str, Any]:
+def from_state(state: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], Run | None]:
+    """The attributes, and the run if the estimator was fitted."""
     check_format(owner, state["format"], FORMAT)
-    attributes = dict(state["attributes"])
-    if (stored := state.get("run")) is not None:
-        kind, task = stored["task"]
-        attributes["_run"] = Run(**{
-            **stored,
-            "source": Source(**stored["source"]),
-            "task": TASKS[kind](**task),
-            "fields": {key: Field(*field) for key, field in stored["fields"].items()},
-            "history": list(stored["history"]),
-        })  # fmt: skip
-    return attributes
+    if (stored := state.get("run")) is None:
+        return dict(state["attributes"]), None
+    source, (kind, task) = Source(**stored["source"]), stored["task"]
+    columns = {key: Field(*field) for key, field in stored["fields"].items()}
+    run = Run(source, TASKS[kind](**task), stored["seed"], columns, **read_progress(stored, source))
+    return dict(state["attributes"]), run

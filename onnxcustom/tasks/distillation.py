@@ -25,7 +25,7 @@ from onnxcustom.training.losses import two_columns
 
 
 @dataclass(frozen=True)
-class Lesson:
+class SoftTarget:
     """What the tasks here take in place of y."""
 
     y: Any
@@ -97,13 +97,13 @@ class TaughtRegression(Regression):
         return _mixed(soft, hard, self.alpha)
 
 
-def all_classes(lesson: Lesson, declared: Any) -> np.ndarray:
+def all_classes(target: SoftTarget, declared: Any) -> np.ndarray:
     """The sorted labels of the teachers and of y."""
-    if lesson.y is not None and lesson.y.shape[1:] not in ((), (1,)):
-        raise ValueError(f"y has the shape {lesson.y.shape}. Distillation needs one class a row.")
-    given = lesson.y if declared is None else declared
+    if target.y is not None and target.y.shape[1:] not in ((), (1,)):
+        raise ValueError(f"y has the shape {target.y.shape}. Distillation needs one class a row.")
+    given = target.y if declared is None else declared
     own = [] if given is None else [np.unique(given)]
-    named = [opinion.classes for opinion in lesson.answers if opinion.classes is not None]
+    named = [opinion.classes for opinion in target.answers if opinion.classes is not None]
     seen, taught = ({label for a in arrays for label in a.tolist()} for arrays in (own, named))
     is_mixed = len({isinstance(label, str) for label in seen | taught}) > 1
     if is_mixed or not (seen <= taught or taught <= seen):
@@ -112,7 +112,7 @@ def all_classes(lesson: Lesson, declared: Any) -> np.ndarray:
             f"{few(sorted(seen))}. Classes are matched by label, so all must use the same labels."
         )
     known = own[0] if own and seen >= taught else np.array(sorted(taught))
-    for logits, classes in lesson.answers:
+    for logits, classes in target.answers:
         count = logits.shape[1]
         if classes is None and len(known) != count:
             known = _numbered(known, count)
@@ -130,9 +130,9 @@ def _numbered(known: np.ndarray, count: int) -> np.ndarray:
         ) from None
 
 
-def warn_of_untaught(lesson: Lesson, classes: np.ndarray) -> None:
-    if all(opinion.classes is not None for opinion in lesson.answers):
-        taught = {label for opinion in lesson.answers for label in opinion.classes.tolist()}
+def warn_of_untaught(target: SoftTarget, classes: np.ndarray) -> None:
+    if all(opinion.classes is not None for opinion in target.answers):
+        taught = {label for opinion in target.answers for label in opinion.classes.tolist()}
         if untaught := [label for label in classes.tolist() if label not in taught]:
             message = f"No teacher knows the classes {few(untaught)}, so they teach against them."
             warnings.warn(f"{message} A lower alpha gives y more say.", stacklevel=2)

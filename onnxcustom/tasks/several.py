@@ -21,7 +21,8 @@ from onnxcustom.stored.pickling import stored_task
 from onnxcustom.tasks.classification import Classification
 from onnxcustom.tasks.regression import Regression, read_numbers
 from onnxcustom.training import BaseLearningLoss, LogLoss, SquaredError
-from onnxcustom.training.base import check_number, choose
+from onnxcustom.training.base import check_number
+from onnxcustom.training.names import choose
 
 AUTO = "auto"
 Weighted = tuple[Any, float]

@@ -12,13 +12,13 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from onnxcustom.analysis.logits import find_scores
+from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.inputs import Inputs, is_by_name
 from onnxcustom.fitting.run import Run
-from onnxcustom.fitting.sessions import Engine
+from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.frontend.lowerings.ml import class_labels
 from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value
-from onnxcustom.runtime import Device
 from onnxcustom.step.network import Network
 from onnxcustom.tasks.classification import Classification
 from onnxcustom.training import LogLoss
@@ -52,7 +52,7 @@ class EstimatorTeacher:
             ) from None
         self.estimator, self.name = estimator, name
 
-    def opinion(self, X: Any, device: Device, n_threads: int | None) -> Opinion:
+    def opinion(self, X: Any, target: Target) -> Opinion:
         estimator, X = self.estimator, _unnamed(X)
         has_probabilities = hasattr(estimator, "predict_proba")
         has_scores = has_probabilities or hasattr(estimator, "decision_function")
@@ -71,7 +71,7 @@ class EstimatorTeacher:
             logits = _matrix(estimator.decision_function(X), self.name)
         return _opinion(logits, np.asarray(estimator.classes_), self.name)
 
-    def numbers(self, X: Any, device: Device, n_threads: int | None) -> np.ndarray:
+    def numbers(self, X: Any, target: Target) -> np.ndarray:
         if is_classifier(self.estimator) or not hasattr(self.estimator, "predict"):
             raise ValueError(_NO_REGRESSOR.format(self.name))
         return np.asarray(self.estimator.predict(_unnamed(X)), float)
@@ -84,10 +84,10 @@ class ModelTeacher:
         self.source, self.name = Source.load(model), name
         self.classes = class_labels(self.source.structure(), self.source.arrays)
         self._inputs = Inputs(self.source, name)
-        self._started: tuple[Engine, Run] | None = None
+        self._started: tuple[SessionCache, Run] | None = None
 
-    def opinion(self, X: Any, device: Device, n_threads: int | None) -> Opinion:
-        found = self._run(X, device, n_threads, classifies=True)
+    def opinion(self, X: Any, target: Target) -> Opinion:
+        found = self._run(X, target, classifies=True)
         scores = _matrix(found["logits"], self.name)
         opinion = _opinion(scores, self.classes, self.name)
         if "probabilities" in found:
@@ -108,23 +108,21 @@ class ModelTeacher:
                 )
         return opinion
 
-    def numbers(self, X: Any, device: Device, n_threads: int | None) -> np.ndarray:
+    def numbers(self, X: Any, target: Target) -> np.ndarray:
         if self.classes is not None:
             raise ValueError(_NO_REGRESSOR.format(self.name))
-        return self._run(X, device, n_threads, classifies=False)["numbers"].astype(float)
+        return self._run(X, target, classifies=False)["numbers"].astype(float)
 
-    def _run(
-        self, X: Any, device: Device, n_threads: int | None, *, classifies: bool
-    ) -> dict[str, np.ndarray]:
+    def _run(self, X: Any, target: Target, *, classifies: bool) -> dict[str, np.ndarray]:
         if is_by_name(X := _unnamed(X)):  # it may need fewer inputs than the student
             X = {name: X[name] for name in self._inputs.types if name in X}
         rows, _ = self._inputs.read(X)
         if self._started is None:
             network = Network(self.source, rows.fields, rows)
             reading: Any = _Reading(self._output(network), classifies)
-            self._started = Engine(network), Run(self.source, reading, 0, {})
-        engine, run = self._started
-        return engine.predict(run, rows, None, device, n_threads)
+            self._started = SessionCache(network), Run(self.source, reading, 0, {})
+        sessions, run = self._started
+        return sessions.predict(run, rows, None, target)
 
     def _output(self, network: Network) -> str:
         tensors = network.graph.tensors

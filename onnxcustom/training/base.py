@@ -8,17 +8,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import onnx
-from sklearn.base import BaseEstimator
 
-from onnxcustom.graph import Value, placeholder
-from onnxcustom.graph.export import to_model
-from onnxcustom.messages import hint
-from onnxcustom.passes.simplify import simplify
-from onnxcustom.printing import HoldsModels
+from onnxcustom.compiler.program import exported
+from onnxcustom.configurable import Configurable, snapshot_of
+from onnxcustom.graph import Function, Value, placeholder
 from onnxcustom.runtime import Binding, DeviceLike, OrtValue, Session, Tensor, resolve_device
 from onnxcustom.runtime.buffers import dtype_of, shape_of
 
@@ -26,10 +23,9 @@ FORMAT = 1
 """The version of a component's pickle."""
 _MAX_BINDINGS = 1024
 Build = Callable[..., Mapping[str, Value]]
-Component = TypeVar("Component", bound="BaseLearningOnnx")
 
 
-class BaseLearningOnnx(HoldsModels):
+class BaseLearningOnnx(Configurable):
     """A part of training: settings, as in scikit-learn, and a formula that builds an ONNX graph.
 
     An estimator inlines the graph into its step. Called directly, a component compiles the graph
@@ -93,15 +89,14 @@ class BaseLearningOnnx(HoldsModels):
 
     def _model(self, build: Build, inputs: Mapping[str, Value]) -> onnx.ModelProto:
         self.check()
-        outputs = build(**inputs)
-        return to_model(inputs, dict(zip(outputs, simplify(outputs.values()))))
+        return exported(Function(dict(inputs), dict(build(**inputs))))
 
     def _run(
         self, build: Build, inputs: Mapping[str, Tensor], out: Mapping[str, OrtValue] | None = None
     ) -> dict[str, OrtValue]:
         """Run one of the component's graphs. Only the first axis of an input is symbolic."""
         cache, out = self._cache, out or {}
-        if cache.settings != (settings := settings_of(self)):
+        if cache.settings != (settings := snapshot_of(self)):
             cache.restart(settings)
         shapes = {name: shape_of(tensor) for name, tensor in inputs.items()}
         types: Any = tuple(
@@ -125,14 +120,14 @@ class BaseLearningOnnx(HoldsModels):
     def __getstate__(self) -> dict[str, Any]:
         settings = {name: value for name, value in vars(self).items() if name != "_compiled"}
         cache = vars(self).get("_compiled")
-        graphs = dict(cache.graphs) if cache and cache.settings == settings_of(self) else {}
+        graphs = dict(cache.graphs) if cache and cache.settings == snapshot_of(self) else {}
         return {"format": FORMAT, "settings": settings, "graphs": graphs}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(type(self).__name__, state["format"], FORMAT)
-        self.__dict__.update(state["settings"])
+        super().__setstate__(state["settings"])
         if state["graphs"]:
-            self._cache.restart(settings_of(self))
+            self._cache.restart(snapshot_of(self))
             self._cache.graphs.update(state["graphs"])
 
 
@@ -148,18 +143,6 @@ class _Cache:
         self.graphs: dict[Any, bytes] = {}
         self.sessions: dict[Any, Session] = {}
         self.bindings: OrderedDict[Any, Binding] = OrderedDict()
-
-
-def settings_of(value: Any) -> Any:
-    """A snapshot that compares equal for as long as a parameter, however nested, is unchanged."""
-    if isinstance(value, BaseEstimator):
-        public = ((k, settings_of(v)) for k, v in vars(value).items() if not k.startswith("_"))
-        return type(value).__name__, tuple(public)
-    if isinstance(value, Mapping):
-        return tuple((key, settings_of(item)) for key, item in value.items())
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    return tuple(map(settings_of, value)) if isinstance(value, list | tuple) else value
 
 
 def as_tensor(data: Any, dtype: Any = None) -> Tensor:
@@ -186,21 +169,3 @@ def check_format(what: str, found: int, known: int) -> None:
             f"this {what} was stored in format {found} by a newer onnxcustom; this one reads "
             f"formats up to {known}. Upgrade onnxcustom."
         )
-
-
-def choose(setting: str, value: Any, base: type[Component]) -> Component:
-    """The component that a parameter holds or names, checked."""
-    if isinstance(value, str):
-        members = {cls.__name__.lower(): cls for cls in _built_in(base)}
-        if (member := members.get(value.lower().replace("_", ""))) is None:
-            raise ValueError(f"{setting}={value!r} is not known. {hint(value, members)}")
-        value = member()
-    if not isinstance(value, base):
-        raise ValueError(f"{setting} must be a name or a {base.__name__} object, not {value!r}.")
-    value.check()
-    return value
-
-
-def _built_in(base: type[Component]) -> list[type[Component]]:
-    children = [cls for cls in base.__subclasses__() if cls.__module__.startswith("onnxcustom.")]
-    return [member for child in children for member in (child, *_built_in(child))]

@@ -7,13 +7,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from sklearn.base import BaseEstimator
+from onnxcustom.configurable import Configurable
 
 _EPOCH = re.compile(r"epoch-(\d{6}|[1-9]\d{6,})\.checkpoint")
 
 
 @dataclass(repr=False, eq=False)
-class Checkpoint(BaseEstimator):
+class Checkpoint(Configurable):
     """Where and how often ``fit`` saves its run, to resume it from there.
 
     Parameters

@@ -14,25 +14,26 @@ import onnx
 from sklearn.utils import check_random_state
 
 from onnxcustom.autodiff.gradient import Names, choose_names, derive
-from onnxcustom.compiler.halves import Buffers, Halves, Program, as_exported
+from onnxcustom.compiler.halves import BoundProgram, Buffers, Halves
 from onnxcustom.compiler.ort_training import Agent
+from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.exceptions import ProviderError
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
-from onnxcustom.frontend.tracing import Graph, trace
-from onnxcustom.graph import Value, placeholder
-from onnxcustom.graph.builder import values_of
-from onnxcustom.graph.rewriting import substitute
+from onnxcustom.frontend.tracing import trace
+from onnxcustom.graph import Function, Next
 from onnxcustom.graph.types import Dim, Type
 from onnxcustom.messages import hint
-from onnxcustom.passes.modes import for_inference, running_statistics, switch_to_inference
-from onnxcustom.passes.simplify import simplify
+from onnxcustom.passes.modes import (
+    DROPOUT_KEY,
+    running_statistics,
+    switch_to_inference,
+)
 from onnxcustom.runtime import Device, DeviceLike, OrtValue, Tensor, resolve_device
 from onnxcustom.runtime.buffers import download, dtype_of, placed, shape_of
 from onnxcustom.training.base import check_format, check_number
 
 FORMAT = 1
-_KEY, _NEXT = "<dropout key>", "<next> "
 
 
 @dataclass(frozen=True)
@@ -106,32 +107,24 @@ class ForwardBackward:
         self._wrt, self._seeded = choose_names(source, graph, wrt, outputs)
         running = set(running_statistics(graph.outputs.values()))
         stored = {k: v for k, v in graph.stored.items() if k in self._wrt or v in running}
-        self._free = {name: Value(value.type) for name, value in stored.items()}
-        opened = substitute(graph.outputs.values(), dict(zip(stored.values(), self._free.values())))
-        self._outputs = dict(zip(graph.outputs, opened))
+        self._function = Function(graph.inputs, graph.outputs).opened(stored)
         self._device = Device()
         self._state = {name: placed(source.arrays[name], self._device) for name in stored}
         self._pending: list[_Pending] = []
 
     @cached_property
     def _halves(self) -> Halves | Agent:
-        key = placeholder(np.int64)
-        results, statistics = as_exported(self._outputs.values(), key)
-        outputs = dict(zip(self._outputs, results))
-        outputs |= {_NEXT + k: statistics[v] for k, v in self._free.items() if v in statistics}
-        graph = Graph(self._inputs | self._free | {_KEY: key}, outputs, {}, {})
-        self._is_random = key in values_of(results)
+        target = Target(self._device, self._n_threads, "as exported")
+        function = run_passes(Stage.FORWARD, self._function, target)
+        self._is_random = DROPOUT_KEY in function.inputs
         if self._engine == "ort-training":
-            return Agent(graph, self._wrt, self._device, self._n_threads)
-        found = derive(graph, self._wrt, self._seeded)
-        return Halves(
-            graph.inputs, found.outputs, found.seeds, found.gradients, self._device, self._n_threads
-        )
+            return Agent(function, self._wrt, target)
+        return Halves(derive(function, self._wrt, self._seeded), target)
 
     @cached_property
-    def _inference(self) -> Program:
-        outputs = dict(zip(self._outputs, simplify(for_inference(self._outputs.values()))))
-        return Program(self._inputs | self._free, outputs, self._device, self._n_threads)
+    def _inference(self) -> BoundProgram:
+        target = Target(self._device, self._n_threads)
+        return BoundProgram(run_passes(Stage.FORWARD, self._function, target), target)
 
     def forward(
         self, inputs: Mapping[str, Tensor], *, out: Buffers | None = None
@@ -151,12 +144,12 @@ class ForwardBackward:
             The model's outputs, by name.
         """
         halves, feeds = self._halves, self._feeds(inputs)
-        _check_names("out", out or {}, self._outputs)
+        _check_names("out", out or {}, self._function.outputs)
         if self._is_random:
-            feeds[_KEY] = placed(np.array(self._key), self._device)
+            feeds[DROPOUT_KEY] = placed(np.array(self._key), self._device)
         results, tape = halves.forward(feeds, out or {})
         self._key += 1
-        self._state |= {k: results.pop(_NEXT + k) for k in self._state if _NEXT + k in results}
+        self._state |= {k: results.pop(Next(k)) for k in self._state if Next(k) in results}
         self._pending.append(_Pending(dict(results), tape))
         return results
 
@@ -235,7 +228,7 @@ class ForwardBackward:
         """Replace some weights. Pending passes keep those that they ran with."""
         _check_names("weights", weights, self._state)
         self._state |= {
-            name: self._buffer(f"the weight {name!r}", tensor, self._free[name].type, {})
+            name: self._buffer(f"the weight {name!r}", tensor, self._function.inputs[name].type, {})
             for name, tensor in weights.items()
         }
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from copy import copy
 from typing import Any, Self
 
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import clone
 
-from onnxcustom.estimators.base import OnnxEstimator
-from onnxcustom.estimators.batches import is_batches
-from onnxcustom.integrations.mpi._learner import fit_as_rank
-from onnxcustom.integrations.mpi._ranks import together
+from onnxcustom.configurable import Configurable
+from onnxcustom.estimators.base import OnnxEstimator, arguments, fit_together
+from onnxcustom.estimators.callbacks import callbacks_of
+from onnxcustom.integrations.mpi._ranks import Ranks
 
 
-class DataParallel(BaseEstimator):
+class DataParallel(Configurable):
     """Train one model on the rows of all the ranks of an MPI job.
 
     Every rank calls `fit` with its own rows. In each step it takes ``batch_size`` of them, and the
@@ -64,21 +64,17 @@ class DataParallel(BaseEstimator):
         Parameters
         ----------
         X, y, sample_weight, X_val, y_val
-            This rank's rows, of which there must be at least one. They cannot be batches.
+            This rank's rows or batches, of which there must be at least one. Ranks may differ in
+            how many they have.
 
         Returns
         -------
         self
         """
-        with together(self.comm) as ranks:
-            if is_batches(X, y) or is_batches(X_val, y_val):
-                raise ValueError(
-                    "DataParallel cannot be combined with an iterable of batches, whose length is "
-                    "not known. Pass arrays, which may be memory-mapped."
-                )
-            callbacks = getattr(self.learner, "_skl_callbacks", ()) if ranks.rank == 0 else ()
-            learner = self._fresh().set_callbacks(*callbacks)
-            fit_as_rank(learner, ranks, X, y, sample_weight, X_val=X_val, y_val=y_val)
+        with Ranks(self.comm).together() as ranks:
+            learner = self._fresh()
+            learner.set_callbacks(*callbacks_of(self.learner) if ranks.rank == 0 else ())
+            fit_together(learner, ranks, arguments(X, y, sample_weight, X_val, y_val))
         self.estimator_ = learner
         return self
 

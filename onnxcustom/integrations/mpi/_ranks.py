@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from onnxcustom.step.reducer import Reducer
+
 try:
     from mpi4py import MPI
 except ModuleNotFoundError as error:
@@ -22,18 +24,39 @@ Item = TypeVar("Item")
 _FAILURE, _SUM, _GATHER, _BROADCAST, _VOTE, _END = range(6)
 
 
-class Ranks:
-    """The processes of a communicator, for the length of one ``with together(comm)``.
+class Ranks(Reducer):
+    """The processes of a communicator, for the length of one `together`.
 
     Each operation starts with a roll call, which is the same whatever follows. So a rank that has
     failed need not know where the others are: it answers the next roll call with its error.
     """
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
+    is_alone = False
+
+    def __init__(self, comm: MPI.Intracomm | None) -> None:
+        comm = MPI.COMM_WORLD if comm is None else comm
         self._comm, self.rank, self.size = comm, comm.rank, comm.size
         self._interrupted = False
         self._failure: BaseException | None = None
         """What a roll call has raised. There are none after that, even if it is caught."""
+
+    @contextmanager
+    def together(self) -> Iterator[Ranks]:
+        """A block that either ends well on every rank, or raises on every rank."""
+        # Left to Python, Ctrl-C could land between a roll call and its operation.
+        defer = threading.current_thread() is threading.main_thread()
+        defer &= signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if defer:
+            signal.signal(signal.SIGINT, self._interrupt)
+        try:
+            yield self
+            self._roll_call(_END)
+        except BaseException as error:
+            self._announce(error)
+            raise
+        finally:
+            if defer:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def add_up(self, array: np.ndarray) -> None:
         """Replace an array by its sum over the ranks. This is where Ctrl-C takes effect."""
@@ -42,13 +65,11 @@ class Ranks:
         self._comm.Allreduce(MPI.IN_PLACE, array)
 
     def gather(self, item: Item) -> list[Item]:
-        """Every rank's item."""
         data = pickle.dumps(item)  # before the roll call, since it may fail
         self._roll_call(_GATHER)
         return [pickle.loads(part) for part in self._comm.allgather(data)]
 
     def first(self, item: Item) -> Item:
-        """The item of rank 0."""
         data = pickle.dumps(item) if self.rank == 0 else None
         self._roll_call(_BROADCAST)
         data = self._comm.bcast(data)
@@ -58,7 +79,6 @@ class Ranks:
         return self._roll_call(_VOTE, vote)
 
     def neighbours(self) -> int:
-        """How many ranks run on this one's cores, itself included."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         host = MPI.Get_processor_name()
         return sum(h == host and bool(c & cores) for h, c in self.gather((host, cores)))
@@ -86,26 +106,6 @@ class Ranks:
 
     def _interrupt(self, *_: Any) -> None:
         self._interrupted = True
-
-
-@contextmanager
-def together(comm: MPI.Intracomm | None) -> Iterator[Ranks]:
-    """A block that either ends well on every rank, or raises on every rank."""
-    ranks = Ranks(MPI.COMM_WORLD if comm is None else comm)
-    # Left to Python, Ctrl-C could land between a roll call and its operation.
-    defer = threading.current_thread() is threading.main_thread()
-    defer &= signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if defer:
-        signal.signal(signal.SIGINT, ranks._interrupt)
-    try:
-        yield ranks
-        ranks._roll_call(_END)
-    except BaseException as error:
-        ranks._announce(error)
-        raise
-    finally:
-        if defer:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _portable(error: BaseException) -> tuple[bytes, str]:

@@ -1,0 +1,95 @@
+"""Each pass in the pipeline really changes what a user's call hands to the runtime."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from scipy import sparse
+
+from onnxcustom import ForwardBackward, OnnxRegressor
+from onnxcustom.compiler import pipeline
+from onnxcustom.compiler.pipeline import Target
+from onnxcustom.runtime import Device
+
+from support import normal, parse, watching
+
+MODEL = parse(
+    """g (float[N,2,4,4] x) => (float[N,3] y) {
+        c = Conv(x, filters)  r = Relu(c)  f = Flatten(r)  d = Dropout(f, ratio)
+        n, m, v = BatchNormalization <training_mode = 1> (d, scale, shift, mean, variance)
+        p = MatMul(n, w)  y = Add(p, b)
+    }""",
+    filters=normal(2, 2, 3, 3), w=normal(8, 3), b=normal(3), ratio=np.float32(0.25),
+    scale=normal(8), shift=normal(8, seed=1), mean=np.zeros(8, "f"), variance=np.ones(8, "f"),
+)  # fmt: skip
+X, Y = normal(32, 2, 4, 4), normal(32, 3)
+
+
+def fit(**params):
+    return OnnxRegressor(MODEL, max_iter=1, tol=None, random_state=0, **params).fit(X, Y)
+
+
+def fit_sparse():
+    """The matrix reaches its product only once a Reshape that does nothing is gone."""
+    text = "g (float[N,600] x) => (float[N,3] y) { r = Reshape(x, shape) y = MatMul(r, w) }"
+    model = parse(text, shape=[-1, 600], w=normal(600, 3))
+    OnnxRegressor(model, max_iter=1, tol=None).fit(sparse.eye(32, 600, format="csr"), Y)
+
+
+CALLS = {
+    "simplify": fit_sparse,
+    "inference_mode": lambda: fit().predict(X),
+    "idle_dropout": lambda: ForwardBackward(MODEL),
+    "half_products": lambda: fit(precision="mixed"),
+    "rounding": lambda: fit(precision="mixed"),
+}
+NEEDED = ("training_mode", "scan")
+"""Without these there is no step at all."""
+
+
+def operators(call):
+    with watching.sessions() as made:
+        call()
+    return Counter(node.op_type for graph, _ in made for node in watching.nodes_in(graph))
+
+
+@pytest.mark.parametrize("name", [e.name for e in pipeline.PASSES if e.name not in NEEDED])
+def test_a_pass_changes_what_the_runtime_gets(name, monkeypatch):
+    call = CALLS.get(name, fit)
+    usual = operators(call)
+    assert operators(call) == usual
+    watching.without_pass(monkeypatch, name)
+    assert operators(call) != usual
+
+
+def test_fit_runs_a_scan_of_steps_in_training_mode():
+    found = operators(fit)
+    assert found["Scan"] == 1 and found["BitwiseXor"] and not found["Dropout"]
+
+
+def test_the_target_chooses_the_passes():
+    def names(**target):
+        return {entry.name for entry in pipeline.pipeline(Target(mode="training", **target))}
+
+    on_cpu = names(batch_size=64, mixed_precision=True)
+    on_gpu = names(batch_size=64, mixed_precision=True, device=Device("cuda"))
+    assert {"rounding", "quick_kernels", "batch_last"} <= on_cpu - on_gpu
+    assert on_cpu - names(batch_size=8) == {"half_products", "rounding", "batch_last"}
+
+
+def test_the_graph_is_written_after_each_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXCUSTOM_DUMP", str(tmp_path / "graphs"))
+    fit()
+    files = {file.stem.split("-")[2]: file for file in sorted((tmp_path / "graphs").iterdir())}
+    expected = [entry.name for entry in pipeline.pipeline(Target(mode="training", batch_size=32))]
+    assert list(files)[-len(expected) :] == expected
+
+    def has(name, op_type):
+        return op_type in {node.op_type for node in onnx.load(files[name]).graph.node}
+
+    assert (
+        has("layers", "Gemm") and has("layers", "Dropout") and not has("training_mode", "Dropout")
+    )
+    assert has("quick_kernels", "HardSigmoid") and not has("simplify", "HardSigmoid")
+    onnx.checker.check_model(files["clean_up"])

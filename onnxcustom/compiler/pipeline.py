@@ -1,0 +1,135 @@
+"""Every pass that a graph goes through on its way to the runtime, in order.
+
+With the environment variable ``ONNXCUSTOM_DUMP`` set to a folder, the graph is written there after
+each pass, without the data of its large constants.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from onnxcustom.graph import Function, Value
+from onnxcustom.graph.export import to_model
+from onnxcustom.passes import batch_last, hoisting, kernels, modes, precision, recognition
+from onnxcustom.passes.simplify import simplify
+from onnxcustom.runtime import Device
+
+DUMP = "ONNXCUSTOM_DUMP"
+Mode = Literal["inference", "training", "as exported"]
+_dumped = itertools.count()
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a graph is to run, and what for. It decides which passes apply."""
+
+    device: Device = field(default_factory=Device)
+    n_threads: int | None = None
+    """None chooses by the cost of the graph."""
+    mode: Mode = "inference"
+    """What Dropout and BatchNormalization do."""
+    mixed_precision: bool = False
+    batch_size: int = 1
+
+
+class Stage(Enum):
+    """The points at which passes run. A graph goes through those that it has."""
+
+    FORWARD = auto()
+    """The model and its loss, before the gradient is taken."""
+    WHOLE = auto()
+    """After the gradient and the update, and before anything is split off."""
+    KERNELS = auto()
+    """What ``fit`` runs on each batch: without a frozen trunk, and with sparse products."""
+    STEPS = auto()
+    """A step, which is to be taken several times in one run of its session."""
+    EXPORT = auto()
+    """Every graph, just before it becomes a model."""
+
+
+class Pass(NamedTuple):
+    stage: Stage
+    name: str
+    run: Callable[[Function], Function]
+    applies: Callable[[Target], bool] = lambda target: True
+
+
+def _on_outputs(rewrite: Callable[[Iterable[Value]], Sequence[Value]]) -> Any:
+    return lambda function: function.rewritten(rewrite)
+
+
+def _in_mode(*wanted: Mode) -> Callable[[Target], bool]:
+    return lambda target: target.mode in wanted
+
+
+def _mixed(target: Target) -> bool:
+    return target.mixed_precision
+
+
+def _on_cpu(target: Target) -> bool:
+    return target.device.is_host
+
+
+def _mixed_on_cpu(target: Target) -> bool:
+    return _mixed(target) and _on_cpu(target)
+
+
+def _large_batch_on_cpu(target: Target) -> bool:
+    return _on_cpu(target) and target.batch_size >= batch_last.MIN_BATCH
+
+
+PASSES = (
+    Pass(Stage.FORWARD, "inference_mode", _on_outputs(modes.for_inference), _in_mode("inference")),
+    Pass(Stage.FORWARD, "idle_dropout", _on_outputs(modes.obey_flags), _in_mode("as exported")),
+    Pass(Stage.FORWARD, "layers", _on_outputs(recognition.recognise_layers), _in_mode("training")),
+    Pass(Stage.FORWARD, "training_mode", modes.for_training, _in_mode("training", "as exported")),
+    Pass(Stage.FORWARD, "half_products", _on_outputs(precision.with_half_products), _mixed),
+    Pass(Stage.WHOLE, "simplify", _on_outputs(simplify)),
+    Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
+    Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
+    Pass(Stage.KERNELS, "batch_last", _on_outputs(batch_last.with_batch_last), _large_batch_on_cpu),
+    Pass(Stage.STEPS, "scan", hoisting.scanned),
+    Pass(Stage.EXPORT, "clean_up", _on_outputs(simplify)),
+)
+
+
+def pipeline(target: Target) -> list[Pass]:
+    """The passes that apply to a target, in order."""
+    return [entry for entry in PASSES if entry.applies(target)]
+
+
+def run_passes(stage: Stage, function: Function, target: Target) -> Function:
+    for entry in pipeline(target):
+        if entry.stage is stage:
+            function = entry.run(function)
+            if folder := os.environ.get(DUMP):
+                _dump(function, Path(folder, f"{os.getpid()}-{next(_dumped):04}-{entry.name}.onnx"))
+    return function
+
+
+def tensor_names(function: Function) -> tuple[dict[Any, str], dict[Any, str]]:
+    """What a model calls the function's inputs, and its outputs. Numbers keep them apart."""
+    return (
+        {name: f"in{i}:{name}" for i, name in enumerate(function.inputs)},
+        {name: f"out{i}:{name}" for i, name in enumerate(function.outputs)},
+    )
+
+
+def with_tensor_names(function: Function) -> Function:
+    inputs, outputs = tensor_names(function)
+    return Function(
+        {inputs[name]: value for name, value in function.inputs.items()},
+        {outputs[name]: value for name, value in function.outputs.items()},
+    )
+
+
+def _dump(function: Function, path: Path) -> None:
+    named = with_tensor_names(function)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(to_model(named.inputs, named.outputs, external={}).SerializeToString())

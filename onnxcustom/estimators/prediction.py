@@ -1,0 +1,58 @@
+"""Running a fitted estimator on rows, or on batches of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from onnxcustom.compiler.pipeline import Target
+from onnxcustom.data.batches import Batches, Table
+from onnxcustom.data.rows import Arrays, input_key
+from onnxcustom.estimators.batches import (
+    features_of,
+    is_batches_to_predict,
+    joined,
+    parts,
+    streamed,
+    streams_of,
+)
+from onnxcustom.estimators.preparation import Preparation
+from onnxcustom.runtime import resolve_device
+from onnxcustom.step.settings import check_setting
+
+
+class Prediction(Preparation):
+    """The part of an estimator behind ``predict``, ``transform`` and ``score``."""
+
+    def _completed(self, X: Any) -> Any:
+        """X with whatever the model needs that a prediction does not."""
+        return X
+
+    def _predict(self, X: Any, name: str | None = None) -> Arrays:
+        """The task's predictions, or just the one with this name."""
+        fields, target = self._require_fit().fields, self._target()
+
+        def predict(X: Any) -> Arrays:
+            found = self._trainer.predict(self._read(self._completed(X)), name, target)
+            return found if name is None else {name: found[name]}
+
+        ranks = {1 + len(f.shape) for key, f in fields.items() if key.startswith(input_key(""))}
+        if not is_batches_to_predict(X, ranks):
+            return predict(X)
+        with streams_of({"X": X}, ["X"]) as streams:
+            return joined([predict(features_of(batch)) for batch in streams["X"]])
+
+    @contextmanager
+    def _scored(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Batches[Any]]:
+        """The arguments of ``score`` as batches of ``(X, y, sample_weight)``."""
+        self._require_fit()
+        data = {"X": X, "y": y, "sample_weight": sample_weight}
+        with streams_of(data, streamed(data, 1)) as streams:
+            yield streams["X"].map(parts) if streams else Table((X, y, sample_weight), 0)
+
+    def _target(self) -> Target:
+        """Where to predict. The parameters may have been set since the fit."""
+        options = self._options
+        check_setting("n_threads", options.n_threads)
+        return Target(resolve_device(options.device), options.n_threads)

@@ -1,0 +1,217 @@
+"""From an estimator's parameters and data to a trainer, and to the rows that it trains on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import validate_data
+
+from onnxcustom.configurable import snapshot_of
+from onnxcustom.data.arrays import check_length, read_sample_weight
+from onnxcustom.data.batches import Batches
+from onnxcustom.data.inputs import Inputs, is_by_name, matrix_features
+from onnxcustom.data.rows import WEIGHT, Arrays, Rows
+from onnxcustom.data.splitting import hold_out
+from onnxcustom.estimators import conflicts
+from onnxcustom.estimators.batches import parts
+from onnxcustom.estimators.parameters import Parameters
+from onnxcustom.estimators.results import ResultsMixin
+from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.sessions import SessionCache
+from onnxcustom.fitting.trainer import Trainer
+from onnxcustom.models import MLP
+from onnxcustom.models.recipe import LastLayer, Problem, source_of
+from onnxcustom.step.network import Network
+from onnxcustom.step.reducer import ALONE, Reducer
+from onnxcustom.step.settings import Settings
+from onnxcustom.training.base import check_number
+
+
+class Preparation(ResultsMixin, Parameters):
+    """The part of an estimator that reads X and y. A subclass says what y is."""
+
+    def _read_target(self, y: Any) -> Any:
+        """y as arrays, checked as far as that is possible without the model."""
+        raise NotImplementedError
+
+    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        """How a recipe's model is to end."""
+        raise NotImplementedError
+
+    def _new_task(self, network: Network, y: Any, classes: Any) -> Any:
+        """A `Task` that also has ``loss``, and ``encode(y)``, which gives the target columns."""
+        raise NotImplementedError
+
+    def _loss(self) -> Any:
+        """What the ``loss`` parameter stands for."""
+        raise NotImplementedError
+
+    def _task_settings(self) -> dict[str, Any]:
+        """The fields of the task that follow the parameters from call to call."""
+        return {"loss": self._loss()}
+
+    def _class_weights(
+        self, targets: Arrays, weights: np.ndarray | None, reducer: Reducer
+    ) -> np.ndarray | None:
+        """The weight of each class, if they differ."""
+        return None
+
+    def _strata(self, rows: Rows) -> np.ndarray | None:
+        """The groups of rows that a validation split keeps in proportion."""
+        return None
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """If the block raises, the estimator is as it was."""
+        before = dict(vars(self))
+        try:
+            with self._trainer.all_or_nothing() if self.__sklearn_is_fitted__() else nullcontext():
+                yield
+        except BaseException:
+            self.__dict__.clear()
+            self.__dict__.update(before)
+            raise
+
+    def _checked_settings(self, *circumstances: str) -> Settings:
+        """The present parameters as settings, seen not to conflict with how they will be used."""
+        params = self._params()
+        check_number("max_iter", params["max_iter"], "[1, inf)", Integral)
+        is_known = self.__sklearn_is_fitted__() and self._trainer.snapshot == self._snapshot()
+        settings = self._trainer.settings if is_known else Settings.from_params(params)
+        conflicts.check(params, settings, *circumstances)
+        return settings
+
+    def _configure(self, settings: Settings) -> None:
+        """Bring the trainer up to date with the parameters, which these settings are from."""
+        if (snapshot := self._snapshot()) != self._trainer.snapshot:
+            self._trainer.configure(
+                settings, snapshot, replace(self._task, **self._task_settings())
+            )
+
+    def _prepare(
+        self,
+        settings: Settings,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        *,
+        resume: bool,
+        classes: Any = None,
+        seed: int | None = None,
+        reducer: Reducer = ALONE,
+    ) -> tuple[Rows, np.ndarray | None]:
+        """Make the trainer ready to train. Gives the rows, and the weight of each class, if any."""
+        y = self._target_for(X, y)
+        if not (resume and self.__sklearn_is_fitted__()):
+            rows = self._start(settings, X, y, classes, reducer.first(self._seed(seed)))
+        elif self._trainer.origin != self._origin():
+            raise ValueError(
+                "model or output has changed since the last fit, so training cannot go on from "
+                "it. Call fit with warm_start=False."
+            )
+        else:
+            self._configure(settings)
+            rows = self._read(X)
+        return self._weighted(rows, y, sample_weight, reducer)
+
+    def _target_for(self, X: Any, y: Any) -> Any:
+        """What the task encodes for these rows."""
+        return self._read_target(y)
+
+    def _seed(self, given: int | None) -> int:
+        if given is not None:
+            return given
+        return int(check_random_state(self._options.random_state).randint(2**31 - 1))
+
+    def _start(self, settings: Settings, X: Any, y: Any, classes: Any, seed: int) -> Rows:
+        problem = Problem(
+            lambda: matrix_features(X),
+            lambda rank: self._last_layer(y, classes, rank),
+            np.random.default_rng(seed),
+        )
+        model = self._options.model
+        source = source_of(MLP() if model is None else model, problem)
+        inputs = Inputs(source, type(self).__name__)
+        self._check_names(X, reset=True)
+        rows, has_nan = inputs.read(X)
+        network = Network(source, rows.fields, rows)
+        run = Run(source, self._new_task(network, y, classes), seed, {})
+        self._trainer = Trainer(run, inputs, self._origin(), sessions=SessionCache(network))
+        self._trainer.configure(settings, self._snapshot(), run.task)
+        if has_nan:
+            self._trainer.sessions.check_imputed(run, rows)
+        return rows
+
+    def _check_names(self, X: Any, *, reset: bool) -> None:
+        if reset:
+            self.__dict__.pop("n_features_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
+        if is_by_name(X):
+            return
+        if type(X) is not np.ndarray or "feature_names_in_" in vars(self):
+            validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
+        if reset and len(shape := X.shape if hasattr(X, "shape") else np.asarray(X).shape) > 1:
+            self.n_features_in_ = shape[1]
+
+    def _read(self, X: Any) -> Rows:
+        self._check_names(X, reset=False)
+        return self._trainer.read(X)
+
+    def _weighted(
+        self, rows: Rows, y: Any, sample_weight: Any, reducer: Reducer = ALONE
+    ) -> tuple[Rows, np.ndarray | None]:
+        """The rows with their targets and weights, and the weight of each class, if any."""
+        targets = self._task.encode(y)
+        weights = read_sample_weight(sample_weight, len(rows))
+        balance = self._class_weights(targets, weights, reducer)
+        return _labelled(rows, targets, weights, balance), balance
+
+    def _read_batches(self, stream: Batches[Any]) -> Batches[Rows]:
+        """Each batch as rows with their targets and weights, once the trainer is ready."""
+        is_weighted = False
+
+        def read(batch: Any) -> Rows:
+            nonlocal is_weighted
+            X, y, sample_weight = parts(batch)
+            y = self._target_for(X, y)
+            rows, _ = self._weighted(self._read(X), y, sample_weight)
+            if is_weighted and WEIGHT not in rows.fields:  # so that one graph serves both kinds
+                return rows | {WEIGHT: np.ones(len(rows))}
+            is_weighted = WEIGHT in rows.fields
+            return rows
+
+        return stream.map(read)
+
+    def _split(
+        self, rows: Rows, X_val: Any, y_val: Any, balance: np.ndarray | None
+    ) -> tuple[Rows, Rows | None]:
+        """The rows to train on, and those to validate on."""
+        if X_val is not None:
+            targets = self._task.encode(self._target_for(X_val, y_val))
+            return rows, _labelled(self._read(X_val), targets, None, balance)
+        if y_val is not None:
+            raise ValueError("y_val was given without X_val.")
+        if not self._options.early_stopping:
+            return rows, None
+        share, seed = self._options.validation_fraction, self._trainer.run.seed
+        return hold_out(rows, share, seed, self._strata(rows))
+
+    def _origin(self) -> Any:
+        return snapshot_of((self._options.model, self._options.output))
+
+
+def _labelled(
+    rows: Rows, targets: Arrays, weights: np.ndarray | None, balance: np.ndarray | None
+) -> Rows:
+    for target in targets.values():
+        check_length(target, len(rows), "y")
+    if balance is not None:
+        labels = next(iter(targets.values()))
+        weights = (balance[np.maximum(labels, 0)].T * (1 if weights is None else weights)).T
+    return rows | targets | ({} if weights is None else {WEIGHT: weights})

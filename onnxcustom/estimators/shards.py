@@ -1,0 +1,67 @@
+"""What the processes of a data-parallel fit settle between them, each having some of the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import joblib
+import numpy as np
+
+from onnxcustom.data.labels import read_labels, seen_classes
+from onnxcustom.fitting.run import Run
+from onnxcustom.step.reducer import Reducer
+from onnxcustom.stored import fingerprint, pickling
+from onnxcustom.tasks.several import named_targets
+
+_MAY_DIFFER = ("verbose", "device", "n_threads", "checkpoint", "random_state", "model")
+"""The model is compared once it is built."""
+
+
+def agree_on_call(reducer: Reducer, learner: Any, data: Mapping[str, Any]) -> None:
+    given = {name: argument is not None for name, argument in data.items()}
+    _agree(reducer, fingerprint.of_parameters(learner, _MAY_DIFFER) | given)
+
+
+def digests(reducer: Reducer, data: Mapping[str, Any]) -> dict[str, list[str]]:
+    """What stands for the data in a checkpoint's identity: a digest of each process's."""
+    return {k: reducer.gather(fingerprint.of_data(a)) for k, a in data.items() if a is not None}
+
+
+def all_classes(reducer: Reducer, y: Any) -> Any:
+    """The labels of all the processes, for each target that could be labels."""
+    targets, seen = named_targets(y, getattr(y, "columns", ())), {}
+    for name, target in (targets or {"": y}).items():
+        with suppress(ValueError):
+            seen[name] = seen_classes(read_labels(target), None)
+    shards = reducer.gather(seen)
+    classes = {
+        name: np.unique(np.concatenate([shard[name] for shard in shards]))
+        for name in seen
+        if all(name in shard for shard in shards)
+    }
+    return classes.get("") if targets is None else classes or None
+
+
+def common_start(reducer: Reducer, learner: Any, run: Run, epochs: int) -> tuple[Run, int]:
+    """The run of rank 0, which may have resumed a checkpoint, and the epochs that it has left."""
+    _agree(reducer, {
+        "model": joblib.hash([run.source.skeleton, dict(run.source.arrays)]),
+        "classes": repr(np.asarray(getattr(learner, "classes_", None)).tolist()),
+        "columns": list(getattr(learner, "feature_names_in_", ())),
+    })  # fmt: skip
+    progress = {name: getattr(run, name) for name in (*pickling.PROGRESS, "patience")}
+    progress, epochs = reducer.first((progress, epochs))
+    return replace(run, **progress), epochs
+
+
+def _agree(reducer: Reducer, own: Mapping[str, Any]) -> None:
+    first, *others = reducer.gather(own)
+    for rank, other in enumerate(others, 1):
+        if names := [name for name in {**first, **other} if first.get(name) != other.get(name)]:
+            raise ValueError(
+                f"ranks 0 and {rank} differ in {', '.join(names)}. Give every rank the same "
+                "learner, and the same arguments with the same columns."
+            )

@@ -1,0 +1,153 @@
+"""The books of one call of training: history, validation, patience, and those who watch."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal, Protocol
+
+from onnxcustom.fitting.run import Patience, Record, Run
+from onnxcustom.step.reducer import Reducer
+from onnxcustom.step.settings import Settings
+from onnxcustom.step.state import Key
+
+logger = logging.getLogger("onnxcustom")
+
+Outcome = Literal["converged", "stopped", "interrupted", "out of epochs", "stalled"]
+
+
+class Solver(Protocol):
+    """Moves the weights, and reports each epoch to a monitor: the loop over batches, or L-BFGS."""
+
+    run: Run
+    """The run as the call began. It stays valid, whatever becomes of the call."""
+    batches_per_epoch: int
+    learned_keys: list[Key]
+    """The model's tensors that it changes, with their averages."""
+
+    def current(self, keys: Sequence[Key] | None = None) -> Run:
+        """The run with its present state, or at least with the tensors of these keys."""
+
+    def advance(self, monitor: Monitor, epochs: int) -> Outcome:
+        """Run up to this many epochs."""
+
+
+class Observer:
+    """Watches training. A hook that returns True stops it, once every observer has been called."""
+
+    per_step = False
+    """Whether `on_steps` must come after every batch, which is slower."""
+
+    def on_start(self, monitor: Monitor, epochs: int) -> None:
+        pass
+
+    def on_epoch_start(self, monitor: Monitor) -> None:
+        pass
+
+    def on_steps(self, monitor: Monitor, count: int, record: Record) -> bool:
+        """After `count` batches. A stop cuts the epoch short, and it ends as any other does."""
+        return False
+
+    def on_epoch(self, monitor: Monitor, record: Record) -> bool:
+        return False
+
+    def on_end(self, monitor: Monitor, outcome: Outcome) -> None:
+        """Unless training has failed."""
+
+    def close(self) -> None:
+        """In every case."""
+
+
+class Monitor:
+    """Records and validates each of a solver's epochs, tells the observers, and says when to stop.
+
+    `validate` gives a run's losses on the validation data: by term, and their total as ``""``.
+    """
+
+    def __init__(
+        self,
+        solver: Solver,
+        settings: Settings,
+        validate: Callable[[Run], dict[str, float]] | None,
+        observers: Sequence[Observer],
+        reducer: Reducer,
+    ) -> None:
+        self._solver, self._settings, self._validate = solver, settings, validate
+        self._observers, self._reducer = observers, reducer
+        self.is_watched = reducer.any(bool(observers))
+        self.per_step = any(observer.per_step for observer in observers)
+        self.records: list[Record] = []
+        """Those of this call's epochs."""
+        self.patience = solver.run.patience
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self._solver.run.history) + len(self.records)
+
+    @property
+    def batches_per_epoch(self) -> int:
+        return self._solver.batches_per_epoch
+
+    @property
+    def has_settled(self) -> bool:
+        settings = self._settings
+        return settings.tol is not None and self.patience.stale_epochs > settings.n_iter_no_change
+
+    def snapshot(self) -> Run:
+        """The run as it stands."""
+        history = self._solver.run.history + self.records
+        return replace(self._solver.current(), history=history, patience=self.patience)
+
+    def follow(self, epochs: int) -> Outcome:
+        """Have the solver run up to this many epochs. Ctrl-C is an outcome, not an error."""
+        try:
+            try:
+                for observer in self._observers:
+                    observer.on_start(self, epochs)
+                outcome = self._solver.advance(self, epochs)
+            except KeyboardInterrupt:
+                outcome = "interrupted"
+            for observer in self._observers:
+                observer.on_end(self, outcome)
+        finally:
+            for observer in self._observers:
+                observer.close()
+        return outcome
+
+    def finish(self, *, restore_best: bool) -> Run:
+        run = self._solver.current()
+        run.history.extend(self.records)  # in place: a copy at each call would be quadratic
+        return run.ended(self.patience.best_state if restore_best else None)
+
+    # What a solver calls. A report returns whether an observer, in any process, wants to stop.
+
+    def start_epoch(self) -> None:
+        for observer in self._observers:
+            observer.on_epoch_start(self)
+
+    def report_steps(self, count: int, record: Record) -> bool:
+        votes = [observer.on_steps(self, count, record) for observer in self._observers]
+        return self._reducer.any(any(votes))
+
+    def close_epoch(self, record: Record) -> None:
+        """Add the validation loss to an epoch's record, and the record to the history."""
+        settings, keys, learned = self._settings, self._solver.learned_keys, None
+        if self._validate is not None:
+            learned = self._solver.current(keys)
+            losses = self._validate(learned)
+            record["val_loss"] = losses.pop("")
+            if len(losses) > 1:
+                record |= {f"val_loss_{name}": loss for name, loss in losses.items()}
+        loss = record["val_loss" if settings.early_stopping else "loss"]
+        old, best = self.patience, self.patience.best_state
+        if settings.early_stopping and learned is not None and loss < old.best_loss:
+            best = {key: learned.state[key] for key in keys}
+        stale = 0 if loss <= old.best_loss - (settings.tol or 0) else old.stale_epochs + 1
+        self.patience = Patience(min(old.best_loss, loss), stale, best)
+        self.records.append(record)
+        logger.debug("epoch ended: %s", record)
+
+    def report_epoch(self, record: Record) -> bool:
+        votes = [observer.on_epoch(self, record) for observer in self._observers]
+        return self._reducer.any(any(votes))

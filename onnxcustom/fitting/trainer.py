@@ -1,0 +1,108 @@
+"""The one owner of what a fitted estimator has: its run, its settings and its sessions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from onnxcustom.compiler.pipeline import Target
+from onnxcustom.data.batches import Batches
+from onnxcustom.data.inputs import Inputs
+from onnxcustom.data.rows import Arrays, Rows
+from onnxcustom.fitting.lbfgs import Lbfgs
+from onnxcustom.fitting.loop import Loop
+from onnxcustom.fitting.monitor import Monitor, Observer, Outcome, Solver
+from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.sessions import SessionCache
+from onnxcustom.runtime import available_threads
+from onnxcustom.step.objective import Task
+from onnxcustom.step.reducer import ALONE, Reducer
+from onnxcustom.step.settings import Settings
+
+
+@dataclass(eq=False, repr=False)
+class Trainer:
+    """Trains a run further, and predicts with it. Only its own methods replace the run."""
+
+    run: Run
+    inputs: Inputs
+    origin: Any = None
+    """A snapshot of the parameters that the model was made from, which training cannot change."""
+    snapshot: Any = None
+    """A snapshot of the parameters that `settings` were read from."""
+    sessions: SessionCache = field(default_factory=SessionCache)
+    _settings: Settings | None = None
+
+    @property
+    def settings(self) -> Settings:
+        assert self._settings is not None, "configure comes first"
+        return self._settings
+
+    def configure(self, settings: Settings, snapshot: Any, task: Task) -> None:
+        """Take other settings, and the task with the loss that goes with them."""
+        self.run = replace(self.run, task=task)
+        self._settings, self.snapshot = settings, snapshot
+
+    def continue_from(self, run: Run) -> None:
+        """Take over a run of the same model: from a checkpoint, a saved step or another process."""
+        self.run = run
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block raises, the trainer is as it was."""
+        before, epochs = dict(vars(self)), len(self.run.history)
+        try:
+            yield
+        except BaseException:
+            self.__dict__.update(before)
+            del self.run.history[epochs:]  # the one part of a run that grows in place
+            raise
+
+    def read(self, X: Any) -> Rows:
+        """X as rows for the model's inputs, checked."""
+        rows, has_nan = self.inputs.read(X)
+        if has_nan:
+            self.sessions.check_imputed(self.run, rows)
+        return rows
+
+    def train(
+        self,
+        batches: Batches[Rows],
+        epochs: int,
+        validation: Batches[Rows] | None = None,
+        observers: Sequence[Observer] = (),
+        reducer: Reducer = ALONE,
+        *,
+        may_stop: bool = False,
+        keep_sessions: bool = True,
+    ) -> Outcome:
+        """Run up to this many more epochs; fewer if the loss has settled and it `may_stop`."""
+        settings, sessions, validate = self.settings, self.sessions, None
+        if not reducer.is_alone:
+            share = available_threads(reducer.neighbours())
+            settings = replace(settings, n_threads=settings.n_threads or share)
+        solver: Solver
+        if settings.lbfgs:
+            run = replace(self.run, fields=dict((rows := batches.first()).fields))
+            solver = Lbfgs(run, sessions.network(run, rows), settings, rows)
+        else:
+            solver = Loop(self.run, sessions, settings, batches, reducer, may_stop=may_stop)
+        if validation is not None:
+            given: dict[str, Any] = {"settings": settings, "data": validation, "reducer": reducer}
+            validate = partial(sessions.losses, **given, recurs=validation.size is not None)
+        monitor = Monitor(solver, settings, validate, observers, reducer)
+        outcome = monitor.follow(epochs)
+        if not (keep_sessions and reducer.is_alone):
+            sessions.release_training()  # before the state is copied out, to lower the peak
+        self.run = monitor.finish(restore_best=outcome != "interrupted")
+        return outcome
+
+    def predict(self, rows: Rows, name: str | None, target: Target) -> Arrays:
+        return self.sessions.predict(self.run, rows, name, target)
+
+    def loss(self, batches: Batches[Rows]) -> float:
+        """The weighted sum of the task's losses, without the penalty."""
+        return self.sessions.losses(self.run, self.settings, batches)[""]

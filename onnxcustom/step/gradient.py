@@ -1,0 +1,122 @@
+"""An objective in training mode, differentiated by the weights that the settings choose."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxcustom.analysis.weights import find_weights, select
+from onnxcustom.autodiff.sweep import Blocked, backward, lower
+from onnxcustom.compiler.pipeline import Stage, run_passes
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph import Function, Value, Values, constant, placeholder
+from onnxcustom.graph.tensors import cast
+from onnxcustom.passes.modes import DROPOUT_KEY, running_statistics
+from onnxcustom.step.objective import LOSS, Objective, add_up
+from onnxcustom.step.settings import Settings
+from onnxcustom.step.state import GRADIENT, LOSS_SCALE, Key, State
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """The forward and the backward pass on one batch."""
+
+    objective: Objective
+    settings: Settings
+    function: Function
+    """It takes the columns, the weights and the statistics; and the dropout key and the loss scale
+    if it needs them. It gives the objective's outputs, their total as `LOSS`, the `Next` value of
+    each statistic, and each weight's gradient in the role `GRADIENT`.
+    """
+    weights: State
+    """The weights that a gradient reaches, as the network has them."""
+    statistics: State
+    """The running means and variances, likewise."""
+    biases: frozenset[str]
+
+    @property
+    def is_random(self) -> bool:
+        return DROPOUT_KEY in self.function.inputs
+
+    @property
+    def gradients(self) -> Values:
+        """By the key of each weight."""
+        return {key: self.function.outputs[Key(key.weight, GRADIENT)] for key in self.weights}
+
+    def penalty(self) -> Function | None:
+        """From the penalised weights, if any, to the penalty as `LOSS`, and to its gradients."""
+        penalty, inputs = self.settings.penalty, self.function.inputs
+        weights = {key: inputs[key] for key in self.weights if key.weight not in self.biases}
+        if penalty is None or not weights:
+            return None
+        parts = {key: penalty.graph(weight=weight) for key, weight in weights.items()}
+        outputs: Values = {Key(k.weight, GRADIENT): part["gradient"] for k, part in parts.items()}
+        return Function(weights, outputs | {LOSS: add_up(p["penalty"] for p in parts.values())})
+
+
+def differentiate(objective: Objective, settings: Settings) -> Gradient:
+    stored, arrays = objective.network.graph.stored, objective.network.source.arrays
+    chosen, biases = _choose_weights(objective, settings)
+    running = set(running_statistics(objective.function.outputs.values()))
+    statistics = {Key(name): value for name, value in stored.items() if value in running}
+    weights = {Key(name): stored[name] for name in chosen if stored[name] not in running}
+
+    forward = objective.function.opened(weights | statistics)
+    forward = run_passes(Stage.FORWARD, forward, settings.target("training"))
+    by = {key.weight: forward.inputs[key] for key in weights}
+    forward = forward.rewritten(lambda outputs: lower([*outputs], by.values()))
+    loss, scale = objective.total(forward.outputs), placeholder(np.float32)
+    gradients = _gradients(loss, by, scale if settings.mixed_precision else None)
+
+    outputs = forward.outputs | {LOSS: loss} | {Key(k, GRADIENT): g for k, g in gradients.items()}
+    inputs = forward.inputs | ({LOSS_SCALE: scale} if settings.mixed_precision else {})
+    if unreached := {key: value for key, value in weights.items() if key.weight not in gradients}:
+        outputs = Function(inputs, outputs)(unreached)  # they become constants again
+    return Gradient(
+        objective,
+        settings,
+        Function({k: v for k, v in inputs.items() if k not in unreached}, outputs),
+        weights={Key(name): arrays[name] for name in gradients},
+        statistics={key: arrays[key.weight] for key in statistics},
+        biases=frozenset(biases),
+    )
+
+
+def _gradients(loss: Value, weights: dict[str, Value], scale: Value | None) -> dict[str, Value]:
+    """`scale` multiplies the loss, so that small float16 gradients survive. It is divided out."""
+    seed = constant(1, loss.dtype) if scale is None else cast(scale, loss.dtype)
+    try:
+        found = backward([(loss, seed)], list(weights.values()))
+    except Blocked as blocked:
+        advice = "Pass frozen={} to train only what comes after, or register a rule."
+        raise blocked.explained(weights, advice) from None
+    gradients = {name: g for name, g in zip(weights, found) if g is not None}
+    if not gradients:
+        raise UnsupportedModelError(f"no gradient reaches the weights {list(weights)}.")
+    if scale is None:
+        return gradients
+    return {name: g * cast(1 / scale, g.dtype) for name, g in gradients.items()}
+
+
+def _choose_weights(objective: Objective, settings: Settings) -> tuple[list[str], set[str]]:
+    network = objective.network
+    predictions = [term.prediction for term in objective.terms.values()]
+    found = find_weights(network.graph, predictions, network.producer)
+    chosen = select(found, settings.trainable, settings.frozen)
+    if settings.trainable is None:
+        chosen = [name for name in chosen if name not in network.source.frozen]
+    if not chosen and (settings.frozen or settings.trainable is not None):
+        raise ValueError("trainable and frozen leave no weight to train.")
+    if not chosen:
+        last = ", ".join(str(value.node) for value in predictions if value.node is not None)
+        raise UnsupportedModelError(
+            f"the model has no weights that a gradient could reach from {last or 'its output'}. "
+            "Trees, kernel machines and integer layers cannot be trained by gradient descent"
+            + (
+                f"; to train other stored tensors, name them in trainable: {list(found)}."
+                if found
+                else "."
+            )
+        )
+    return chosen, {name for name in chosen if found[name].is_bias}

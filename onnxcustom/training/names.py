@@ -1,0 +1,49 @@
+"""The components that a parameter may give by name, such as ``optimizer="adam"``."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from onnxcustom.messages import hint
+from onnxcustom.training import averages, losses, penalties, updates
+from onnxcustom.training.base import BaseLearningOnnx
+
+Component = TypeVar("Component", bound=BaseLearningOnnx)
+
+BY_NAME: dict[str, type[BaseLearningOnnx]] = {
+    "absoluteerror": losses.AbsoluteError,
+    "cosine": losses.Cosine,
+    "elasticerror": losses.ElasticError,
+    "hinge": losses.Hinge,
+    "huber": losses.Huber,
+    "kldivergence": losses.KLDivergence,
+    "logloss": losses.LogLoss,
+    "onnxloss": losses.OnnxLoss,
+    "poisson": losses.Poisson,
+    "quantile": losses.Quantile,
+    "squarederror": losses.SquaredError,
+    "adagrad": updates.Adagrad,
+    "adam": updates.Adam,
+    "adamw": updates.AdamW,
+    "rmsprop": updates.RMSprop,
+    "sgd": updates.SGD,
+    "elasticnet": penalties.ElasticNet,
+    "l1": penalties.L1,
+    "l2": penalties.L2,
+    "ema": averages.EMA,
+    "swa": averages.SWA,
+}
+"""Case and underscores do not count in a name."""
+
+
+def choose(setting: str, value: Any, base: type[Component]) -> Component:
+    """The component that a parameter holds or names, checked."""
+    if isinstance(value, str):
+        members = {name: kind for name, kind in BY_NAME.items() if issubclass(kind, base)}
+        if (member := members.get(value.lower().replace("_", ""))) is None:
+            raise ValueError(f"{setting}={value!r} is not known. {hint(value, members)}")
+        value = member()
+    if not isinstance(value, base):
+        raise ValueError(f"{setting} must be a name or a {base.__name__} object, not {value!r}.")
+    value.check()
+    return value
