@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+FEW = 8
 
-def few(items: Iterable[Any], limit: int = 8) -> str:
+
+def few(items: Iterable[Any], limit: int = FEW) -> str:
     """A list as Python prints it, cut short so that a message fits on a screen."""
     listed = items.tolist() if isinstance(items, np.ndarray) else list(items)
     shown = ", ".join(brief(repr(item), 100) for item in listed[:limit])

@@ -82,6 +82,14 @@ def test_labels_that_id2label_lacks(tmp_path):
     assert_columns_are(classifier(model).fit(X, list("abc")), list("abc"))
 
 
+def test_id2label_as_an_editor_may_save_it(tmp_path):
+    model = beside(tmp_path, "")
+    text = json.dumps({"id2label": ["ne\u0301gatif", "mixte", "bon"]}, ensure_ascii=False, indent=1)
+    (tmp_path / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
+    names = ["négatif", "mixte", "bon"]
+    assert_columns_are(classifier(model).fit(X, names), names)
+
+
 def test_a_name_that_two_columns_have(tmp_path):
     learner = classifier(beside(tmp_path, ["crane", "bee", "crane"])).fit(X[[1]], ["bee"])
     assert_columns_are(learner, ["crane (0)", "bee", "crane (2)"])

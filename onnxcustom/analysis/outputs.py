@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Value, nodes_of, values_of
-from onnxcustom.messages import hint
+from onnxcustom.messages import few, hint
 
 _FOR_IMAGES = ("Conv", "ConvTranspose", "ConvInteger", "Pool", "BatchNormalization")
 _DENSE = ("MatMul", "MatMulInteger", "Gemm", "Einsum", "LayerNormalization", "LSTM", "GRU", "RNN")
@@ -22,7 +22,9 @@ def float_tensors(graph: Graph, chosen: str | Sequence[str] | None = None) -> li
             raise ValueError(f"the model has no tensor {name!r}. {hint(name, graph.tensors)}")
         if not (known := graph.tensors[name].type).is_float:
             floats = float_tensors(graph)
-            raise ValueError(f"{name!r} is {known}; train on a float tensor, such as {floats}.")
+            raise ValueError(
+                f"{name!r} is {known}; train on a float tensor, such as {few(floats)}."
+            )
     return names
 
 

@@ -17,7 +17,10 @@ from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import Existing, UnknownShapeError, apply, nodes_of
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, cast
+from onnxcustom.messages import FEW, brief, few
 
+_MAX_SHOWN = 4
+"""Blocked nodes that an error describes."""
 _REARRANGING = frozenset({
     "Clip", "Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
     "Unsqueeze",
@@ -39,15 +42,27 @@ class Blocked(Exception):
 
     def explained(self, weights: Mapping[str, Value], advice: str) -> UnsupportedModelError:
         """The error for the user. `advice` has a ``{}`` for the weights behind the nodes."""
-        lines, stuck = [], {}
-        for node, why in self.nodes.items():
-            live = carrying(node.inputs, weights.values(), only_reaching=True)
-            behind = [name for name, value in weights.items() if value in live]
-            stuck.update(dict.fromkeys(behind))
-            more = f" and {len(behind) - 1} more" if len(behind) > 1 else ""
-            place = f", which the gradient of {behind[0]!r}{more} must cross" if behind else ""
-            lines.append(f"no gradient for {_describe(node, why)}{place}.")
-        return UnsupportedModelError("\n".join([*lines, advice.format(list(stuck))]))
+
+        def behind(nodes: Iterable[Node]) -> list[str]:
+            inputs = [value for node in nodes for value in node.inputs]
+            live = carrying(inputs, weights.values(), only_reaching=True)
+            return [name for name, value in weights.items() if value in live]
+
+        # One node of each operator comes first, so that no kind is left unsaid.
+        firsts = {node.op_type: node for node in reversed(self.nodes)}.values()
+        shown = [*dict.fromkeys([*firsts, *self.nodes])][:_MAX_SHOWN]
+        lines = []
+        for node in (node for node in self.nodes if node in shown):
+            names = behind([node])
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            place = f", which the gradient of {names[0]!r}{more} must cross" if names else ""
+            lines.append(brief(f"no gradient for {_describe(node, self.nodes[node])}{place}.", 350))
+        if others := [node.op_type for node in self.nodes if node not in shown]:
+            lines.append(f"Nor for {len(others)} more node(s), of {few(dict.fromkeys(others))}.")
+        lines.append(advice.format(few(stuck := behind(self.nodes))))
+        if len(stuck) > FEW and (free := sorted(weights.keys() - set(stuck))):
+            lines.append(f"The weights that can be trained are {few(free)}.")
+        return UnsupportedModelError("\n".join(lines))
 
 
 def _describe(node: Node, why: str) -> str:
@@ -63,7 +78,7 @@ def _blaming(node: Node) -> Iterator[None]:
         raise
     except Exception as error:
         raise UnsupportedModelError(
-            f"the gradient of {node} cannot be built: {error}\n"
+            f"the gradient of {node} cannot be built: {brief(str(error))}\n"
             "Check that the model runs, and the operator's rule if it is your own."
         ) from error
 

@@ -6,6 +6,7 @@ import json
 import warnings
 from collections import Counter
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -28,6 +29,9 @@ def classes_of(source: Source, count: int, seen: np.ndarray, declared: Any) -> n
     configured = configured_labels(source, count, strict=declared is None and _are_words(seen))
     if configured is None:
         return match_classes(seen, None, count)
+    if _are_words(seen) and _are_words(configured):  # an accent may be a character of its own
+        spellings = {normalize("NFC", label): label for label in seen.tolist()}
+        configured = np.array([spellings.get(normalize("NFC", name), name) for name in configured])
     known = set(configured.tolist())
     if not (strangers := [label for label in seen.tolist() if label not in known]):
         return match_classes(seen, configured, count)

@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from onnxcustom.messages import brief
+
 _TELLING = (
     "genai_config.json", "modules.json", "preprocessor_config.json", "processor_config.json",
     "tokenizer.json", "tokenizer_config.json",
@@ -43,8 +45,8 @@ def only_model(names: Iterable[str], folder: str) -> str:
         )
     if len(models) > 1:
         raise ValueError(
-            f"'{folder}' is a folder with {len(models)} models: {', '.join(models)}. Give the path "
-            f"of one, such as '{folder.rstrip('/')}/{models[0]}'."
+            f"'{folder}' is a folder with {len(models)} models: {brief(', '.join(models))}. Give "
+            f"the path of one, such as '{folder.rstrip('/')}/{models[0]}'."
         )
     return models[0]
 

@@ -11,6 +11,7 @@ import onnx
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend import storage
+from onnxcustom.messages import brief
 
 MAX_SUBGRAPHS = 12
 """Within one another. Each level doubles the time that onnxruntime 1.19 takes to load a graph."""
@@ -52,7 +53,7 @@ def reading(part: str) -> Iterator[None]:
     except UnsupportedModelError:
         raise
     except Exception as error:
-        raise UnsupportedModelError(f"{part} cannot be read: {error}") from error
+        raise UnsupportedModelError(f"{part} cannot be read: {brief(str(error))}") from error
 
 
 def opset_of(model: onnx.ModelProto) -> int:

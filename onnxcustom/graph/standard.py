@@ -15,6 +15,7 @@ from onnxcustom.graph.containers import unnamed
 from onnxcustom.graph.folding import is_constant
 from onnxcustom.graph.schemas import Operator
 from onnxcustom.graph.types import Dim, Type, onnx_dtype
+from onnxcustom.messages import brief, few
 
 
 class _Outline(NamedTuple):
@@ -46,7 +47,9 @@ def standard_types(
         answers = _ask(operator, outlines, settings, count)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         present = [known for known in inputs if known is not None]
-        raise TypeError(f"{operator.op_type} cannot take {present}: {error}") from None
+        raise TypeError(
+            f"{operator.op_type} cannot take {few(present)}: {brief(str(error))}"
+        ) from None
     symbols = {number: symbol for symbol, number in numbers.items()}
     return [
         known.with_shape([d if isinstance(d, int) else symbols.get(str(d)) for d in known.shape])

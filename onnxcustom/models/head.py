@@ -16,7 +16,7 @@ from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.tensors import cast, mean, transpose
 from onnxcustom.graph.types import Type, widened
-from onnxcustom.messages import hint
+from onnxcustom.messages import few, hint
 from onnxcustom.models.grafting import graft
 from onnxcustom.models.recipe import Problem, Recipe, glorot, source_of
 
@@ -176,7 +176,7 @@ def _default_features(graph: Graph) -> str:
     choices = list(found.values()) or [names[x] for x in layers[-1:] if x in names]
     raise ValueError(
         f"Head: the model has {len(found)} float outputs. Choose the tensor to read with output="
-        + (f", such as one of {choices}." if choices else ".")
+        + (f", such as one of {few(choices)}." if choices else ".")
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.builder import values_of
+from onnxcustom.messages import few
 from onnxcustom.step.network import Network
 from onnxcustom.tasks.several import (
     AUTO,
@@ -56,7 +57,9 @@ def _trained(
         (first, names), *others = lists.items()
         for setting, other in others:
             if extra := [name for name in other if name not in names]:
-                raise ValueError(f"{setting} names {extra}, but {first} names only {names}.")
+                raise ValueError(
+                    f"{setting} names {few(extra)}, but {first} names only {few(names)}."
+                )
         return names
     assert isinstance(losses, tuple)
     floats = network.outputs()
@@ -69,12 +72,12 @@ def _trained(
                 "Pass loss=None to minimise it, or a loss such as 'squared_error' to train on y."
             )
     elif y is None or losses[0] is None:
-        raise ValueError(f"{NO_TARGET} If one of {floats} is a loss, name it with output=.")
+        raise ValueError(f"{NO_TARGET} If one of {few(floats)} is a loss, name it with output=.")
     else:
         names = [name for name in floats if name not in own]
     if len(names) != 1:
         raise ValueError(
-            f"it is not clear which of the float outputs {floats} to train. Choose one with "
+            f"it is not clear which of the float outputs {few(floats)} to train. Choose one with "
             "output=, or pass y or loss as a dict by output name."
         )
     return names
@@ -86,7 +89,7 @@ def _with_plain_target(
     """A y with no names is for the one tensor that needs a target, if there is one."""
     needy = [name for name in names if not _is_own_loss(network, name, loss_of(losses, name)[0])]
     if y is not None and len(needy) > 1:
-        raise ValueError(f"y must be a dict with a target for each of {needy}.")
+        raise ValueError(f"y must be a dict with a target for each of {few(needy)}.")
     return {} if y is None else dict.fromkeys(needy, y)
 
 
