@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import onnx
@@ -10,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from onnxcustom.data.rows import Arrays
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.trainer import Trainer
+from onnxcustom.frontend import exporting
 
 
 class ResultsMixin:
@@ -23,6 +25,19 @@ class ResultsMixin:
         A model that you gave comes back with the same nodes, names, opsets and metadata.
         """
         return self._require_fit().to_onnx()
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_onnx` to the disk, whole or not at all.
+
+        Parameters
+        ----------
+        path : path
+            One that ends in ``.onnx`` gets one file, with ``<name>.data`` beside it if the model
+            is over 2 GiB. Any other is a folder, which gets the model with the tokenizer and the
+            configuration that it came with, laid out as they were. Its other files stay.
+        """
+        place = exporting.destination(path)
+        exporting.export(self.to_onnx(), self._require_fit().source, place)
 
     def _require_fit(self) -> Run:
         if not self.__sklearn_is_fitted__():
