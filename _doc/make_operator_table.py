@@ -24,7 +24,7 @@ INTRODUCTION = f"""\
 How each operator, up to opset {NEWEST_OPSET}, is differentiated. An operator matters only if it
 lies between a trained weight and the loss; anywhere else, onnxruntime just has to run it. A rule
 may still refuse a rare setting, with an error that names it. You can
-[add a rule](architecture.md#adding-an-operator).
+[add a rule](extending.md#adding-an-operator).
 
 <!-- Written by: python _doc/make_operator_table.py > _doc/operators.md -->
 """

@@ -62,7 +62,7 @@ def gradient(model: ModelLike, wrt: Names = None, outputs: Names = None) -> onnx
     # As inputs, stored tensors give rules no numbers to specialise on: the result stays right
     # when a user overwrites them.
     stored = {name: graph.stored[name] for name in by if name in graph.stored}
-    found = derive(Function(graph.inputs, graph.outputs).opened(stored), by, seeded)
+    found = derive(graph.opened(stored), by, seeded)
     results, taken = found(stored), {*graph.inputs, *graph.outputs, *graph.stored}
     seeds = _suffixed({name: found.inputs[Seed(name)] for name in seeded}, taken)
     gradients = _suffixed({name: results.pop(GradientBy(name)) for name in by}, taken)

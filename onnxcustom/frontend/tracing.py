@@ -17,7 +17,7 @@ from onnxcustom.frontend.lowerings import experimental, fused, ml, quantized, se
 from onnxcustom.frontend.lowerings.upgrades import OLDEST_OPSET, upgraded
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.validation import FunctionKey, functions_of, reading
-from onnxcustom.graph import control, op
+from onnxcustom.graph import Function, control, op
 from onnxcustom.graph.builder import (
     Existing,
     Node,
@@ -43,11 +43,9 @@ RESTATED: dict[tuple[str, str], Callable[..., Sequence[Value] | None]] = {
 
 
 @dataclass(frozen=True)
-class Graph:
-    """A model as values."""
+class Graph(Function):
+    """A traced model, which still knows its tensors by their names in the file."""
 
-    inputs: dict[str, Value]
-    outputs: dict[str, Value]
     stored: dict[str, Value]
     """A constant for each of the source's arrays."""
     tensors: Mapping[str, Value]

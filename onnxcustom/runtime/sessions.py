@@ -76,6 +76,7 @@ class Session:
         options.enable_mem_pattern = self.plan_memory
         # This would hold a dead tensor's memory until another of its shape is made, out of cache.
         options.enable_mem_reuse = False
+        # Denormals are not flushed: that switch would also change the caller's own arithmetic.
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self._external:

@@ -21,7 +21,7 @@ from onnxcustom.exceptions import ProviderError
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
-from onnxcustom.graph import Function, Next
+from onnxcustom.graph import Next
 from onnxcustom.graph.types import Dim, Type
 from onnxcustom.messages import hint
 from onnxcustom.passes.modes import (
@@ -107,7 +107,7 @@ class ForwardBackward:
         self._wrt, self._seeded = choose_names(source, graph, wrt, outputs)
         running = set(running_statistics(graph.outputs.values()))
         stored = {k: v for k, v in graph.stored.items() if k in self._wrt or v in running}
-        self._function = Function(graph.inputs, graph.outputs).opened(stored)
+        self._function = graph.opened(stored)
         self._device = Device()
         self._state = {name: placed(source.arrays[name], self._device) for name in stored}
         self._pending: list[_Pending] = []

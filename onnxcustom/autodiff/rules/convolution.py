@@ -111,7 +111,9 @@ def _mirrored(x: Value, axis: int) -> Value:
 
 def correlate(image: Value, response: Value, like: Value, window: Window, groups: int) -> Value:
     """The filters that add up the image's patches, weighted by the response to each."""
-    # With the batch last, Gather copies long runs however few channels a group has.
+    # One wide product: a narrow one for each tap gains nothing from a second thread, and a Conv
+    # takes twice as long. With the batch last, Gather copies long runs however few channels a
+    # group has.
     image, response = (transpose(x, [*range(1, x.rank), 0]) for x in (image, response))
     filters, channels, *kernel = sizes(like)
     if not _is_cheaper_by_rows(like, window, groups):

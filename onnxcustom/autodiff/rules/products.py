@@ -19,6 +19,7 @@ from onnxcustom.graph.tensors import (
 
 @rule("Gemm")
 def gemm(node: Node, g: Value) -> Gradients:
+    # Exchanging the operands, or transposing one first, wins on some shapes and loses on others.
     a, b = node.inputs[:2]
     alpha, flip_a, flip_b = node["alpha"], node["transA"], node["transB"]
     if flip_a:
