@@ -15,6 +15,7 @@ from onnxcustom import gradient
 from onnxcustom.frontend.source import Source
 
 from support import normal, run, vision, zoo
+from support.apart import check_facts
 from support.fitting import classifier, close, labels, regressor, torch_fit, torch_run
 
 DATA = Path(__file__).parent / "data"
@@ -112,6 +113,7 @@ def test_the_error_falls_and_the_export_predicts_the_same(name, dynamo):
     fitted = regressor(model, optimizer="adam", learning_rate=3e-3, max_iter=15).fit(feeds, y)
     after = run(fitted.to_onnx(), feeds)["y"]
     close(fitted.predict(feeds), after, 1e-3)
+    assert check_facts(model, zoo.inputs(name, 3)) == ["y"], "its rows are not proved apart"
     assert np.mean((after - y) ** 2) < 0.95 * np.mean((before - y) ** 2)
 
 

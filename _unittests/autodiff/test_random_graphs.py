@@ -3,18 +3,17 @@
 import itertools
 
 import numpy as np
-import onnx
 import pytest
-from hypothesis import Phase, assume, event, given, note, reject, settings
+from hypothesis import Phase, assume, event, given, reject, settings
 from hypothesis import strategies as st
 
 from onnxcustom import OnnxRegressor, gradient
 from onnxcustom.autodiff import registry
 from onnxcustom.exceptions import UnsupportedModelError
 
-from support import run, session, untraced
-from support.random_nodes import STEPS
-from support.sketches import Sketch, Unfit, is_fixed
+from support import run, untraced
+from support.random_graphs import grown, prediction, reference
+from support.sketches import Sketch, Unfit
 
 # element type: the step of the differences, and the error to allow beyond their own doubt
 PRECISION = {np.float32: (2**-8, 5e-3), np.float64: (2**-16, 1e-5)}
@@ -25,29 +24,6 @@ EXAMPLES = min(settings().max_examples, 2500)  # so that a long run takes about 
 def without_coverage():
     with untraced():
         yield
-
-
-def grown(g):
-    for _ in range(g.choice([2, 3, 4, 5, 6, 8, 10])):
-        g.grow(g.choice(STEPS))
-    assume(g.nodes)
-    return g.ends()
-
-
-def reference(g, outputs):
-    """The model as a function of its inputs and variables, if the runtime agrees with itself."""
-    model = g.model(outputs)
-    note(onnx.printer.to_text(model))
-    note(f"inputs: { ({x.name: x.shape for x in g.inputs}) }")
-    try:
-        plain = session(g.model(outputs, fed=g.variables), optimize=False)
-        for whole in (session(model, optimize=False), session(model)):
-            for i in range(g.runs):
-                for found, y in zip(whole.run(None, g.feeds(i)), outputs):
-                    np.testing.assert_allclose(found, y.arrays[i], 1e-4, 1e-4, strict=True)
-    except Exception:
-        reject()
-    return lambda point: plain.run(None, point)
 
 
 def differences(function, point, name):
@@ -102,19 +78,6 @@ def check_gradient(data):
                 assert_within(value, *expected[name], f"{name} in run {i}, {optimize=}")
 
 
-def prediction(g, x, ends):
-    """One number for each row, which depends on all the ends."""
-    y = g.node("ReduceMean", g.node("Flatten", x), axes=[1], keepdims=0)
-    for end in ends:
-        by_row = end.shape[:1] == x.shape[:1] and end.rank > 1 and g.flag()
-        factors = g.rng.uniform(-1, 1, [size[0] if is_fixed(size) else 1 for size in end.shape])
-        axes = list(range(1, end.rank)) if by_row else None
-        y = g.node(
-            "Add", y, g.node("ReduceSum", g.node("Mul", end, factors), axes=axes, keepdims=0)
-        )
-    return y
-
-
 def check_fit(data):
     g = Sketch(data.draw, runs=4, trains=True)
     # Up to three batches, the last one short. `fit` may also try the model on 1, 2 or 3 rows.
@@ -148,8 +111,7 @@ def check_fit(data):
     try:
         learner.fit(np.concatenate(x.arrays[:n_steps]), np.concatenate(targets[:n_steps]))
     except UnsupportedModelError as error:
-        # These models mix their rows, so `fit` cannot tell if a 1 in a shape means the batch.
-        assert "batches of 1 row" in str(error) or "is not known" in str(error)
+        assert "is not known" in str(error)
         reject()
     for name in moving:
         found, expected = learner.weights_[name] - start[name], weights[name] - start[name]

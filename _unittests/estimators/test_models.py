@@ -11,7 +11,6 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 from onnxcustom import Head, LoRA
-from onnxcustom.exceptions import UnsupportedModelError
 
 from support import normal, parse, run, zoo
 from support.fitting import classifier, close, labels, same_weights, stored, torch_fit
@@ -117,10 +116,10 @@ def test_an_export_for_one_row_trains_as_a_dynamic_one(name, dynamo, tmp_path):
 
 
 @pytest.mark.parametrize("node", ["Gather(z, zero)", "Squeeze(z, zero)"])
-def test_a_fixed_batch_that_cannot_be_freed_names_the_node(node):
-    nodes = f"{FIRST} [only] h = {node} u = MatMul(h, b) y = Reshape(u, shape)"
-    with pytest.raises(UnsupportedModelError, match=r"node 'only'.*dynamic first axis"):
-        classifier(network(nodes, rows=1, zero=[0], shape=[1, 3])).fit(X, Y)
+def test_a_fixed_batch_that_cannot_be_lifted_trains_row_by_row(node):
+    nodes = f"{FIRST} h = {node} u = MatMul(h, b) y = Reshape(u, shape)"
+    fitted = classifier(network(nodes, rows=1, zero=[0], shape=[1, 3])).fit(X, Y)
+    same_weights(fitted.weights_, by_pytorch(lambda z: z))
 
 
 @pytest.mark.parametrize("recipe", [lambda path: path, LoRA, Head], ids=["plain", "lora", "head"])

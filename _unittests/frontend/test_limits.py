@@ -118,8 +118,12 @@ def test_refused_at_once_in_little_memory(use, tmp_path):
 
 @damage.linux
 def test_a_fixed_batch_of_billions():
-    (found,) = damage.outcomes(lambda n: fit(layer(x=f"float[{n},4]")), [1 << 31]).values()
-    assert re.match("refused.*batches of 2,147,483,648 rows", found)
+    def train(nodes):
+        fit(layer(nodes, x=f"float[{1 << 31},4]"))
+
+    lifted, in_groups = damage.outcomes(train, ["y = Tanh(h)", "y = Softmax<axis=0>(h)"]).values()
+    assert lifted == "success"
+    assert re.match("refused.*batches of 2,147,483,648 rows", in_groups)
 
 
 def assert_takes_the_step_of_one_tanh(model):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,12 +21,16 @@ from onnxcustom.runtime.buffers import share
 
 CHUNK_ELEMENTS, CHUNK_SECONDS = 1 << 20, 0.3
 """A chunk's widest tensor and its run time keep within these."""
+MEETING_ELEMENTS = 1 << 26
+"""Rows that meet are run all at once, unless their widest tensor would be larger than this."""
 
 
 class _ChunkProgram:
     """A program for rows that are sparse in these columns, and the rows in its chunks."""
 
-    def __init__(self, function: Function, sparse_keys: tuple[str, ...], target: Target) -> None:
+    def __init__(
+        self, function: Function, sparse_keys: tuple[str, ...], target: Target, group: int | None
+    ) -> None:
         if sparse_keys:  # what stands between a matrix and its product has to go first
             function = run_passes(Stage.WHOLE, function, target)
         function, self.packings = with_sparse_inputs(function, sparse_keys)
@@ -39,6 +44,10 @@ class _ChunkProgram:
         per_row = seconds(results, sizes(1)) - seconds(results, sizes(0))
         by_time = CHUNK_SECONDS / max(per_row, 1e-9)
         self.chunk = max(1, int(min(CHUNK_ELEMENTS / max(widest, 1), by_time)))
+        if group is None:
+            self.chunk = max(1, MEETING_ELEMENTS // max(widest, 1))
+        else:
+            self.chunk = max(1, self.chunk // group) * group
         cost = seconds(results, sizes(min(self.chunk, 200)))
         self.program = Program(function.pruned(), target, cost)
 
@@ -46,11 +55,12 @@ class _ChunkProgram:
 class Evaluator:
     """Runs a function of the columns and of other tensors, such as weights. Threads may share it.
 
+    A chunk holds whole groups of `group` rows. With None, any rows may meet, so all are one chunk.
     Sparse rows get a session of their own.
     """
 
-    def __init__(self, function: Function, target: Target) -> None:
-        self._function, self._target = function.pruned(), target
+    def __init__(self, function: Function, target: Target, group: int | None = 1) -> None:
+        self._function, self._target, self._group = function.pruned(), target, group
         self._programs: dict[tuple[str, ...], _ChunkProgram] = {}
         self._shared: tuple[object, dict[Any, OrtValue]] = None, {}
 
@@ -78,14 +88,23 @@ class Evaluator:
     ) -> Iterator[tuple[slice, Arrays]]:
         sparse_keys = rows.sparse_keys
         if sparse_keys not in self._programs:
-            self._programs[sparse_keys] = _ChunkProgram(self._function, sparse_keys, self._target)
+            self._programs[sparse_keys] = _ChunkProgram(
+                self._function, sparse_keys, self._target, self._group
+            )
         compiled, shared = self._programs[sparse_keys], self._on_device(tensors)
         if compiled.packings:
             rows = replace(rows, packings=compiled.packings)
         if unread := {*sparse_keys} - {*compiled.program.inputs, *compiled.packings}:
             # They would be made dense for nothing, in chunks that were sized without them.
             rows = replace(rows, fields={k: f for k, f in rows.fields.items() if k not in unread})
-        for part in rows.chunks(compiled.chunk, CHUNK_ELEMENTS):
+        if self._group is None and len(rows) > compiled.chunk:
+            warnings.warn(
+                f"The model's result for a row may depend on the rows beside it. These "
+                f"{len(rows):,} are too many to run at once, so they are run {compiled.chunk:,} at "
+                "a time. To choose which rows are together, pass them as batches.",
+                stacklevel=2,
+            )
+        for part in rows.chunks(compiled.chunk, CHUNK_ELEMENTS if self._group == 1 else None):
             yield part, compiled.program(rows.take(part) | shared)
 
     def _on_device(self, tensors: Mapping[Any, np.ndarray]) -> dict[Any, OrtValue]:

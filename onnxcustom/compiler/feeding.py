@@ -17,6 +17,9 @@ class Feed:
     def __init__(self, whole: Function, rows: Rows, target: Target) -> None:
         self._trunk = find_trunk(whole, rows, target)
         if self._trunk is None:
+            # Nothing reads the strings, or there would be a trunk. And they cannot be bound.
+            numbers = {key: x for key, x in whole.inputs.items() if x.dtype != object}
+            whole = Function(numbers, whole.outputs)
             self.function, self._packings = with_sparse_inputs(whole, rows.sparse_keys)
         else:
             self.function = self._trunk.cut(whole)

@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxcustom.analysis.rows import Along, RowAnalysis
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.rows import BATCH, Arrays, Rows, fields_of
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.graph import Function
+from onnxcustom.graph import Function, Node, Value
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import dependents
@@ -56,23 +57,12 @@ class Trunk:
         )
         return Function({k: v for k, v in rest.inputs.items() if k not in spent}, rest.outputs)
 
-    def treats_rows_alone(self, rows: Rows) -> bool:
-        """Whether a row's results are the same whichever rows are beside it."""
-        together, first, rest = (
-            self._evaluator.concatenated(rows.select(picks % len(rows)), {})
-            for picks in (np.arange(4), np.arange(1), np.arange(1, 4))
-        )
-        for key, array in together.items():
-            if not array.shape[1:] == first[key].shape[1:] == rest[key].shape[1:]:
-                return False
-            apart = np.concatenate([first[key], rest[key]]).astype(float)
-            if not np.allclose(array, apart, 0, 1e-4 * np.abs(apart).max(initial=0), True):
-                return False
-        return True
-
 
 def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
-    """The function's trunk, if it has one that is worth running apart."""
+    """The function's trunk, if it has one that is worth running apart.
+
+    It ends where rows may meet, since what follows depends on which rows share a batch.
+    """
     data = {key: value for key, value in function.inputs.items() if key in rows.fields}
     results, columns = list(function.outputs.values()), set(data.values())
     nodes, values = nodes_of(results), values_of(results)
@@ -80,22 +70,25 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
     changing += [v for node in nodes if is_random(node) for v in node.outputs]
     fixed = dependents(results, columns) - dependents(results, changing)
     text = [value for value in columns if value.dtype == object]
-    heavy = [
-        v for n in nodes if n.op_type.endswith(PRODUCTS) or n.operator.domain for v in n.outputs
-    ]
-    for reasons in ([*text, *fixed.intersection(heavy)], text):
-        worthwhile = dependents(results, reasons) & fixed
-        cuts = {v for v in worthwhile if BATCH in (v.type.shape or ())[:1] and v.dtype != object}
-        read = set(values_of(results, stop=cuts))
-        if not read.isdisjoint(text):
-            raise UnsupportedModelError(
-                "a string input has to become numbers, row by row, before it meets a weight."
-            )
-        if read.isdisjoint(cuts):
-            return None
-        outputs = {f"trunk.{i}": v for i, v in enumerate(v for v in values if v in read & cuts)}
-        passed = [key for key, value in data.items() if value in read]
-        trunk = Trunk(Function(data, outputs), passed, target)
-        if reasons is text or trunk.treats_rows_alone(rows):
-            return trunk
-    return None
+    heavy = [v for node in nodes if _is_heavy(node) for v in node.outputs]
+    worthwhile = dependents(results, [*text, *fixed.intersection(heavy)]) & fixed
+    analysis = RowAnalysis(columns)
+    cuts = {v for v in worthwhile if _is_column(v) and analysis[v] == Along()}
+    read = set(values_of(results, stop=cuts))
+    if not read.isdisjoint(text):
+        raise UnsupportedModelError(
+            "a string input has to become numbers, row by row, before it meets a weight."
+        )
+    if read.isdisjoint(cuts):
+        return None
+    outputs = {f"trunk.{i}": v for i, v in enumerate(v for v in values if v in read & cuts)}
+    passed = [key for key, value in data.items() if value in read]
+    return Trunk(Function(data, outputs), passed, target)
+
+
+def _is_heavy(node: Node) -> bool:
+    return node.op_type.endswith(PRODUCTS) or bool(node.operator.domain or node.bodies)
+
+
+def _is_column(value: Value) -> bool:
+    return BATCH in (value.type.shape or ())[:1] and value.dtype != object

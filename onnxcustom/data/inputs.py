@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from onnxcustom.analysis.inputs import row_axes, rows_first
 from onnxcustom.data.arrays import as_numbers, check_cast, check_length
 from onnxcustom.data.columns import MISSING, Columns
+from onnxcustom.data.constants import Constants, fits, read_constant
 from onnxcustom.data.frames import column_names, is_missing, to_array
+from onnxcustom.data.ragged import check_even
 from onnxcustom.data.rows import Field, Rows, input_key
+from onnxcustom.frontend.defaults import has_default
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph.types import Type, widened
@@ -35,6 +39,7 @@ def matrix_features(X: Any) -> tuple[int, np.dtype[Any]]:
         if set(X) != {"X"}:
             raise ValueError(f"MLP has one input, 'X', but got {few(X)}. Pass a matrix.")
         X = X["X"]
+    check_even(X, "X")
     array = as_numbers(X, "X")
     if array.ndim != 2:
         advice = _RESHAPE if array.ndim < 2 else "Flatten each row."
@@ -47,80 +52,152 @@ def matrix_features(X: Any) -> tuple[int, np.dtype[Any]]:
 
 
 class Inputs:
-    """What a model declares of its inputs, and the reading of X to suit them."""
+    """What a model declares of its inputs, and the reading of X to suit them.
+
+    An input that is in neither X nor the constants is left out. The network knows if it is needed.
+    """
 
     def __init__(self, source: Source, owner: str) -> None:
         model = source.structure()
         self.types, self.owner = declared_inputs(model), owner
         self.imputes = any(node.op_type in ("Imputer", "IsNaN") for node in model.graph.node)
-        self._columns = Columns(model)
-        self._widths = {name: _width(known) for name, known in self.types.items()}
+        self._columns, self._axes = Columns(model), row_axes(self.types)
+        self._row_types = {k: rows_first(known, self._axes[k]) for k, known in self.types.items()}
+        self._optional = {name for name, known in self.types.items() if has_default(name, known)}
+        self._widths = {k: _width(t) for k, t in self._row_types.items() if t.shape != ()}
         for name, known in self.types.items():
-            if known.dtype is None or known.shape == ():
-                raise ValueError(
-                    f"the input {name!r} is {known}, not a tensor with an axis of rows."
-                )
+            if known.dtype is None:
+                raise ValueError(f"the input {name!r} is {known}, not a tensor.")
             if widened(known.dtype).kind not in "fiubO" or widened(known.dtype).isbuiltin == 2:
                 raise ValueError(f"the input {name!r} is {known}, which X cannot be cast to.")
         if not self.types:
             raise ValueError("the model has no inputs to give X to.")
+        if not self._widths:
+            raise ValueError(
+                f"the model's inputs {few(self.types)} are scalars. It needs a tensor with an "
+                "axis of rows."
+            )
 
-    def read(self, X: Any) -> tuple[Rows, bool]:
+    def read(self, X: Any, constants: Mapping[str, Any] | None = None) -> tuple[Rows, bool]:
         """The rows, and whether they hold a NaN, which only a model with an imputer is given."""
-        parts = self._parts(X)
+        fixed = self.constants(constants)
+        parts = self._parts(X, fixed)
+        for name in self._not_rows(parts) if len(self.types) > 1 and is_by_name(X) else ():
+            label = f"X[{name!r}]"
+            fixed[name] = read_constant(parts.pop(name), self.types[name], self._axes[name], label)
+        if not parts:
+            raise lacking([k for k in self._widths if k not in fixed] or self._widths)
         columns: dict[str, Any] = {}
         fields, has_nan = {}, False
-        for name, known in self.types.items():
+        for name, part in parts.items():
+            known, label = self._row_types[name], "X" if part is X else f"X[{name!r}]"
             assert known.dtype is not None
-            label = "X" if parts[name] is X else f"X[{name!r}]"
-            if known.dtype == object:
-                array = _as_text(parts[name], label, name in self._columns.categories)
-            else:
-                array = as_numbers(parts[name], label)
+            array = self._array(name, part, label, is_named=is_by_name(X))
+            if known.dtype != object:
                 has_nan |= check_cast(
-                    array,
-                    known.dtype,
-                    label,
-                    allow_nan=self.imputes,
-                    columns=column_names(parts[name]),
+                    array, known.dtype, label, allow_nan=self.imputes, columns=column_names(part)
                 )
             if columns:
-                check_length(array, next(iter(columns.values())).shape[0], label)
+                _check_rows(array, next(iter(columns.values())).shape[0], label)
             columns[input_key(name)] = array
-            shape = self._row_shape(array.shape, known, label)
+            shape = self._row_shape(array.shape, name, label)
             fields[input_key(name)] = Field(widened(known.dtype).str, shape)
-        return Rows(columns, fields), has_nan
+        return Rows(columns, fields, constants=Constants(fixed)), has_nan
 
-    def picks_by_name(self, X: Any) -> bool:
+    def picks_by_name(self, X: Any, constants: Container[str] | None = None) -> bool:
         """Whether X is a frame with a column for each input. Its other columns play no part."""
-        return len(self._columns.named(X, self._widths)) == len(self._widths)
+        widths = self._wanted(X, constants or ())
+        return len(self._columns.named(X, widths)) == len(widths)
 
-    def _parts(self, X: Any) -> Mapping[str, Any]:
+    def constants(self, constants: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
+        """The ``constants`` parameter, checked and cast."""
+        if constants is None:
+            return {}
+        if not isinstance(constants, Mapping):
+            given = brief(repr(constants), 60)
+            raise ValueError(f"constants must be a dict of values by input name, not {given}.")
+        self._check_names(constants, "constants: ")
+        return {
+            name: read_constant(value, self.types[name], self._axes[name], f"constants[{name!r}]")
+            for name, value in constants.items()
+        }
+
+    def _check_names(self, names: Iterable[str], prefix: str = "") -> None:
+        for name in names:
+            if name not in self.types:
+                raise ValueError(
+                    f"{prefix}the model has no input {name!r}. {hint(name, self.types)}"
+                )
+
+    def _parts(self, X: Any, fixed: Mapping[str, Any]) -> dict[str, Any]:
+        """What X holds for each input, in the model's order."""
         if is_by_name(X):
-            for name in X:
-                if name not in self.types:
-                    raise ValueError(f"the model has no input {name!r}. {hint(name, self.types)}")
-            if missing := [name for name in self.types if name not in X]:
-                raise ValueError(f"X lacks the model's input(s) {few(missing)}.")
-            return X
+            self._check_names(X)
+            if twice := [name for name in X if name in fixed]:
+                raise ValueError(f"{few(twice)} are in both X and constants. Give each once.")
+            return {name: X[name] for name in self.types if name in X}
+        widths = self._wanted(X, fixed)
+        if not widths:
+            raise ValueError("constants has a value for every input, which leaves none for X.")
         if column_names(X) is not None:
-            return self._columns.deal(X, self._widths)
-        return self._by_position(X) if len(self.types) > 1 else dict.fromkeys(self.types, X)
+            dealt = self._columns.deal(X, widths)
+            return {name: dealt[name] for name in widths}
+        return self._by_position(X, widths) if len(widths) > 1 else dict.fromkeys(widths, X)
 
-    def _by_position(self, X: Any) -> dict[str, Any]:
+    def _wanted(self, X: Any, fixed: Container[str]) -> dict[str, int]:
+        """The widths of the inputs that an array or a frame has to fill."""
+        widths = {name: width for name, width in self._widths.items() if name not in fixed}
+        if not self._optional:
+            return widths
+        if all(widths.values()) and _shape(X)[1:] == (sum(widths.values()),):
+            return widths
+        absent = self._optional.difference(column_names(X) or ())
+        return {name: width for name, width in widths.items() if name not in absent} or widths
+
+    def _not_rows(self, parts: Mapping[str, Any]) -> list[str]:
+        """The parts that have just the shape of an input whose number of rows is fixed, or none."""
+        whole: dict[str, int] = {}
+        counts: list[int] = []
+        for name, part in parts.items():
+            known, axis = self.types[name], self._axes[name]
+            rows = known.shape[axis or 0] if known.shape else None
+            if known.shape == () or np.isscalar(part):
+                whole[name] = 0
+            elif isinstance(rows, int) and fits(_shape(part), known):
+                whole[name] = rows if axis is not None or rows == 1 else 0
+            else:
+                counts += _shape(part)[axis or 0 :][:1]
+        counts += [rows for name, rows in whole.items() if rows and self._axes[name] is not None]
+        return [name for name, rows in whole.items() if [rows] != counts[:1]]
+
+    def _array(self, name: str, part: Any, label: str, *, is_named: bool) -> Any:
+        """A part as a column. In a dict it has the model's own axes; otherwise rows come first."""
+        check_even(part, label)
+        if self.types[name].dtype == object:
+            array = _as_text(part, label, name in self._columns.categories)
+        else:
+            array = as_numbers(part, label)
+        if (axis := self._axes[name]) and is_named:
+            if array.ndim != len(self.types[name].shape or ()):
+                raise self._misshapen(array.shape, name, label)
+            return np.moveaxis(np.asarray(array), axis, 0)
+        return array
+
+    def _by_position(self, X: Any, widths: Mapping[str, int]) -> dict[str, Any]:
         if not hasattr(X, "__dask_graph__"):
+            check_even(X, "X")
             X = X.tocsr() if sparse.issparse(X) else np.asarray(X)
-        widths = list(self._widths.values())
-        if not all(widths) or X.shape[1:] != (sum(widths),):
+        if not all(widths.values()) or X.shape[1:] != (sum(widths.values()),):
+            types = {name: self.types[name] for name in widths}
             raise ValueError(
-                f"the model has the inputs {brief(str(self.types))}, which an array of shape "
+                f"the model has the inputs {brief(str(types))}, which an array of shape "
                 f"{X.shape} does not fill. Pass a dict of arrays by input name, or a DataFrame."
             )
-        edges = np.cumsum([0, *widths])
-        return {name: X[:, edges[i] : edges[i + 1]] for i, name in enumerate(self.types)}
+        edges = np.cumsum([0, *widths.values()])
+        return {name: X[:, edges[i] : edges[i + 1]] for i, name in enumerate(widths)}
 
-    def _row_shape(self, shape: tuple[int, ...], known: Type, label: str) -> tuple[int, ...]:
-        row = shape[1:]
+    def _row_shape(self, shape: tuple[int, ...], name: str, label: str) -> tuple[int, ...]:
+        row, known = shape[1:], self._row_types[name]
         if known.shape is None:
             return row
         wanted: Any = known.shape[1:]
@@ -136,8 +213,43 @@ class Inputs:
                 f"{label} has {row[0]} features, but {self.owner} is expecting {wanted[0]} "
                 "features as input."
             )
-        advice = _RESHAPE if not row and len(wanted) == 1 else "The first axis is the rows."
-        raise ValueError(f"{label} has the shape {shape}, but the model takes {known}. {advice}")
+        if (axis := self._axes[name]) and label != "X":
+            shape = (*row[:axis], shape[0], *row[axis:])
+        raise self._misshapen(shape, name, label)
+
+    def _misshapen(self, shape: tuple[int, ...], name: str, label: str) -> ValueError:
+        axis = self._axes[name] if label != "X" else 0
+        known = self.types[name] if axis else self._row_types[name]
+        advice = f"Axis {axis} is the rows." if axis else "The first axis is the rows."
+        if len(shape) == 1 and len(known.shape or ()) == 2:
+            advice = _RESHAPE
+        return ValueError(f"{label} has the shape {shape}, but the model takes {known}. {advice}")
+
+
+def lacking(names: Iterable[str]) -> ValueError:
+    """The error for inputs that are needed, and were not given."""
+    return ValueError(
+        f"X lacks the model's input(s) {few(names)}. Pass X as a dict by input name; one that is "
+        "the same in every batch can go in constants=."
+    )
+
+
+def _shape(part: Any) -> tuple[int, ...]:
+    """The shape of an array or a frame; of nested lists, that of their first items."""
+    if hasattr(part, "shape"):
+        return tuple(part.shape)
+    if isinstance(part, list | tuple):
+        return (len(part), *(_shape(part[0]) if part else ()))
+    return np.shape(part)
+
+
+def _check_rows(array: Any, count: int, label: str) -> None:
+    try:
+        check_length(array, count, label)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} If it is the same in every batch, pass it in constants=."
+        ) from None
 
 
 def _width(known: Type) -> int:

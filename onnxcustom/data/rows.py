@@ -128,11 +128,11 @@ class Rows:
             taken[key] = np.ascontiguousarray(part, dtype).reshape(len(part), *shape)
         return taken
 
-    def chunks(self, size: int, elements: int) -> Iterator[slice]:
+    def chunks(self, size: int, elements: int | None) -> Iterator[slice]:
         """Up to `size` rows at a time; fewer where their non-zeros make more than `elements`."""
         for start in range(0, len(self), size):
             edges = [start, min(start + size, len(self))]
-            if self.packings:
+            if self.packings and elements:
                 numbers = np.arange(*edges) if self.subset is None else self.subset[slice(*edges)]
                 sizes = np.zeros(len(numbers), np.int64)
                 for key, packing in self.packings.items():

@@ -20,7 +20,15 @@ _NAMED: dict[str, Any] = {
     "penalty": BaseLearningPenalty,
     "average": BaseLearningAverage,
 }
-_NOT_COMPILED = ("model", "max_iter", "warm_start", "verbose", "random_state", "checkpoint")
+_NOT_COMPILED = (
+    "model",
+    "max_iter",
+    "warm_start",
+    "verbose",
+    "random_state",
+    "checkpoint",
+    "constants",
+)
 
 
 class Parameters(Configurable):
@@ -54,6 +62,7 @@ class Parameters(Configurable):
         n_threads: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        constants: Any = None,
     ) -> None:
         self.model = model
         self.output = output
@@ -80,6 +89,7 @@ class Parameters(Configurable):
         self.n_threads = n_threads
         self.random_state = random_state
         self.verbose = verbose
+        self.constants = constants
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn.

@@ -15,7 +15,9 @@ from sklearn.utils.validation import validate_data
 from onnxcustom.configurable import snapshot_of
 from onnxcustom.data.arrays import check_length, read_sample_weight
 from onnxcustom.data.batches import Batches
+from onnxcustom.data.constants import Constants
 from onnxcustom.data.inputs import Inputs, is_by_name, matrix_features
+from onnxcustom.data.ragged import check_even
 from onnxcustom.data.rows import WEIGHT, Arrays, Rows
 from onnxcustom.data.splitting import hold_out
 from onnxcustom.estimators import conflicts
@@ -27,6 +29,7 @@ from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.models import MLP
 from onnxcustom.models.recipe import LastLayer, Problem, source_of
+from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import Settings
@@ -139,9 +142,10 @@ class Preparation(ResultsMixin, Parameters):
         source = source_of(MLP() if model is None else model, problem)
         inputs = Inputs(source, type(self).__name__)
         self._check_names(X, reset=True)
-        rows, has_nan = inputs.read(X)
+        rows, has_nan = inputs.read(X, self._options.constants)
         network = Network(source, rows.fields, rows)
-        run = Run(source, self._new_task(network, y, classes), seed, {})
+        with blaming_long_rows(source, rows):
+            run = Run(source, self._new_task(network, y, classes), seed, {})
         self._trainer = Trainer(run, inputs, self._origin(), sessions=SessionCache(network))
         self._trainer.configure(settings, self._snapshot(), run.task)
         if has_nan:
@@ -154,6 +158,7 @@ class Preparation(ResultsMixin, Parameters):
             self.__dict__.pop("feature_names_in_", None)
         if is_by_name(X):
             return
+        check_even(X, "X")
         if type(X) is not np.ndarray or "feature_names_in_" in vars(self):
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
         if reset and len(shape := X.shape if hasattr(X, "shape") else np.asarray(X).shape) > 1:
@@ -161,7 +166,10 @@ class Preparation(ResultsMixin, Parameters):
 
     def _read(self, X: Any) -> Rows:
         self._check_names(X, reset=False)
-        return self._trainer.read(X)
+        return self._trainer.read(X, self._options.constants)
+
+    def _constants(self) -> Constants:
+        return Constants(self._trainer.inputs.constants(self._options.constants))
 
     def _weighted(
         self, rows: Rows, y: Any, sample_weight: Any, reducer: Reducer = ALONE

@@ -59,8 +59,8 @@ class _FullBatch:
         if gradient.is_random or gradient.statistics:
             raise ValueError(
                 "optimizer='lbfgs' cannot be combined with Dropout or BatchNormalization in "
-                "training mode, since it needs the same loss each time. Export the model for "
-                "inference, or choose another optimizer."
+                "training mode, since it needs the same loss each time. Choose another "
+                "optimizer."
             )
         self.start, self._terms, function = (
             gradient.weights,
@@ -69,7 +69,7 @@ class _FullBatch:
         )
         if (trunk := find_trunk(function, rows, target)) is not None:
             function, rows = trunk.cut(function), trunk(rows)
-        self._loss = Evaluator(function, target)
+        self._loss = Evaluator(function, target, objective.group_size)
         self._batches = [rows]
         if any(BATCH not in term.losses.shape[:1] for term in objective.terms.values()):
             # One number for a whole batch may depend on which rows are together.

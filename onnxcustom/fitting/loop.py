@@ -19,6 +19,7 @@ from onnxcustom.exceptions import ConvergenceError
 from onnxcustom.fitting.monitor import Monitor, Outcome
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.sessions import SessionCache
+from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.objective import LOSS, mass_of, mean_of
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.step.settings import Settings
@@ -67,6 +68,7 @@ class Loop:
         self.run, self._sessions, self._settings = run, sessions, settings
         self._batches, self._reducer, self._may_stop = batches, reducer, may_stop
         first = batches.first()
+        self._constants = first.constants
         # Batches are read one ahead, so the newest stepper may not yet be the one with the state.
         self._stepper = self._newest = self._stepper_for(first)
         if self._stepper.holds is not run.state:  # which it does after the last call
@@ -102,14 +104,21 @@ class Loop:
     def _stepper_for(self, rows: Rows, last: Stepper | None = None) -> Stepper:
         """A size is compiled in until it is seen to vary. From then on it is symbolic."""
         fields = generalise(self.run.fields, rows.fields)
-        if last is not None and fields == self.run.fields:
+        if last is not None and (fields, rows.constants) == (self.run.fields, self._constants):
             return last
-        self.run = replace(self.run, fields=fields)
-        return self._sessions.stepper(self.run, self._settings, rows, self._reducer)
+        self.run, self._constants = replace(self.run, fields=fields), rows.constants
+        stepper = self._sessions.stepper(self.run, self._settings, rows, self._reducer)
+        if last is not None and {*stepper.step.learned_keys} != {*last.step.learned_keys}:
+            raise ValueError(
+                "the batches take branches of the model that have different weights. Train each "
+                "branch in a call of its own, with partial_fit or warm_start."
+            )
+        return stepper
 
     def _part(self, rows: Rows) -> _Part:
         self._newest = self._stepper_for(rows, self._newest)
-        return _Part(rows, self._newest, self._newest.prepared(rows))
+        with blaming_long_rows(self.run.source, rows):
+            return _Part(rows, self._newest, self._newest.prepared(rows))
 
     def _run_epoch(self, parts: Batches[_Part], monitor: Monitor) -> bool:
         """Returns whether an observer wants to stop."""
@@ -156,7 +165,8 @@ class Loop:
         if (accumulate := self._settings.accumulate) > 1:
             is_last = (done + 1 + np.arange(stack.steps)) % accumulate == 0
             is_last[-1] |= ends_epoch
-        summary = self._stepper.run(stack.arrays, is_last)
+        with blaming_long_rows(self.run.source, stack.given or self._worst_rows):
+            summary = self._stepper.run(stack.arrays, is_last)
         if not math.isfinite(summary[LOSS]):
             raise _diverged(f"the loss became {summary[LOSS]}", self._epoch)
         if self._usual_loss is None:

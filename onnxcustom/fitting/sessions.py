@@ -20,6 +20,7 @@ from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import dependents
 from onnxcustom.step.gradient import Gradient, differentiate
+from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Objective
 from onnxcustom.step.reducer import ALONE, Reducer
@@ -50,7 +51,7 @@ class SessionCache:
     def stepper(self, run: Run, settings: Settings, rows: Rows, reducer: Reducer) -> Stepper:
         return self._cached(
             "stepper",
-            (run.fields, run.task, settings, rows.sparse_keys, reducer),
+            (run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer),
             lambda: Stepper(self.gradient(run, settings, rows), run.seed, rows, reducer),
         )
 
@@ -66,10 +67,13 @@ class SessionCache:
 
         def build() -> Evaluator:
             network = self._network(run, fields, rows)
-            return _evaluator(network, run, run.task.predictions(network), target)
+            outputs = run.task.predictions(network)
+            return _evaluator(network, run, outputs, target, network.group_size(outputs.values()))
 
-        key = fields, run.task, len(run.raw), target
-        return self._cached("predictions", key, build).concatenated(rows, run.served, name)
+        key = fields, rows.constants, run.task, len(run.raw), target
+        evaluator = self._cached("predictions", key, build)
+        with blaming_long_rows(run.source, rows):
+            return evaluator.concatenated(rows, run.served, name)
 
     def check_imputed(self, run: Run, rows: Rows) -> None:
         """Raise if a NaN in the rows gets as far as a layer, where a Relu might hide it."""
@@ -83,9 +87,10 @@ class SessionCache:
             early -= dependents(results, [node.output for node in layers])
             read = [v for node in layers for v in node.inputs if v in early] or results
             sums = {i: op.ReduceSum(value * 0, keepdims=0) for i, value in enumerate(read)}
-            return _evaluator(network, run, sums, Target(n_threads=1))
+            return _evaluator(network, run, sums, Target(n_threads=1), 1)
 
-        chunks = self._cached("imputed", (fields, len(run.raw)), build)(rows, run.served)
+        key = fields, rows.constants, len(run.raw)
+        chunks = self._cached("imputed", key, build)(rows, run.served)
         if any(np.isnan(value) for chunk in chunks for value in chunk.values()):
             raise ValueError("Input X contains NaN in a column that the model does not impute.")
 
@@ -105,7 +110,8 @@ class SessionCache:
         chunks: list[Arrays] = []
         for rows in data:
             validator = self._validator(run, settings, rows, recurs)
-            chunks += validator(rows, run.served)
+            with blaming_long_rows(run.source, rows):
+                chunks += validator(rows, run.served)
         return validator.losses(list(chain.from_iterable(reducer.gather(chunks))))
 
     def _validator(self, run: Run, settings: Settings, rows: Rows, recurs: bool) -> Validator:
@@ -116,7 +122,8 @@ class SessionCache:
             objective = Objective.of(network, run.task, fields)
             return Validator(objective, _learned(network, run), target, rows if recurs else None)
 
-        return self._cached("losses", (fields, run.task, len(run.raw), target, recurs), build)
+        key = fields, rows.constants, run.task, len(run.raw), target, recurs
+        return self._cached("losses", key, build)
 
     def _cached(self, kind: str, key: Any, build: Callable[[], Built]) -> Built:
         with self._lock:
@@ -134,7 +141,7 @@ class SessionCache:
     def _network(self, run: Run, fields: Mapping[str, Field], rows: Rows) -> Network:
         """The model with the tensors that it started from."""
         known = self._untrained
-        if known is None or any(fields[key] != field for key, field in known.fields.items()):
+        if known is None or not known.suits(fields, rows):
             self._untrained = known = Network(run.source, fields, rows)
         return known
 
@@ -144,6 +151,8 @@ def _learned(network: Network, run: Run) -> Values:
     return {key: network.graph.stored[key.weight] for key in run.served}
 
 
-def _evaluator(network: Network, run: Run, outputs: Values, target: Target) -> Evaluator:
+def _evaluator(
+    network: Network, run: Run, outputs: Values, target: Target, group: int | None
+) -> Evaluator:
     function = Function(network.data, outputs).opened(_learned(network, run))
-    return Evaluator(run_passes(Stage.FORWARD, function, target), target)
+    return Evaluator(run_passes(Stage.FORWARD, function, target), target, group)

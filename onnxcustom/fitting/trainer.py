@@ -61,9 +61,9 @@ class Trainer:
             del self.run.history[epochs:]  # the one part of a run that grows in place
             raise
 
-    def read(self, X: Any) -> Rows:
+    def read(self, X: Any, constants: Any) -> Rows:
         """X as rows for the model's inputs, checked."""
-        rows, has_nan = self.inputs.read(X)
+        rows, has_nan = self.inputs.read(X, constants)
         if has_nan:
             self.sessions.check_imputed(self.run, rows)
         return rows

@@ -28,7 +28,8 @@ class Validator:
         self._shares = {name: term.share for name, term in objective.terms.items()}
         function = run_passes(Stage.FORWARD, objective.function.opened(learned), target)
         self._trunk = None if recurring is None else find_trunk(function, recurring, target)
-        self._evaluator = Evaluator(self._trunk.cut(function) if self._trunk else function, target)
+        function = self._trunk.cut(function) if self._trunk else function
+        self._evaluator = Evaluator(function, target, objective.group_size)
         self._seen: tuple[weakref.ref[Rows], Rows] | None = None
 
     def __call__(self, rows: Rows, learned: Mapping[Key, np.ndarray]) -> Iterator[Arrays]:

@@ -101,7 +101,7 @@ def _gradients(loss: Value, weights: dict[str, Value], scale: Value | None) -> d
 
 def _choose_weights(objective: Objective, settings: Settings) -> tuple[list[str], set[str]]:
     network = objective.network
-    predictions = [term.prediction for term in objective.terms.values()]
+    predictions = network.originals(term.prediction for term in objective.terms.values())
     found = find_weights(network.graph, predictions, network.producer)
     chosen = select(found, settings.trainable, settings.frozen)
     if settings.trainable is None:

@@ -2,66 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from onnxcustom.analysis.outputs import float_tensors
+from onnxcustom.analysis.rows import Along
 from onnxcustom.compiler.opsets import check_opset
+from onnxcustom.data.inputs import lacking
 from onnxcustom.data.rows import BATCH, Field, Rows, input_key
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.adapters import with_adapters
 from onnxcustom.frontend.source import Source
-from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
-from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.builder import apply
+from onnxcustom.graph import Value, op
+from onnxcustom.graph.builder import apply, values_of
+from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import earliest
-from onnxcustom.graph.tensors import assume, reshape, size, vector
-from onnxcustom.graph.types import Shape, Symbol, quotient, widened
-from onnxcustom.passes.lifting import for_any_batch
-from onnxcustom.passes.precision import widen
-from onnxcustom.step.probing import Sample, culprit
+from onnxcustom.graph.tensors import Size, assume, size, sizes, transpose, vector
+from onnxcustom.graph.types import Dim, Shape, Symbol, widened
+from onnxcustom.passes.lifting import squeezed
+from onnxcustom.step.batching import Batching
+from onnxcustom.step.lengths import blaming_long_rows
+from onnxcustom.step.probing import Sample
 
 
 class Network:
     """A model traced for some fields, in float32 or wider.
 
-    What the model declares of its outputs is not believed. Where inference cannot tell a shape,
+    A task picks values from `graph`, and has `by_row` compute them for a batch of `data`. What the
+    model declares of its outputs is not believed. Where inference cannot tell the size of a row,
     the model is run on a few of the `sample` rows.
     """
 
     def __init__(self, source: Source, fields: Mapping[str, Field], sample: Rows) -> None:
         structure = source.structure()
         check_opset(structure)
-        declared = declared_inputs(structure)
-        self.producer = structure.producer_name
+        self.producer, self.constants = structure.producer_name, sample.constants
         self.source = replace(
             source,
             arrays={k: a.astype(widened(a.dtype), copy=False) for k, a in source.arrays.items()},
         )
-        self.fields = {input_key(name): fields[input_key(name)] for name in declared}
-        self.data = {key: field.placeholder() for key, field in self.fields.items()}
+        with blaming_long_rows(source, sample):
+            self._batching = Batching(self.source, fields, self.constants)
+        self.graph, self._batch = self._batching.graph, self._batching.arguments.batch
+        self.data = {input_key(name): x for name, x in self._batching.arguments.columns.items()}
         """The inputs, by the key of their column."""
-        self._names = list(declared)
-        leading = [known.shape[0] for known in declared.values() if known.shape]
-        self._exported_rows = next((n for n in leading if isinstance(n, int)), 0)
-        self.sample = Sample(self.data, sample, self._exported_rows or 1)
-        self._freed: list[Node] = []
-        self._checked: set[str] = set()
-        self.graph = self._trace(self.data, free_batch=True)
+        self.fields = {key: fields[key] for key in self.data}
+        self.sample = Sample(self.data, sample)
+        self._varies = any(isinstance(d, str) for f in self.fields.values() for d in f.shape)
+        self._by_row: dict[Value, Value] = {}
 
-    def _trace(self, data: Mapping[str, Value], *, free_batch: bool) -> Graph:
-        def adjust(node: Node) -> Sequence[Value] | None:
-            return widen(node) or (self._free_batch(node) if free_batch else None)
-
-        inputs = dict(zip(self._names, data.values()))
-        return with_adapters(trace(self.source, inputs, adjust), self.source)
-
-    def _free_batch(self, node: Node) -> Sequence[Value] | None:
-        batch = size(next(iter(self.data.values())), 0)
-        if (results := for_any_batch(node, self._exported_rows or 1, batch)) is not None:
-            self._freed.append(node)
-        return results
+    def suits(self, fields: Mapping[str, Field], rows: Rows) -> bool:
+        """Whether it is the network that these would give."""
+        inputs = {key: field for key, field in fields.items() if key.startswith(input_key(""))}
+        return inputs == self.fields and rows.constants == self.constants
 
     def outputs(self, chosen: str | Sequence[str] | None = None) -> list[str]:
         """The names of the tensors that the user chose, or else of the float outputs."""
@@ -95,53 +88,138 @@ class Network:
             raise ValueError(f"y has {given}, but {name!r} needs one of shape {shape}.")
         if target.shape == shape:
             return target
-        found = op.Shape(target)
-        wanted = vector(
-            *(d if isinstance(d, int) else size(prediction, i) for i, d in enumerate(shape))
-        )
-        valid = op.Where(op.Equal(found, wanted), found, -2)
-        message = f"y does not have the shape of {name}"
-        return apply(
-            earliest("Reshape"), [target, valid], {}, [target.type.with_shape(shape)], message
-        )[0]
+        wanted = (d if isinstance(d, int) else size(prediction, i) for i, d in enumerate(shape))
+        return _checked(target, vector(*wanted), shape, f"y does not have the shape of {name}")
 
     def tensor(self, name: str) -> Value:
-        """One of the model's tensors, checked not to depend on the size that it was exported at."""
-        value = self.graph.tensors[name]
-        is_suspect = (self._exported_rows or self._freed) and value.type.shape != ()
-        if is_suspect and name not in self._checked:
-            self.sample.check_any_batch(
-                value, lambda data: self._trace(data, free_batch=False).tensors[name], self._freed
-            )
-            self._checked.add(name)
-        return value
+        """One of the model's tensors."""
+        return self.graph.tensors[name]
+
+    def lacks(self, value: Value) -> list[str]:
+        """The inputs that a value of `graph` reads, and that were left out."""
+        absent = self._batching.absent
+        return [absent[x] for x in values_of([value]) if x in absent] if absent else []
+
+    def row_axis(self, value: Value) -> int | None:
+        """The axis along which a value of `graph` holds the rows, if the graph shows one."""
+        along = self._batching.layout(value)
+        return None if along is None else along.axis
+
+    def is_for_whole_batch(self, value: Value) -> bool:
+        """Whether a value of `graph` has the same size for any number of rows, as a loss has."""
+        return self._batching.is_for_whole_batch(value)
+
+    def for_whole_batch(self, value: Value) -> Value:
+        """Such a value for a batch; or, of a model that runs in groups, for each group."""
+        if missing := self.lacks(value):
+            raise lacking(missing)
+        grouping = self._batching.grouping
+        return grouping.stacked(value) if grouping and grouping.varies(value) else value
+
+    def originals(self, values: Iterable[Value]) -> list[Value]:
+        """Values from `by_row` as parts of `graph`, for an analysis of the model itself."""
+        if (grouping := self._batching.grouping) is None:
+            return list(values)
+        twins = {twin: value for value, twin in self._batching.twins.items()}
+        return substitute(values, twins | grouping.originals())
+
+    def group_size(self, values: Iterable[Value]) -> int | None:
+        """How many rows have to be run together for these results. None stands for all."""
+        if self._batching.analysis.meeting(values) is None:
+            return 1
+        grouping = self._batching.grouping
+        return None if grouping is None else grouping.rows
 
     def by_row(self, value: Value, name: str) -> Value:
-        """A value that has been computed for `name`, with the rows as its first axis."""
-        shape = value.type.shape
-        varies = any(isinstance(d, str) for field in self.fields.values() for d in field.shape)
-        if (
-            shape
-            and shape[0] == BATCH
-            and (varies or not any(isinstance(d, Symbol) for d in shape[1:]))
-        ):
-            return value
-        if shape and varies and isinstance(length := quotient(shape[0], BATCH), Symbol):
-            rest = (size(value, axis) for axis in range(1, len(shape)))
-            unfolded = reshape(value, size(next(iter(self.data.values())), 0), -1, *rest)
-            return assume(unfolded, (BATCH, length, *shape[1:]))
-        few, more = (self.sample.probe(value, rows).shape for rows in (2, 3))
-        folded = bool(few) and few[0] % 2 == 0 and 2 * more[0] == 3 * few[0]
-        if not folded or few[1:] != more[1:]:
+        """A value of `graph`, which serves `name`, for the batch and with the rows first."""
+        if value not in self._by_row:
+            if missing := self.lacks(value):
+                raise lacking(missing)
+            batched = self._batching.for_batch(value)
+            batched = self._from_groups(value, name) if batched is None else batched
+            self._by_row[value] = self._arranged(batched, name)
+        return self._by_row[value]
+
+    def _from_groups(self, value: Value, name: str) -> Value:
+        grouping = self._batching.grouping
+        assert grouping is not None
+        along = self._batching.layout(value)
+        if along is None and not (value.type.shape and isinstance(value.shape[0], int)):
+            found = self.sample.probe(grouping.stacked(value), 1).shape[1:]
+            if found[:1] == (grouping.rows,) and not self._follows_length(value):
+                dims = value.type.shape or [Symbol.fresh() for _ in found]
+                value = self._with_rows(value, grouping.rows, (grouping.rows, *dims[1:]), name)
+                along = Along()
+        if along is not None:
+            return grouping.joined(_rows_first(value, along, grouping.rows, grouping.rows))
+        if grouping.rows > 1:
             raise UnsupportedModelError(
-                f"{name!r} does not have one result for each row: its shape is {few} for 2 rows "
-                f"and {more} for 3{culprit(value, self._freed)}. Export the model with a dynamic "
-                "first axis, or choose another tensor with output=."
+                f"{name!r} does not have one result for each row: it is {value.type} for "
+                f"{grouping.rows} rows. Choose another tensor with output=."
             )
-        dims = (few[0] // 2, *few[1:]) if few[0] != 2 else few[1:]
-        if few[0] != 2 and few[1:] == (1,):  # skl2onnx stacks several targets into one column
-            dims = dims[:1]
-        if varies and few[0] == 2:
-            known = shape[1:] if shape else [Symbol.fresh() for _ in dims]
-            return assume(value, (BATCH, *known[:-1], *dims[-1:]))
-        return assume(op.Reshape(value, [-1, *dims]), (BATCH, *dims))
+        return grouping.joined(op.Unsqueeze(value, [0]))
+
+    def _follows_length(self, value: Value) -> bool:
+        """Whether the first axis of a value is a length that the rows vary in."""
+        lengths = {dim for x in self.data.values() for dim in x.shape[1:]}
+        return bool(value.type.shape) and value.shape[0] in lengths
+
+    def _arranged(self, value: Value, name: str) -> Value:
+        """A value of the batch with its rows first, and with the sizes that the fields fix."""
+        if (node := value.made_by("Squeeze")) and (kept := squeezed(node)) is not None:
+            value = kept
+        along, found = self._batching.analysis.layout(value), None
+        if along is None or value.type.shape is None:
+            found = self.sample.probe(value, 2).shape
+            value = assume(value, value.type.shape or tuple(Symbol.fresh() for _ in found))
+        if along is None:
+            # The graph does not show where the rows are, so each run checks that they come first.
+            more = self.sample.probe(value, 3).shape
+            if found is None or (found[:1], more[:1], found[1:]) != ((2,), (3,), more[1:]):
+                cause = self._batching.analysis.meeting([value])
+                raise UnsupportedModelError(
+                    f"{name!r} does not have one result for each row: its shape is {found} for 2 "
+                    f"rows and {more} for 3{f', because of {cause}' if cause else ''}. Choose "
+                    "another tensor with output=."
+                )
+            if not self._varies:  # by the number of elements, as a lone row may lose its axis
+                value = op.Reshape(value, vector(self._batch, *found[1:]))
+            value = self._with_rows(value, self._batch, (BATCH, *value.shape[1:]), name)
+        else:
+            value = _rows_first(value, along, self._batch, BATCH)
+        if all(isinstance(d, int) for d in value.shape[1:]) or (self._varies and found is None):
+            return value
+        row = self.row_shape(value)
+        if self._varies:  # only the last size, that of the classes or the features, is relied on
+            return assume(value, (*value.shape[:-1], row[-1]))
+        return assume(op.Reshape(value, [0, *row]), (BATCH, *row))
+
+    def _with_rows(self, value: Value, count: Size, shape: Shape, name: str) -> Value:
+        wanted = vector(count, op.Shape(value, start=1))
+        return _checked(value, wanted, shape, f"{name} does not have one result for each row")
+
+
+def _rows_first(x: Value, along: Along, count: Size, rows: Dim) -> Value:
+    """`x` with its rows, `count` in number, unfolded from their axis and moved to the front."""
+    axis, dims = along.axis, x.shape
+    outer, inner = ([] if fold == 1 else [fold] for fold in (along.outer, along.inner))
+    shape = (*dims[:axis], *outer, rows, *inner, *dims[axis + 1 :])
+    if outer or inner:
+        folds = [[n if isinstance(n, int) else -1 for n in side] for side in (outer, inner)]
+        if folds == [[-1], [-1]]:
+            raise UnsupportedModelError(f"the rows are folded between two varying sizes in {x}.")
+        if axis == 0 and dims[1:] == (1,) and [-1] not in folds:
+            shape = shape[:-1]  # skl2onnx stacks several targets into one column
+        if [-1] not in folds:
+            count = -1  # which spares reading it from the data
+        rest = sizes(x)[axis + 1 :] if len(shape) > axis + 1 + len(outer + inner) else []
+        x = op.Reshape(x, vector(*sizes(x)[:axis], *folds[0], count, *folds[1], *rest))
+    place = axis + len(outer)
+    return transpose(assume(x, shape), [place, *range(place), *range(place + 1, len(shape))])
+
+
+def _checked(x: Value, wanted: Value, shape: Shape, message: str) -> Value:
+    """`x`, typed with `shape`. A run fails with this message unless its sizes are the `wanted`."""
+    found = op.Shape(x)
+    valid = op.Where(op.Equal(found, wanted), found, -2)
+    return apply(earliest("Reshape"), [x, valid], {}, [x.type.with_shape(shape)], message)[0]

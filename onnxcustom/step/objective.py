@@ -68,6 +68,12 @@ class Objective:
             outputs[mean_of(name)], outputs[mass_of(name)] = _mean_and_mass(name, term, data)
         return cls(network, terms, Function(data, outputs))
 
+    @property
+    def group_size(self) -> int | None:
+        """How many rows the network has to run together for the terms that are by row."""
+        predictions = (term.prediction for term in self.terms.values())
+        return self.network.group_size(x for x in predictions if BATCH in x.shape[:1])
+
     def total(self, outputs: Values) -> Value:
         """The sum of the terms' means among these outputs, each by its share."""
         return add_up(outputs[mean_of(name)] * term.share for name, term in self.terms.items())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from onnxcustom.data.rows import input_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.builder import values_of
 from onnxcustom.messages import few
@@ -14,7 +15,6 @@ from onnxcustom.tasks.several import (
     Losses,
     SeveralTasks,
     by_row,
-    is_for_whole_batch,
     loss_of,
     named_targets,
     new_head,
@@ -44,7 +44,8 @@ def plan(network: Network, output: Any, losses: Losses, y: Any, classes: Any) ->
             raise ValueError(f"{lack} If it is a loss itself, pass loss={{{name!r}: None}}.")
     outputs = _predicted(network, heads)
     read = set(values_of(network.graph.tensors[name] for name in outputs))
-    unread = tuple(name for name, value in network.graph.inputs.items() if value not in read)
+    given = {k: x for k, x in network.graph.inputs.items() if input_key(k) in network.data}
+    unread = tuple(name for name, value in given.items() if value not in read)
     return SeveralTasks(losses, heads, outputs, _encoding(network, heads, outputs), unread)
 
 
@@ -98,13 +99,13 @@ def _is_own_loss(network: Network, name: str, loss: Any) -> bool:
 
 
 def _looks_like_loss(network: Network, name: str) -> bool:
-    return name == "loss" or is_for_whole_batch(network.graph.tensors[name])
+    return name == "loss" or network.is_for_whole_batch(network.tensor(name))
 
 
 def _is_surely_loss(network: Network, name: str) -> bool:
     """A number for the batch may be a mere statistic, and a lone "loss" may be a sum of money."""
     is_alone = network.outputs() == [name]
-    return name == "loss" and (is_for_whole_batch(network.graph.tensors[name]) or not is_alone)
+    return name == "loss" and (network.is_for_whole_batch(network.tensor(name)) or not is_alone)
 
 
 def _predicted(network: Network, heads: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -117,9 +118,12 @@ def _predicted(network: Network, heads: Mapping[str, Any]) -> dict[str, tuple[in
             is_loss = heads[name] is None
         if is_loss or value.type.container:
             continue
+        # Such as the last state of an LSTM, whose rows come second.
+        if name not in heads and (network.row_axis(value) or network.lacks(value)):
+            continue
         try:
             shapes[name] = network.row_shape(by_row(network, name))
-        except UnsupportedModelError:  # such as the last state of an LSTM, whose rows come second
+        except UnsupportedModelError:  # it has no result for each row
             continue
     return shapes
 

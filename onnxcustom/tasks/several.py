@@ -145,8 +145,9 @@ class SeveralTasks:
             if name in tasks:
                 (term,) = tasks[name].terms(network, {target_key(): data[self._key(name)]}).values()
             else:
-                value = network.graph.tensors[name]
-                value = value if is_for_whole_batch(value) else by_row(network, name)
+                value = network.tensor(name)
+                is_whole = network.is_for_whole_batch(value)
+                value = network.for_whole_batch(value) if is_whole else by_row(network, name)
                 term = Term(value, value)
             terms[name] = replace(term, share=loss_of(self.loss, name)[1])
         return terms
@@ -181,13 +182,7 @@ def _are_labels(network: Network, name: str, y: Any) -> bool:
 
 
 def by_row(network: Network, name: str) -> Value:
-    value = network.graph.tensors[name]
-    return network.by_row(network.tensor(name) if value.type.is_float else value, name)
-
-
-def is_for_whole_batch(value: Value) -> bool:
-    """Whether a tensor has the same size for any number of rows."""
-    return value.type.shape is not None and all(isinstance(d, int) for d in value.shape)
+    return network.by_row(network.tensor(name), name)
 
 
 @contextmanager

@@ -17,6 +17,8 @@ Labels = Sequence[Hashable | None]
 ALL: Labels = range(32)
 FIRST: Labels = (0,)
 SECOND: Labels = (None, 0)
+SUMMED = "summed"
+"""The label of the axis that a product of matrices sums over."""
 
 
 @dataclass(frozen=True)
@@ -112,15 +114,15 @@ def product_of(node: Node, left: int, right: int) -> Signature:
     assert a is not None and b is not None
     stacks = [range(2 - x.rank, 0) for x in (a, b)]
     rows, columns = ["m"] * (a.rank > 1), ["n"] * (b.rank > 1)
-    operands = {left: [*stacks[0], *rows, "k"], right: [*stacks[1], "k", *columns]}
+    operands = {left: [*stacks[0], *rows, SUMMED], right: [*stacks[1], SUMMED, *columns]}
     return Signature(operands, [[*max(stacks, key=len), *rows, *columns]], (left, right))
 
 
 def general_product(node: Node, left: int, right: int, bias: int) -> Signature:
     """For an operator that multiplies two of its operands as Gemm does."""
     operands: dict[int, Labels] = {
-        left: ("k", "m") if node["transA"] else ("m", "k"),
-        right: ("n", "k") if node["transB"] else ("k", "n"),
+        left: (SUMMED, "m") if node["transA"] else ("m", SUMMED),
+        right: ("n", SUMMED) if node["transB"] else (SUMMED, "n"),
     }
     if (added := node.optional(bias)) is not None:
         operands[bias] = ("m", "n")[2 - added.rank :]

@@ -1,0 +1,60 @@
+"""The inputs of a transformer that need not be given, and what they are then."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnxcustom.graph import Value, constant, op
+from onnxcustom.graph.tensors import Size, arange, cast, size, vector
+from onnxcustom.graph.types import Symbol, Type, widened
+
+_CACHE = re.compile(r"past_key_values([._].+)?|past(_key|_value)?([._]\d+)?")
+_TOKENS = ("input_ids", "inputs_embeds")
+
+
+def has_default(name: str, known: Type) -> bool:
+    if name in ("position_ids", "token_type_ids"):
+        return known.shape is None or len(known.shape) == 2
+    return name == "use_cache_branch" or _is_cache(name, known)
+
+
+def _is_cache(name: str, known: Type) -> bool:
+    """Whether an input holds the keys or values of earlier tokens, and can be empty."""
+    shape = known.shape or ()
+    return bool(_CACHE.fullmatch(name)) and len(shape) >= 4 and isinstance(shape[-2], Symbol)
+
+
+def default(
+    name: str, types: Mapping[str, Type], axis: int, given: Mapping[str, Value], rows: Size
+) -> Value | None:
+    """An input that `has_default`, with its `rows` on `axis`; None if no tokens are `given`."""
+    known = types[name]
+    assert known.dtype is not None
+    dtype = widened(known.dtype)
+    if name == "use_cache_branch":
+        return constant(np.full([1] * len(known.shape or ()), bool(_caches(types, given)), dtype))
+    if _is_cache(name, known):
+        dims: list[Size] = [d if isinstance(d, int) else 0 for d in known.shape or ()]
+        dims[axis] = rows
+        return op.ConstantOfShape(vector(*dims), value=np.zeros(1, dtype))
+    whole = (x for x in given.values() if x.dtype.kind == "i" and x.rank == 2)
+    tokens = next((given[key] for key in _TOKENS if key in given), next(whole, None))
+    if tokens is None:
+        return None
+    length = size(tokens, 1)
+    if name == "token_type_ids":
+        return op.ConstantOfShape(vector(rows, length), value=np.zeros(1, dtype))
+    positions = op.Unsqueeze(arange(length), [0])
+    if caches := _caches(types, given):
+        positions = positions + vector(size(caches[0], caches[0].rank - 2))
+    if (mask := given.get("attention_mask")) is not None and mask.rank == 2:
+        padding = op.ArgMax(cast(mask, np.float32), axis=1)  # on the left, before the first token
+        positions = op.Max(positions - padding, 0)
+    return cast(op.Expand(positions, vector(rows, 1)), dtype)
+
+
+def _caches(types: Mapping[str, Type], given: Mapping[str, Value]) -> list[Value]:
+    return [x for name, x in given.items() if _is_cache(name, types[name]) and x.shape[-2] != 0]
