@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.special import softmax
 from sklearn.cluster import KMeans
 
-from onnxcustom import MLP, Head, OnnxClassifier, OnnxLearner
+from onnxcustom import MLP, DistilledClassifier, Head, OnnxClassifier, OnnxLearner
 from onnxcustom.exceptions import UnsupportedModelError
 
 from support import normal, parse, run
@@ -39,6 +39,7 @@ def beside(folder, config):
 def assert_columns_are(learner, names):
     assert learner.loss_curve_[0] < 0.1
     assert learner.predict(X).tolist() == names
+    assert learner.classes_.tolist() == sorted(names)
     columns = [learner.classes_.tolist().index(name) for name in names]
     exported = softmax(run(learner.to_onnx(), {"x": X})["y"], axis=1)
     assert_allclose(learner.predict_proba(X)[:, columns], exported, atol=1e-6)
@@ -100,6 +101,71 @@ def test_an_id2label_that_cannot_be_read(tmp_path, config):
     with pytest.raises(ValueError, match=r"config\.json cannot be read"):
         classifier(beside(tmp_path, config)).fit(X, TAGS)
     assert_columns_are(classifier(tmp_path).fit(X, TAGS, classes=TAGS), TAGS)
+
+
+def test_class_weights_follow_the_labels():
+    def loss(y, weights, **given):
+        return classifier(TRAINED, class_weight=weights).fit(X, y, **given).loss_curve_
+
+    assert loss(TAGS[1:] + TAGS[:1], {"O": 5}, classes=TAGS) == loss([1, 2, 0], {0: 5})
+
+
+@pytest.mark.parametrize("kind", [OnnxClassifier, OnnxLearner])
+def test_a_stored_run_keeps_the_meaning_of_its_columns(tmp_path, kind):
+    def learner(**params):
+        return kind(
+            tmp_path / "model.onnx", **{"max_iter": 2, "tol": None, "random_state": 0} | params
+        )
+
+    beside(tmp_path, {})
+    whole = learner().fit(X, TAGS)
+    learner(max_iter=1, checkpoint=tmp_path / "run").fit(X, TAGS)
+    step = whole.training_step(X, TAGS)
+    beside(tmp_path, TAGS)
+    assert learner(checkpoint=tmp_path / "run").fit(X, TAGS).loss_curve_ == whole.loss_curve_
+    np.testing.assert_equal(learner().load_state(step, X, TAGS).predict(X), whole.predict(X))
+
+
+@pytest.mark.parametrize("is_configured", [True, False])
+def test_a_teachers_columns(tmp_path, is_configured):
+    teacher, classes = (beside(tmp_path, TAGS), None) if is_configured else (TRAINED, TAGS)
+    student = classifier(MLP(()), learning_rate=0.3, max_iter=30)
+    taught = DistilledClassifier(student, teacher, alpha=1).fit(X, ["O"] * 3, classes=classes)
+    assert taught.predict(X).tolist() == TAGS
+
+
+class Counted(str):
+    comparisons = 0
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        Counted.comparisons += 1
+        return super().__eq__(other)
+
+
+def test_labels_are_matched_in_linear_time():
+    def comparisons(count):
+        y = np.array([Counted(f"class {i}") for i in range(count)], object)
+        weights, Counted.comparisons = {Counted(label): 2 for label in y}, 0
+        learner = classifier(MLP(()), class_weight=weights).fit(normal(count, 1), y, classes=y)
+        learner.partial_fit(normal(count, 1), y, classes=y)
+        return Counted.comparisons
+
+    assert 0 < comparisons(500) < 12 * comparisons(50)
+
+
+def test_predict_does_not_hold_all_the_logits():
+    learner, x = classifier(MLP(())).fit(normal(1000, 1), np.arange(1000)), normal(20_000, 1)
+    assert traced_peak(lambda: learner.predict(x)) < 20_000 * 1000 * 4 / 5
+
+
+def test_transform_warns_before_it_flattens_padding():
+    text = "g (int64[N,T] ids, int64[N,T] mask) => (float[N,T,2] y) { y = Gather(words, ids) }"
+    full = {"ids": IDS, "mask": np.ones_like(IDS)}
+    learner = OnnxLearner(parse(text, words=normal(50, 2)), max_iter=1, tol=None)
+    assert learner.fit(full, normal(8, 6, 2)).transform(full).shape == (8, 12)
+    with pytest.warns(UserWarning, match="padding included"):
+        learner.transform(full | {"mask": (IDS % 6 < 4).astype(int)})
 
 
 def per_token(ending, width=1):
@@ -205,3 +271,5 @@ def test_sparse_multilabel_targets_stay_sparse(kind):
     expected = learner.fit(x, y.toarray()).loss_curve_
     assert traced_peak(lambda: learner.fit(x, y)) < rows * width * 8 / 3
     assert learner.loss_curve_ == expected
+    assert traced_peak(lambda: learner.score(x, y)) < rows * width * 8 * 2 / 3
+    assert learner.score(x, y) == learner.score(x, y.toarray())

@@ -200,8 +200,8 @@ def test_classes_are_matched_by_label():
         assert_allclose(soft_targets(partial, Y), first, atol=1e-9)
     student = OnnxClassifier(shuffled, learning_rate=0.1, max_iter=100, tol=None)
     distilled = DistilledClassifier(student, teacher := LogisticRegression().fit(X, Y)).fit(X)
-    assert_array_equal(distilled.classes_, NAMES[[2, 0, 1]])
-    assert_allclose(distilled.predict_proba(X), teacher.predict_proba(X)[:, [2, 0, 1]], atol=0.15)
+    assert_array_equal(distilled.classes_, NAMES)
+    assert_allclose(distilled.predict_proba(X), teacher.predict_proba(X), atol=0.15)
 
 
 def test_teachers_run_in_inference_mode_and_never_change(tmp_path):

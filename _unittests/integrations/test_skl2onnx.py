@@ -1,20 +1,25 @@
 """Models that skl2onnx writes with its default options, and the way back into skl2onnx."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import onnx
 import pandas as pd
 import pytest
 import skl2onnx
+from sklearn import ensemble
 from sklearn import linear_model as lm
 from sklearn.base import clone, is_classifier
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
-from sklearn.multioutput import MultiOutputRegressor
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, OneHotEncoder, StandardScaler
@@ -205,6 +210,51 @@ def test_a_pipeline_that_ends_in_ours_converts(kind, dtype):
     else:
         assert (found["label"] == pipeline.predict(x)).all()
         np.testing.assert_allclose(found["probabilities"], pipeline.predict_proba(x), atol=1e-5)
+
+
+SMALL = {"model": MLP(()), "learning_rate": 0.1, "max_iter": 5, "tol": None, "random_state": 0}
+OURS, NUMBERS = OnnxClassifier(**SMALL), OnnxRegressor(**SMALL)
+AROUND = [
+    (CalibratedClassifierCV(OURS, cv=2), "binary"),
+    (CalibratedClassifierCV(OURS, cv=2), "multiclass"),
+    (GridSearchCV(OURS, {"max_iter": [2, 3]}, cv=2), "binary"),
+    (GridSearchCV(make_pipeline(StandardScaler(), NUMBERS), {}, cv=2), "one"),
+    (ensemble.BaggingClassifier(OURS, 2, max_features=3, random_state=0), "multiclass"),
+    (ensemble.BaggingRegressor(NUMBERS, 2, random_state=0), "one"),
+    (ensemble.AdaBoostClassifier(OURS, n_estimators=2, random_state=0), "multiclass"),
+    (
+        ensemble.VotingClassifier(
+            [("a", OURS), ("b", CLASSIFIERS[0])], voting="soft", flatten_transform=False
+        ),
+        "binary",
+    ),
+    (ensemble.VotingRegressor([("a", NUMBERS), ("b", lm.Ridge())]), "one"),
+    (ensemble.StackingClassifier([("a", OURS)], OURS, cv=2), "multiclass"),
+    (ensemble.StackingRegressor([("a", NUMBERS)], NUMBERS, cv=2), "one"),
+    (OneVsRestClassifier(OURS), "multiclass"),
+    (MultiOutputClassifier(OURS), "multilabel"),
+    (MultiOutputRegressor(NUMBERS), "several"),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Option zipmap is ignored")
+@pytest.mark.parametrize(("around", "kind"), AROUND, ids=lambda v: str(v).split("(")[0])
+def test_meta_estimators_around_ours_convert(around, kind):
+    fitted = clone(around).fit(X, y := TARGETS[kind])
+    first, *others = run(skl2onnx.to_onnx(fitted, X[:1]), {"X": X}).values()
+    if not is_classifier(fitted):
+        np.testing.assert_allclose(first.reshape(y.shape), fitted.predict(X), atol=1e-5)
+        return
+    assert (first == fitted.predict(X)).all()
+    if hasattr(fitted, "predict_proba"):
+        found = pd.DataFrame(others[0]) if isinstance(others[0][0], dict) else others[0]
+        np.testing.assert_allclose(found, fitted.predict_proba(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("imports", ["onnxcustom, skl2onnx", "skl2onnx, onnxcustom"])
+def test_either_may_be_imported_first_in_a_new_process(imports):
+    code = f"import {imports}; skl2onnx.get_model_alias(onnxcustom.OnnxRegressor)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_converted_model_converts_again_behind_columns(frame, columns):

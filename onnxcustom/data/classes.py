@@ -15,12 +15,18 @@ from onnxcustom.frontend.source import Source
 from onnxcustom.messages import brief, few
 
 
+class Settled(np.ndarray):
+    """The class of each column as a stored run has it, which nothing overrules."""
+
+
 def classes_of(source: Source, count: int, seen: np.ndarray, declared: Any) -> np.ndarray:
     """The class of each of a model's `count` columns. `seen` holds the sorted labels.
 
     The first of these that tells decides: the labels in the graph, the order of the `declared`
     classes, and ``id2label`` in config.json. Failing those, the labels are in sorted order.
     """
+    if isinstance(declared, Settled) and len(declared) == count:
+        return np.asarray(declared)
     named = class_labels(source.structure(), source.arrays)
     if named is not None and len(named) == count:
         return match_classes(seen, named, count)
@@ -49,6 +55,24 @@ def classes_of(source: Source, count: int, seen: np.ndarray, declared: Any) -> n
                 stacklevel=2,
             )
     return match_classes(seen, None, count)
+
+
+def reordered(own: Any, stored: Any) -> Any:
+    """What to declare so that the columns mean what they did in a stored run; None if they do.
+
+    Each argument has the class of each column, or is a dict of those by output.
+    """
+    if isinstance(own, dict) and isinstance(stored, dict):
+        found = {name: reordered(classes, stored.get(name)) for name, classes in own.items()}
+        if all(order is None for order in found.values()):
+            return None
+        return {k: own[k].view(Settled) if order is None else order for k, order in found.items()}
+    if not isinstance(own, np.ndarray) or not isinstance(stored, np.ndarray | list):
+        return None
+    ours, theirs = own.tolist(), list(np.asarray(stored).tolist())
+    if ours == theirs or set(ours) != set(theirs):
+        return None
+    return np.array(theirs, own.dtype).view(Settled)
 
 
 def declared_order(declared: Any, seen: np.ndarray) -> np.ndarray | None:

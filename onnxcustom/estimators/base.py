@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from sklearn.callback import CallbackSupportMixin, with_callbacks
@@ -14,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from onnxcustom.configurable import is_snapshot_of
 from onnxcustom.data.batches import Batches, Stream, Table
+from onnxcustom.data.classes import reordered
 from onnxcustom.data.inputs import Inputs
 from onnxcustom.data.rows import WEIGHT, Rows
 from onnxcustom.estimators import shards
@@ -21,12 +23,13 @@ from onnxcustom.estimators.batches import circumstances, parts, streamed, stream
 from onnxcustom.estimators.callbacks import Callbacks, callbacks_of
 from onnxcustom.estimators.conversion import ConvertibleMixin
 from onnxcustom.estimators.prediction import Prediction
-from onnxcustom.fitting.exchange import portable_step, with_state
+from onnxcustom.fitting.exchange import classes_by_output, portable_step, read_step, with_state
 from onnxcustom.fitting.monitor import Observer, Outcome
 from onnxcustom.fitting.progress import ProgressBar
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
+from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.stored import pickling, resuming
 from onnxcustom.stored.folder import Folder
@@ -86,6 +89,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         if not reducer.is_alone:
             shards.agree_on_call(reducer, self, data)
         with (
+            memory_advice(),
             self._all_or_nothing(),
             streams_of(data, names) as streams,
             self._checkpointer(data, reducer) as checkpointer,
@@ -93,14 +97,18 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
             stream, classes = streams.get("X"), data["classes"]
             if classes is None and not (options.warm_start and self.__sklearn_is_fitted__()):
                 classes = self._classes_in(stream, data["y"], reducer)
-            rows, balance = self._prepare(
+            prepare = partial(
+                self._prepare,
                 settings,
                 *_first_batch(data, stream),
                 resume=options.warm_start,
-                classes=classes,
                 seed=checkpointer.seed if checkpointer and options.random_state is None else None,
                 reducer=reducer,
             )
+            rows, balance = prepare(classes=classes)
+            stored = reducer.first(checkpointer and checkpointer.classes())
+            if (settled := reordered(self._column_classes(), stored)) is not None:
+                rows, balance = prepare(classes=settled, seed=self._trainer.run.seed)
             if not stream and WEIGHT in rows.columns and not rows.columns[WEIGHT].any():
                 raise ValueError("every sample weight is zero, so there is nothing to learn from.")
             validation: Batches[Rows] | None
@@ -128,7 +136,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
     def _partial_fit(self, data: dict[str, Any]) -> Self:
         names = streamed(data, 1)
         settings = self._checked_settings("partial_fit", *circumstances(names, data))
-        with self._all_or_nothing(), streams_of(data, names) as streams:
+        with memory_advice(), self._all_or_nothing(), streams_of(data, names) as streams:
             first = _first_batch(data, stream := streams.get("X"))
             rows, _ = self._prepare(settings, *first, resume=True, classes=data["classes"])
             self._train("partial_fit", data, self._batches(rows, stream), 1)
@@ -139,6 +147,10 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         if reducer.is_alone:
             return None
         return shards.all_classes(reducer, y if stream is None else parts(stream.first())[1])
+
+    def _column_classes(self) -> Any:
+        """The class of each of the model's columns, if any; by output if it has several."""
+        return getattr(self, "classes_", None)
 
     def _batches(self, rows: Rows, stream: Stream[Any] | None) -> Batches[Rows]:
         if stream is None:
@@ -245,7 +257,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         if self.__sklearn_is_fitted__():
             twin._trainer = replace(self._trainer)
         rows, _ = twin._prepare(settings, X, y, None, resume=True)
-        return portable_step(twin._trainer.run, settings, rows, getattr(twin, "classes_", None))
+        return portable_step(twin._trainer.run, settings, rows, twin._column_classes())
 
     def load_state(self, step: Any, X: Any, y: Any = None) -> Self:
         """Become fitted with the state of a step that was trained elsewhere.
@@ -262,9 +274,14 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         self
         """
         settings = self._checked_settings("load_state", "training_step")
+        step, is_new = read_step(step), not self.__sklearn_is_fitted__()
         with self._all_or_nothing():
             rows, _ = self._prepare(settings, X, y, None, resume=True)
-            run, classes = self._trainer.run, getattr(self, "classes_", None)
+            own = self._column_classes()
+            if is_new and (settled := reordered(own, classes_by_output(step, own))) is not None:
+                again = {"classes": settled, "seed": self._trainer.run.seed}
+                rows, _ = self._prepare(settings, X, y, None, resume=False, **again)
+            run, classes = self._trainer.run, self._column_classes()
             self._trainer.continue_from(with_state(step, run, settings, rows, classes))
         return self
 

@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.class_weight import compute_class_weight
@@ -20,6 +21,7 @@ from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.conversion import label_outputs
 from onnxcustom.graph import Value
+from onnxcustom.messages import few
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import Reducer
@@ -95,7 +97,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     Attributes
     ----------
     classes_ : ndarray
-        The class of each column of `predict_proba`.
+        The sorted classes, which are the columns of `predict_proba`.
     weights_ : dict of ndarray
         Copies of the trained weights, or of their averages, under the model's own names.
     raw_weights_ : dict of ndarray
@@ -158,6 +160,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
+        return np.sort(self._task.classes)
+
+    def _column_classes(self) -> np.ndarray:
         return np.asarray(self._task.classes)
 
     def fit(
@@ -183,8 +188,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
             A label for each row; a matrix of 0 and 1 for several labels at once; or a label for
             each token or pixel, where -100 is ignored.
         classes : array, optional
-            All the labels. Without them, batches are read one more time to find them; or, if they
-            can be read only once, the first batch or the model has to show them.
+            All the labels, in the order of the model's columns if it has been trained and does not
+            name them. Without them, batches are read one more time to find them; or, if they can
+            be read only once, the first batch or the model has to show them.
 
         Returns
         -------
@@ -204,7 +210,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         X, y, sample_weight
             As in `fit`.
         classes : array, optional
-            All the labels. The first call needs them, unless y or the model shows what they are.
+            As in `fit`. The first call needs them, unless y or the model shows what they are.
 
         Returns
         -------
@@ -215,14 +221,16 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         return self._partial_fit(arguments(X, y, sample_weight, classes=classes))
 
     def _check_same_classes(self, classes: Any) -> None:
-        strangers = {*np.ravel(classes).tolist()} - {*self.classes_.tolist()}
-        if strangers and not self._task.multilabel:
-            raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}.")
+        strangers = {*np.ravel(list(classes)).tolist()} - {*self._task.classes.tolist()}
+        if strangers - {labels.IGNORED} and not self._task.multilabel:
+            raise ValueError(
+                f"classes={few(classes)} is not the same as before: {few(self.classes_)}."
+            )
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class of each row or token; or, if multilabel, a 0 or 1 for each label."""
-        logits = self._predict(X, "logits")["logits"]
-        return np.asarray(self._task.decide(logits))
+        decisions = self._predict(X, "decisions")["decisions"]
+        return np.asarray(self._task.labels_of(decisions))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`, along the last axis.
@@ -241,13 +249,14 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 
     def _hits(self, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
         """The weight of the labels that are predicted, and that of all."""
-        require_target(self, y)
-        predicted = self.predict(X)
-        if self._task.per_item:
-            y = labels.read_labels(y)
+        y, decisions = self._read_target(y), self._predict(X, "decisions")["decisions"]
+        task = self._task
+        predicted = sparse.csr_array(decisions) if task.multilabel else task.labels_of(decisions)
+        if task.per_item:
+            y = labels.dense(y)
             weights = (labels.labelled(y).T * (1 if sample_weight is None else sample_weight)).T
             return np.sum(weights * (predicted == y), dtype=float), np.sum(weights, dtype=float)
-        total = len(predicted) if sample_weight is None else np.sum(sample_weight, dtype=float)
+        total = len(decisions) if sample_weight is None else np.sum(sample_weight, dtype=float)
         if not total:
             return 0, 0
         right = accuracy_score(y, predicted, normalize=False, sample_weight=sample_weight)
@@ -298,14 +307,17 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
             raise ValueError(
                 "class_weight cannot be combined with multilabel y. Use sample_weight."
             )
-        balance, classes = np.ones(len(self.classes_)), self.classes_.tolist()
+        classes = self._task.classes.tolist()
+        balance = np.ones(len(classes))
         if isinstance(class_weight, dict):
+            columns = {label: i for i, label in enumerate(classes)}
             for label, weight in class_weight.items():
-                if label not in classes:
+                if label not in columns:
                     raise ValueError(
-                        f"class_weight has {label!r}, which is not among the classes {classes}."
+                        f"class_weight has {label!r}, which is not among the classes "
+                        f"{few(self.classes_)}."
                     )
-                balance[classes.index(label)] = weight
+                balance[columns[label]] = weight
         else:
             y = targets[target_key()]
             spread = np.broadcast_to(1.0 if weights is None else weights, y.T.shape).T
@@ -314,12 +326,15 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
             balance[present] = compute_class_weight(
                 class_weight, classes=present, y=present, sample_weight=totals[present]
             )
-        if not (np.isfinite(balance) & (balance >= 0)).all():
-            raise ValueError(f"class_weight must be finite and not negative: {class_weight}.")
+        if len(odd := np.flatnonzero(~(np.isfinite(balance) & (balance >= 0)))):
+            raise ValueError(
+                f"class_weight must be finite and not negative, but is {balance[odd[0]]} for "
+                f"{classes[odd[0]]!r}."
+            )
         return balance
 
     def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
-        return label_outputs(predictions, None if self._task.multilabel else self.classes_)
+        return label_outputs(predictions, None if self._task.multilabel else self._task.classes)
 
     def _strata(self, rows: Rows) -> np.ndarray | None:
         y = rows.columns[target_key()]

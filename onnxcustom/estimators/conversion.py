@@ -1,4 +1,4 @@
-"""The hooks by which ``skl2onnx.to_onnx`` converts our estimators, in a Pipeline or alone."""
+"""The hooks by which ``skl2onnx.to_onnx`` converts our estimators, alone or inside others."""
 
 from __future__ import annotations
 
@@ -7,22 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from onnxcustom.data.rows import BATCH, Rows, input_key
+from onnxcustom.estimators.registration import register
+from onnxcustom.estimators.splicing import dtype_of, splice, tensor_type
 from onnxcustom.fitting.run import Run
 from onnxcustom.graph import Value, op, placeholder
-from onnxcustom.graph.export import to_model
 from onnxcustom.graph.rewriting import substitute
-from onnxcustom.graph.schemas import OPSET, Operator
 from onnxcustom.graph.tensors import cast, reshape
-from onnxcustom.graph.types import numpy_dtype
 from onnxcustom.passes.modes import for_inference
 from onnxcustom.step.network import Network
 
 
 class ConvertibleMixin:
-    """skl2onnx looks for these three methods, so nothing has to be registered with it."""
+    """skl2onnx looks for these three methods."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register(cls)
 
     def _require_fit(self) -> Run:
         raise NotImplementedError
@@ -35,38 +37,39 @@ class ConvertibleMixin:
         """For skl2onnx: declares the outputs."""
 
         def parse(scope: Any, inputs: list[Any]) -> list[Any]:
-            from skl2onnx.common.data_types import guess_data_type
-
             _, outputs = self._as_values([np.float32] * len(inputs))
-            variables = []
-            for name, value in outputs.items():
-                sample = np.zeros((1, 1), str if value.dtype == object else value.dtype)
-                ((_, guessed),) = guess_data_type(sample)
-                shape = [dim if isinstance(dim, int) else None for dim in value.shape]
-                variables.append(scope.declare_local_variable(name, type(guessed)(shape)))
-            return variables
+            return [
+                scope.declare_local_variable(name, tensor_type(value.dtype, value.shape))
+                for name, value in outputs.items()
+            ]
 
         return parse
 
     def onnx_shape_calculator(self) -> Any:
-        """For skl2onnx: the parser has given the shapes already."""
-        return lambda operator: None
+        """For skl2onnx: types the outputs, which a meta-estimator declares without the parser."""
+
+        def calculate(operator: Any) -> None:
+            for variable, value in zip(operator.outputs, self._for(operator)[1]):
+                variable.set_type(tensor_type(value.dtype, value.shape))
+
+        return calculate
 
     def onnx_converter(self) -> Any:
         """For skl2onnx: adds the nodes."""
 
         def convert(scope: Any, operator: Any, container: Any) -> None:
-            dtypes = [
-                numpy_dtype(v.type.to_onnx_type().tensor_type.elem_type) for v in operator.inputs
-            ]
-            inputs, outputs = self._as_values(dtypes)
-            model = to_model(
-                dict(zip((variable.full_name for variable in operator.inputs), inputs)),
-                dict(zip((variable.full_name for variable in operator.outputs), outputs.values())),
-            )
-            _splice(model, scope, container)
+            splice(*self._for(operator), scope, operator, container)
 
         return convert
+
+    def _for(self, operator: Any) -> tuple[list[Value], list[Value]]:
+        """An operator's inputs and outputs. Floats are of the type that has been declared."""
+        inputs, outputs = self._as_values([dtype_of(x) for x in operator.inputs])
+        wanted = [dtype_of(variable) for variable in operator.outputs]
+        return inputs, [
+            cast(value, dtype) if value.type.is_float and dtype.kind == "f" else value
+            for value, dtype in zip(outputs.values(), wanted)
+        ]
 
     def _as_values(self, dtypes: list[Any]) -> tuple[list[Value], dict[str, Value]]:
         """The trained model, on matrices of the types that the step before it gives."""
@@ -90,39 +93,8 @@ class ConvertibleMixin:
 
 
 def label_outputs(predictions: Mapping[str, Value], classes: np.ndarray | None) -> dict[str, Value]:
-    """A classifier's outputs; with no `classes`, a multilabel one's."""
-    z = predictions["logits"]
-    if classes is None:
-        label = cast(z > 0, np.int64)
-    else:
-        z = op.Concat(-z, z, axis=-1) if z.shape[-1] == 1 else z
-        names = classes.astype(object if classes.dtype.kind in "OU" else np.int64)
-        label = op.Gather(names, op.ArgMax(z, axis=-1, keepdims=0))
+    """A classifier's outputs, from the class of each column; with none, a multilabel one's."""
+    label = cast(predictions["decisions"], np.int64)
+    if classes is not None:
+        label = op.Gather(classes.astype(object if classes.dtype.kind in "OU" else np.int64), label)
     return {"label": label, "probabilities": predictions["probabilities"]}
-
-
-def _splice(model: onnx.ModelProto, scope: Any, container: Any) -> None:
-    graph = model.graph
-    names = {item.name: item.name for item in (*graph.input, *graph.output)} | {"": ""}
-    for tensor in graph.initializer:
-        names[tensor.name] = scope.get_unique_variable_name("onnxcustom")
-        elements = onnx.numpy_helper.to_array(tensor).ravel()
-        container.add_initializer(names[tensor.name], tensor.data_type, list(tensor.dims), elements)
-    opsets = {entry.domain: entry.version for entry in model.opset_import}
-    for node in graph.node:
-        schema = Operator(node.op_type, node.domain, opsets[node.domain]).schema
-        if any(attribute.HasField("g") for attribute in node.attribute):
-            raise ValueError(f"a model with {node.op_type} cannot go into skl2onnx. Use to_onnx().")
-        if not node.domain and container.target_opset < opsets[""]:
-            raise ValueError(f"convert with target_opset={max(OPSET, opsets[''])} or later.")
-        for name in node.output:
-            names.setdefault(name, scope.get_unique_variable_name("onnxcustom"))
-        container.add_node(
-            node.op_type,
-            [names[name] for name in node.input],
-            [names[name] for name in node.output],
-            op_domain=node.domain,
-            op_version=schema.since_version if schema else opsets[node.domain],
-            name=scope.get_unique_operator_name(node.op_type),
-            **{a.name: onnx.helper.get_attribute_value(a) for a in node.attribute},
-        )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from onnxcustom.data.classes import Settled, declared_order
 from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.estimators.base import OnnxEstimator
 from onnxcustom.estimators.callbacks import callbacks_of
@@ -174,9 +175,12 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
     def _new_task(self, network: Network, y: Any, classes: Any) -> TaughtClassification:
         known = all_classes(y, classes)
         warn_of_untaught(y, known)
-        task = super()._new_task(network, known, known)
+        order = declared_order(classes, known)
+        task = super()._new_task(network, known, known if order is None else order)
+        if isinstance(classes, Settled):
+            task, order = replace(task, classes=np.asarray(classes)), None
         dtype = task.predictions(network)["logits"].dtype.str
-        return TaughtClassification(**vars(task), dtype=dtype, **self._mix())
+        return TaughtClassification(**vars(task), dtype=dtype, unnamed=order, **self._mix())
 
     def _class_weights(
         self, targets: Arrays, weights: np.ndarray | None, reducer: Reducer

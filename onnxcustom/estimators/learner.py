@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from onnxcustom.estimators.classifier import OnnxClassifier
 from onnxcustom.estimators.regressor import OnnxRegressor
 from onnxcustom.graph import Value
 from onnxcustom.graph.tensors import reshape
+from onnxcustom.messages import few
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
 from onnxcustom.tasks.classification import Classification
@@ -110,6 +112,13 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         """
         name = self._encoding()
         encoded = self._predict(X, name)[name]
+        if encoded.ndim > 2 and self._may_be_padded(X):
+            warnings.warn(
+                f"transform joins the vectors of all {encoded.shape[1]} positions of {name!r}, "
+                "padding included, so a row's features depend on how it is padded. Use predict "
+                "for a vector for each token, or OnnxEmbedder for one for each text.",
+                stacklevel=3,
+            )
         return encoded.reshape(len(encoded), -1)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -124,11 +133,20 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         tasks = self._task.supervised.items()
         return {name: t.classes.copy() for name, t in tasks if isinstance(t, Classification)}
 
+    def _may_be_padded(self, X: Any) -> bool:
+        """Whether the rows are sequences of tokens, with no mask to show that all are real."""
+        types = self._trainer.inputs.types
+        masks = [name for name in types if "mask" in name.lower()]
+        if masks and is_by_name(X) and all(name in X for name in masks):
+            return any(np.ptp(np.asarray(X[name], float)) for name in masks)
+        tokens = [known for known in types.values() if np.dtype(known.dtype).kind == "i"]
+        return bool(masks) or any(known.shape is None or len(known.shape) == 2 for known in tokens)
+
     def _encoding(self) -> str:
         if self._task.encoding is None:
             raise ValueError(
-                f"transform needs one float output, but the model has {list(self._task.outputs)}. "
-                "Use predict, which gives them all by name."
+                "transform needs one float output, but the model has "
+                f"{few(self._task.outputs)}. Use predict, which gives them all by name."
             )
         return str(self._task.encoding)
 

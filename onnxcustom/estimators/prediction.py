@@ -19,6 +19,7 @@ from onnxcustom.estimators.batches import (
 )
 from onnxcustom.estimators.preparation import Preparation
 from onnxcustom.runtime import resolve_device
+from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.settings import check_setting
 
 
@@ -34,7 +35,8 @@ class Prediction(Preparation):
         fields, target = self._require_fit().fields, self._target()
 
         def predict(X: Any) -> Arrays:
-            found = self._trainer.predict(self._read(self._completed(X)), name, target)
+            with memory_advice():
+                found = self._trainer.predict(self._read(self._completed(X)), name, target)
             return found if name is None else {name: found[name]}
 
         ranks = {1 + len(f.shape) for key, f in fields.items() if key.startswith(input_key(""))}

@@ -49,7 +49,7 @@ def common_start(reducer: Reducer, learner: Any, run: Run, epochs: int) -> tuple
     """The run of rank 0, which may have resumed a checkpoint, and the epochs that it has left."""
     _agree(reducer, {
         "model": joblib.hash([run.source.skeleton, dict(run.source.arrays)]),
-        "classes": repr(np.asarray(getattr(learner, "classes_", None)).tolist()),
+        "classes": repr(np.asarray(learner._column_classes()).tolist()),
         "columns": list(getattr(learner, "feature_names_in_", ())),
     })  # fmt: skip
     progress = {name: getattr(run, name) for name in (*pickling.PROGRESS, "patience")}

@@ -16,6 +16,7 @@ from onnxcustom.exceptions import CheckpointError
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.graph import Function, Next
+from onnxcustom.messages import brief, few
 from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.objective import LOSS
 from onnxcustom.step.settings import Settings
@@ -24,7 +25,7 @@ from onnxcustom.training.portable import TrainingStep
 
 
 def portable_step(run: Run, settings: Settings, rows: Rows, classes: Any = None) -> TrainingStep:
-    """`classes` is the estimator's ``classes_``, if it has any."""
+    """`classes` has the class of each column, if there are any; by output if it has several."""
     step = _step(run, settings, rows)
     function, names = step.function, _names(step)
     inputs = {name: function.inputs[key] for key, name in names.items()}
@@ -35,19 +36,34 @@ def portable_step(run: Run, settings: Settings, rows: Rows, classes: Any = None)
     return TrainingStep(model, state, _labels(classes, rows), _frozen_digest(run, step))
 
 
-def with_state(given: Any, run: Run, settings: Settings, rows: Rows, classes: Any) -> Run:
-    """The run with the state of a `TrainingStep` or its folder, once that is seen to fit."""
+def read_step(given: Any) -> TrainingStep:
+    """A step, or the one that is saved in a folder."""
     if isinstance(given, str | os.PathLike):
-        given = TrainingStep.load(given)
+        return TrainingStep.load(given)
     if not isinstance(given, TrainingStep):
         raise ValueError(
             f"expected a TrainingStep or its folder, not {type(given).__name__}. Put new arrays "
             "into the step that they came from with step.state.update(arrays)."
         )
+    return given
+
+
+def classes_by_output(step: TrainingStep, like: Any) -> Any:
+    """A step's classes in the form that `portable_step` was given them, which `like` has."""
+    if not isinstance(like, dict):
+        return step.classes.get("target")
+    return {name: step.classes.get(f"target.{name}", step.classes.get("target")) for name in like}
+
+
+def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, classes: Any) -> Run:
+    """The run with the state of a step, once that is seen to fit."""
     step = _step(run, settings, rows)
     run, state = run.prepared_for(step), {k: np.array(a) for k, a in given.state.items()}
     if given.classes != (labels := _labels(classes, rows)):
-        raise CheckpointError(f"the step has the classes {given.classes}, the learner {labels}.")
+        raise CheckpointError(
+            f"the step has the classes {brief(str(given.classes), 200)}, the learner "
+            f"{brief(str(labels), 200)}."
+        )
     names = _names(step)
     _check_state(state, {names[key]: run.state[key] for key in step.buffers})
     if given.frozen_digest != _frozen_digest(run, step):
@@ -61,9 +77,9 @@ def with_state(given: Any, run: Run, settings: Settings, rows: Rows, classes: An
 def _check_state(state: Arrays, expected: Arrays) -> None:
     if state.keys() != expected.keys():
         raise CheckpointError(
-            f"the state lacks {sorted(expected.keys() - state.keys())} and has "
-            f"{sorted(state.keys() - expected.keys())} to spare. Give the learner the model, "
-            "optimizer, average and trainable weights that the step was made with."
+            f"the state lacks {few(sorted(expected.keys() - state.keys()))} and has "
+            f"{few(sorted(state.keys() - expected.keys()))} to spare. Give the learner the "
+            "model, optimizer, average and trainable weights that the step was made with."
         )
     for name, array in state.items():
         if (array.dtype, array.shape) != ((own := expected[name]).dtype, own.shape):

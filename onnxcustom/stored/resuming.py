@@ -54,6 +54,17 @@ class Checkpointer(Observer):
                 f"{', '.join(differences)}. Choose another folder, or empty it to start again."
             )
 
+    def classes(self) -> Any:
+        """The class of each column in the saved run, if it has any; by output if it has several."""
+        if self._saved is None:
+            return None
+        try:
+            _, task = _model_of(self._saved, self._folder)["fitted"]["run"]["task"]
+            heads = {k: head.get("classes") for k, head in task.get("heads", {}).items() if head}
+        except (CheckpointError, LookupError, TypeError, ValueError, AttributeError):
+            return None  # the model's file is lost, and is about to be written again
+        return task.get("classes", heads)
+
     def resume(
         self, run: Run, rows: Rows, attributes: Mapping[str, Any], max_iter: int
     ) -> tuple[Run, int]:

@@ -122,12 +122,9 @@ class Classification:
         labels.check_indicators(y)
         return {target_key(): y.astype(np.int64) if sparse.issparse(y) else as_type(y, np.int64)}
 
-    def decide(self, logits: np.ndarray) -> np.ndarray:
-        if self.multilabel:
-            return (logits > 0).astype(int)
-        return self.classes[
-            (logits[..., 0] > 0).astype(int) if logits.shape[-1] == 1 else logits.argmax(-1)
-        ]
+    def labels_of(self, decisions: np.ndarray) -> np.ndarray:
+        """What ``predict`` gives for the prediction called "decisions"."""
+        return decisions.astype(int) if self.multilabel else self.classes[decisions]
 
     def _scores(self, network: Network) -> Scores:
         """The output's scores, with the rows first and the classes last."""
@@ -147,6 +144,7 @@ class Classification:
         return replace(scores, logits=arranged(scores.logits), probabilities=own)
 
     def predictions(self, network: Network) -> dict[str, Value]:
+        """The logits, the probabilities of the sorted classes, and the column that is chosen."""
         scores = self._scores(network)
         z, own = scores.logits, scores.probabilities
         if self.multilabel:
@@ -158,7 +156,15 @@ class Classification:
             probabilities = own
         else:
             probabilities = op.Softmax(-softplus(-z) if scores.link == "sigmoid" else z)
-        return {"logits": z, "probabilities": probabilities}
+        if (np.diff(order := np.argsort(self.classes)) != 1).any():
+            probabilities = op.Gather(probabilities, order, axis=-1)
+        if self.multilabel:
+            decisions = z > 0
+        elif z.shape[-1] == 1:
+            decisions = cast(op.Squeeze(z, [-1]) > 0, np.int64)
+        else:
+            decisions = op.ArgMax(z, axis=-1, keepdims=0)
+        return {"logits": z, "probabilities": probabilities, "decisions": decisions}
 
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         scores, target = self._scores(network), data[target_key()]

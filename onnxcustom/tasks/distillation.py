@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.data.classes import match_classes
+from onnxcustom.data.labels import seen_classes
 from onnxcustom.data.rows import SOFT, Arrays, target_key
 from onnxcustom.graph import Value
 from onnxcustom.graph.tensors import softplus
@@ -47,6 +48,8 @@ class TaughtClassification(Classification):
     dtype: str
     temperature: float
     alpha: float
+    unnamed: np.ndarray | None = None
+    """The class of each column of a teacher that names none. None is the sorted classes."""
 
     def encode(self, y: Any) -> Arrays:
         soft = np.zeros((len(y.answers[0].logits), len(self.classes)))
@@ -57,9 +60,10 @@ class TaughtClassification(Classification):
     def _columns(self, opinion: Opinion) -> np.ndarray:
         """The student's column for each of a teacher's."""
         columns = {label: i for i, label in enumerate(self.classes.tolist())}
-        count = opinion.logits.shape[1]
+        opinion, count = opinion.named_for(columns), opinion.logits.shape[1]
         if opinion.classes is None and count == len(columns):
-            return np.argsort(self.classes)
+            order = np.sort(self.classes) if self.unnamed is None else self.unnamed
+            opinion = opinion._replace(classes=order)
         if opinion.classes is None or not set(opinion.classes.tolist()) <= columns.keys():
             own = f"{count} unnamed" if opinion.classes is None else few(opinion.classes)
             raise ValueError(
@@ -102,8 +106,16 @@ def all_classes(target: SoftTarget, declared: Any) -> np.ndarray:
     if target.y is not None and target.y.shape[1:] not in ((), (1,)):
         raise ValueError(f"y has the shape {target.y.shape}. Distillation needs one class a row.")
     given = target.y if declared is None else declared
-    own = [] if given is None else [np.unique(given)]
-    named = [opinion.classes for opinion in target.answers if opinion.classes is not None]
+    own = (
+        []
+        if given is None
+        else [seen_classes(np.empty(0) if target.y is None else target.y, declared)]
+    )
+    said = [*own, *(opinion.classes for opinion in target.answers if opinion.classes is not None)]
+    answers = [
+        a.named_for([label for own in said for label in own.tolist()]) for a in target.answers
+    ]
+    named = [opinion.classes for opinion in answers if opinion.classes is not None]
     seen, taught = ({label for a in arrays for label in a.tolist()} for arrays in (own, named))
     is_mixed = len({isinstance(label, str) for label in seen | taught}) > 1
     if is_mixed or not (seen <= taught or taught <= seen):
@@ -112,7 +124,7 @@ def all_classes(target: SoftTarget, declared: Any) -> np.ndarray:
             f"{few(sorted(seen))}. Classes are matched by label, so all must use the same labels."
         )
     known = own[0] if own and seen >= taught else np.array(sorted(taught))
-    for logits, classes in target.answers:
+    for logits, classes, _ in answers:
         count = logits.shape[1]
         if classes is None and len(known) != count:
             known = _numbered(known, count)

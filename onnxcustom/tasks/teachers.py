@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +14,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.compiler.pipeline import Target
+from onnxcustom.data.classes import configured_labels
 from onnxcustom.data.inputs import Inputs, is_by_name
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.frontend.lowerings.ml import class_labels
 from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value
+from onnxcustom.messages import few
 from onnxcustom.step.network import Network
-from onnxcustom.tasks.classification import Classification
+from onnxcustom.tasks.classification import Classification, refuse_distances
 from onnxcustom.training import LogLoss
 
 _USUAL_OUTPUTS = ("logits", "probabilities", "output_probability", "prediction", "variable")
@@ -35,6 +38,13 @@ class Opinion(NamedTuple):
     logits: np.ndarray
     classes: np.ndarray | None
     """The label of each column, unless the teacher does not say."""
+    configured: np.ndarray | None = None
+    """The names in its config.json, which count where the student's classes are among them."""
+
+    def named_for(self, labels: Collection[Any]) -> Opinion:
+        names = self.configured
+        fits = names is not None and len(labels) > 0 and set(labels) <= set(names.tolist())
+        return self._replace(classes=names) if self.classes is None and fits else self
 
     def softened(self, temperature: float) -> np.ndarray:
         return np.asarray(softmax(self.logits / temperature, axis=1))
@@ -87,6 +97,10 @@ class ModelTeacher:
         self._started: tuple[SessionCache, Run] | None = None
 
     def opinion(self, X: Any, target: Target) -> Opinion:
+        opinion = self._opinion(X, target)
+        return opinion._replace(configured=configured_labels(self.source, opinion.logits.shape[1]))
+
+    def _opinion(self, X: Any, target: Target) -> Opinion:
         found = self._run(X, target, classifies=True)
         scores = _matrix(found["logits"], self.name)
         opinion = _opinion(scores, self.classes, self.name)
@@ -130,7 +144,7 @@ class ModelTeacher:
         usual = [name for name in names if name in _USUAL_OUTPUTS]
         if len(names) != 1 and len(usual) != 1:
             raise ValueError(
-                f"{self.name} has the float outputs {names}. Keep the one to learn from, with "
+                f"{self.name} has the float outputs {few(names)}. Keep the one to learn from, with "
                 "onnx.utils.extract_model."
             )
         return (usual or names)[0]
@@ -147,6 +161,7 @@ class _Reading:
         value = network.tensor(self.output)
         if not self.classifies:
             return {"numbers": network.by_row(value, self.output)}
+        refuse_distances(network, self.output)
         found = Classification(self.output, LogLoss(), np.empty(0)).predictions(network)
         if find_scores(value).link is not None:
             return found
