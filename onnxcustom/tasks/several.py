@@ -10,11 +10,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from onnxcustom.analysis.logits import find_scores
-from onnxcustom.data.labels import read_labels
+from onnxcustom.data.frames import column_names
+from onnxcustom.data.labels import dense, read_labels
 from onnxcustom.data.rows import Arrays, target_key
 from onnxcustom.graph import Value
+from onnxcustom.messages import few
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
@@ -60,8 +63,8 @@ def named_targets(y: Any, names: Any) -> dict[str, Any] | None:
         return dict(y)
     if isinstance(y, np.ndarray) and y.dtype.names:
         return {name: y[name] for name in y.dtype.names}
-    if hasattr(y, "columns") and all(column in names for column in y.columns):
-        return {name: y[name] for name in y.columns}
+    if (columns := column_names(y)) is not None and all(column in names for column in columns):
+        return {name: y[name] for name in columns}
     return None
 
 
@@ -70,7 +73,7 @@ def holds_names(y: Any) -> bool:
     array = y if hasattr(y, "toarray") else np.asarray(y)
     if array.dtype == object:
         return any(isinstance(item, str) for item in array.flat)
-    return array.dtype.kind in "Ub"
+    return array.dtype.kind in "TUb"
 
 
 @stored_task
@@ -92,7 +95,8 @@ class SeveralTasks:
     def __post_init__(self) -> None:
         if isinstance(self.loss, dict) and self.loss.keys() != self.heads.keys():
             raise ValueError(
-                f"loss names {list(self.loss)}, but training so far was on {list(self.heads)}. "
+                f"loss names {few(self.loss)}, but training so far was on "
+                f"{few(self.heads)}. "
                 "Call fit with warm_start=False."
             )
         for name, head in self.heads.items():
@@ -123,7 +127,7 @@ class SeveralTasks:
             given = {} if y is None or len(tasks) > 1 else dict.fromkeys(tasks, y)
         if given.keys() != tasks.keys():
             raise ValueError(
-                f"y must be a dict with a target for each of {list(tasks)}, but has {list(given)}."
+                f"y must be a dict with a target for each of {few(tasks)}, but has {few(given)}."
             )
         columns = {}
         for name, task in tasks.items():
@@ -175,10 +179,11 @@ def _resolved(loss: Any, kind: type) -> Any:
 def _are_labels(network: Network, name: str, y: Any) -> bool:
     if holds_names(y):
         return True
-    numbers, row = read_numbers(y), network.row_shape(by_row(network, name))
+    numbers = y if sparse.issparse(y) else read_numbers(y)
+    row = network.row_shape(by_row(network, name))
     if numbers.dtype.kind != "f" and find_scores(network.tensor(name)).link is not None:
         return True
-    return math.prod(numbers.shape[1:]) < math.prod(row) and not (numbers % 1).any()
+    return math.prod(numbers.shape[1:]) < math.prod(row) and not (dense(numbers) % 1).any()
 
 
 def by_row(network: Network, name: str) -> Value:
