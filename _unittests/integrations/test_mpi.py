@@ -49,7 +49,7 @@ def killed(folder):
 
 @pytest.fixture(scope="module")
 def outcomes(folder, killed):
-    job, outcomes = launch(jobs.__file__, [*ERRORS, *FITS], folder)
+    job, outcomes = launch(jobs.__file__, [*ERRORS, *FITS, "small_messages"], folder)
     assert job.returncode == 0, job.stderr
     return outcomes
 
@@ -182,3 +182,8 @@ def test_resumes_after_a_killed_rank(results, killed, folder):
     assert heard == [3, 4] and not (folder / "rank1").exists()
     for learner in (first, second, OnnxClassifier().load_checkpoint(folder / "rank0")):
         assert_same(learner, results("uninterrupted")[0])
+
+
+def test_what_is_too_large_for_one_message_goes_in_several(results):
+    for state, total in results("small_messages"):
+        assert state.tolist() == list(range(250)) == (total / 2).tolist()

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 from contextlib import redirect_stderr
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -259,3 +260,28 @@ def resumed(rank, folder):
 
 def other_shard(rank, folder):
     return fit(rank, checkpointed(rank, folder), X + rank)
+
+
+def small_messages(rank, folder):
+    """With the limit on the size of a message scaled down from 2 GiB."""
+    from mpi4py import MPI
+
+    from onnxcustom.integrations.mpi import _ranks
+
+    class Limited(MPI.Intracomm):
+        def bcast(self, item):
+            assert len(pickle.dumps(item)) <= 100
+            return super().bcast(item)
+
+        def Bcast(self, array):
+            assert array.size <= 100
+            super().Bcast(array)
+
+        def Allreduce(self, place, array, *operation):
+            assert array.size <= 100
+            super().Allreduce(place, array, *operation)
+
+    with mock.patch.object(_ranks, "_PIECE", 100):
+        ranks, total = _ranks.Ranks(Limited(MPI.COMM_WORLD)), np.arange(250.0)
+        ranks.add_up(total)
+        return ranks.first({"state": np.arange(250.0) + rank})["state"], total

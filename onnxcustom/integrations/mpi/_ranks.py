@@ -22,6 +22,8 @@ except ModuleNotFoundError as error:
 
 Item = TypeVar("Item")
 _FAILURE, _SUM, _GATHER, _BROADCAST, _VOTE, _END = range(6)
+_PIECE = 1 << 30
+"""The most elements in one message. Before MPI 4, a count is a 32-bit integer."""
 
 
 class Ranks(Reducer):
@@ -62,7 +64,8 @@ class Ranks(Reducer):
         """Replace an array by its sum over the ranks. This is where Ctrl-C takes effect."""
         if self._roll_call(_SUM, self._interrupted):
             raise KeyboardInterrupt
-        self._comm.Allreduce(MPI.IN_PLACE, array)
+        for piece in _pieces(array):
+            self._comm.Allreduce(MPI.IN_PLACE, piece)
 
     def gather(self, item: Item) -> list[Item]:
         data = pickle.dumps(item)  # before the roll call, since it may fail
@@ -70,10 +73,14 @@ class Ranks(Reducer):
         return [pickle.loads(part) for part in self._comm.allgather(data)]
 
     def first(self, item: Item) -> Item:
-        data = pickle.dumps(item) if self.rank == 0 else None
+        data = pickle.dumps(item, protocol=5) if self.rank == 0 else b""
         self._roll_call(_BROADCAST)
-        data = self._comm.bcast(data)
-        return item if self.rank == 0 else pickle.loads(data)
+        size = self._comm.bcast(len(data))
+        buffer = np.frombuffer(data, np.uint8) if self.rank == 0 else np.empty(size, np.uint8)
+        self._roll_call(_BROADCAST)  # a rank may have had no memory for it
+        for piece in _pieces(buffer):
+            self._comm.Bcast(piece)
+        return item if self.rank == 0 else pickle.loads(buffer.data)
 
     def any(self, vote: bool) -> bool:
         return self._roll_call(_VOTE, vote)
@@ -106,6 +113,13 @@ class Ranks(Reducer):
 
     def _interrupt(self, *_: Any) -> None:
         self._interrupted = True
+
+
+def _pieces(array: np.ndarray) -> list[np.ndarray]:
+    """Views that together are a contiguous array."""
+    if array.size <= _PIECE:
+        return [array]
+    return np.split(array.reshape(-1), range(_PIECE, array.size, _PIECE))
 
 
 def _portable(error: BaseException) -> tuple[bytes, str]:
