@@ -94,9 +94,10 @@ class Monitor:
         settings = self._settings
         return settings.tol is not None and self.patience.stale_epochs > settings.n_iter_no_change
 
-    def snapshot(self) -> Run:
-        """The run as it stands."""
-        history = self._solver.run.history + self.records
+    def snapshot(self, skipped: int = 0) -> Run:
+        """The run as it stands, less the first records of its history if some are `skipped`."""
+        earlier = self._solver.run.history
+        history = earlier[skipped:] + self.records[max(skipped - len(earlier), 0) :]
         return replace(self._solver.current(), history=history, patience=self.patience)
 
     def follow(self, epochs: int) -> Outcome:

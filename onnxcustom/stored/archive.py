@@ -21,7 +21,6 @@ from onnxcustom import atomic
 from onnxcustom.exceptions import CheckpointError
 
 FORMAT = 2
-UNFINISHED = atomic.UNFINISHED
 _MAGIC = b"onnxcustom checkpoint "
 _DIGEST_SIZE = hashlib.sha256().digest_size
 

@@ -13,9 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.atomic import UNFINISHED
 from onnxcustom.exceptions import CheckpointError
+from onnxcustom.messages import brief, few
 from onnxcustom.stored import archive
 from onnxcustom.stored.conformity import conforms
+from onnxcustom.stored.history import BLOCK, History
 from onnxcustom.stored.locking import lock
 from onnxcustom.training.base import check_number
 from onnxcustom.training.checkpoints import Checkpoint
@@ -63,7 +66,10 @@ class Folder:
         self.every, self._keep = checkpoint.every, checkpoint.keep
         self.epochs = Checkpoint(self.path).epochs
         self._model = self.path / "model.checkpoint"
+        self.history = History(self.path)
         self._damaged: list[int] = []
+        self._whole: list[int] | None = None
+        """The epochs on the disk, which only the holder of the lock changes."""
 
     def _file(self, epoch: int) -> Path:
         return self.path / f"epoch-{epoch:06d}.checkpoint"
@@ -83,19 +89,23 @@ class Folder:
                 "folder of its own."
             )
         with held:
-            for path in self.path.glob(f"*.checkpoint{archive.UNFINISHED}"):
+            for path in self.path.glob(f"*.checkpoint{UNFINISHED}"):
                 _remove(path)
             yield
 
     def read(self, epoch: int) -> Document:
+        """An epoch's checkpoint, with the whole history."""
         if epoch not in (epochs := self.epochs()):
-            raise CheckpointError(f"{self.path} has no checkpoint of epoch {epoch}, only {epochs}.")
+            raise CheckpointError(
+                f"{self.path} has no checkpoint of epoch {epoch}, only {few(epochs)}."
+            )
         document = _read(path := self._file(epoch), _EPOCH_FORM)
-        history = document["history"]
-        is_whole = document["weights"] and all("loss" in record for record in history)
-        if not (is_whole and document["epoch"] == len(history) == epoch):
+        latest = document["history"]
+        is_whole = document["weights"] and latest and all("loss" in record for record in latest)
+        earlier = epoch - len(latest)
+        if not (is_whole and document["epoch"] == epoch and earlier >= 0 and earlier % BLOCK == 0):
             raise archive.Damaged(f"{path} is damaged: it is not a run of {epoch} epochs.")
-        return document
+        return document | {"history": self.history.read(earlier) + latest}
 
     def latest(self) -> Document | None:
         """The last checkpoint that is whole, with a warning if there were later ones."""
@@ -112,23 +122,33 @@ class Folder:
                     raise
                 return self.latest()  # a run that is under way has replaced it
             if faults:
-                warnings.warn(f"{' '.join(faults)} Falling back to epoch {epoch}.", stacklevel=2)
+                message = f"{brief(' '.join(faults))} Falling back to epoch {epoch}."
+                warnings.warn(message, stacklevel=2)
             return document
         if faults:
             raise CheckpointError(
-                f"{' '.join(faults)} There is no earlier checkpoint. To start again, empty the "
-                "folder or choose another."
+                f"{brief(' '.join(faults))} There is no earlier checkpoint. To start again, empty "
+                "the folder or choose another."
             )
         return None
 
     def write(self, epoch: int, document: Document) -> None:
-        """Save a checkpoint, and only then remove those that are too old or damaged."""
-        archive.write(self._file(epoch), document)
+        """Save a checkpoint, and only then remove those that are too old or damaged.
+
+        The document's history starts where the sealed one ends.
+        """
+        latest = self.history.seal(document["history"])
+        archive.write(self._file(epoch), document | {"history": latest})
         logger.info("saved epoch %d in %s", epoch, self.path)
         damaged, self._damaged = set(self._damaged) - {epoch}, []
-        whole = [n for n in self.epochs() if n not in damaged]
-        for old in (*damaged, *(whole[: -self._keep] if self._keep else ())):
-            _remove(self._file(old))
+        if self._whole is None:
+            self._whole = [n for n in self.epochs() if n not in damaged and n != epoch]
+        self._whole.append(epoch)
+        surplus = self._whole[: -self._keep] if self._keep else []
+        del self._whole[: len(surplus)]
+        for old in (*damaged, *surplus):
+            if not _remove(self._file(old)) and old in surplus:
+                self._whole.insert(0, old)
 
     def read_model(self) -> Document:
         """What the epochs have in common."""
@@ -144,8 +164,10 @@ def _read(path: Path, form: Document) -> Document:
     return dict(document)
 
 
-def _remove(path: Path) -> None:
+def _remove(path: Path) -> bool:
     try:
         path.unlink(missing_ok=True)
     except OSError as error:  # on Windows, a reader has it open; the next save tries again
         logger.warning("cannot remove %s: %s", path, error.strerror)
+        return False
+    return True

@@ -118,7 +118,7 @@ class Checkpointer(Observer):
 
     def _save(self, monitor: Monitor, *, stopped: bool) -> None:
         if (epoch := monitor.epochs_done) > self._last_saved:
-            run = monitor.snapshot()
+            run = monitor.snapshot(skipped=self._folder.history.sealed)
             best = run.patience.best_state
             patience = vars(run.patience) | {"best_state": best and pickling.plain_state(best)}
             status = {"epoch": epoch, "patience": patience, "stopped": stopped}
