@@ -72,6 +72,16 @@ def test_nbits_has_the_gradient_of_the_matrix_that_the_kernel_applies(settings):
     close(meaning(model, {"x": x}), run(model, {"x": x})["y"], 1e-3)
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+@pytest.mark.parametrize("width", [32, 21])
+def test_so_has_bnb4(quant_type, width):
+    text = f"g (float[N, {width}] x) => (float[N, 5] y) {{ [n] y = MatMul(x, w) }}"
+    model = quantized.bnb4(parse(text, w=normal(width, 5)), quant_type)
+    assert operators(model) == {"MatMulBnb4"}
+    matrix = run(model, {"x": np.eye(width, dtype="f")})["y"]
+    close(by_x(model, normal(3, width), normal(3, 5)), normal(3, 5) @ matrix.T)
+
+
 def test_the_floats_of_nbits_have_gradients_too():
     check_gradient(nbits_layer(zeros="float"), {"x": normal(2, 3, 40)}, ["s", "z", "c"])
 

@@ -37,7 +37,15 @@ def fit_sparse():
     OnnxRegressor(model, max_iter=1, tol=None).fit(sparse.eye(32, 600, format="csr"), Y)
 
 
+def fit_quantized():
+    text = """g (float[N,3] x) => (float[N,300] y) {
+        h = MatMul(x, w)  v = DequantizeLinear(codes, step)  y = MatMul(h, v) }"""
+    model = parse(text, w=normal(3, 3), codes=np.ones((3, 300), np.int8), step=np.float32(0.1))
+    OnnxRegressor(model, trainable="w", max_iter=1, tol=None).fit(Y, normal(32, 300))
+
+
 CALLS = {
+    "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
     "inference_mode": lambda: fit().predict(X),
     "idle_dropout": lambda: ForwardBackward(MODEL),

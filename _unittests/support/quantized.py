@@ -91,6 +91,15 @@ def nbits(model, form="QOperator", **options):
         return quantizer.model.model
 
 
+def bnb4(model, quant_type=1):
+    from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
+
+    with _scratch(model) as (given, _):
+        quantizer = MatMulBnb4Quantizer(onnx.load(given), quant_type, 16)
+        quantizer.process()
+        return quantizer.model.model
+
+
 def optimized(model):
     """As the runtime saves a model after fusing its nodes."""
     import onnxruntime as ort

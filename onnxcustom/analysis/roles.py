@@ -36,7 +36,7 @@ PARAMETERS: dict[str, tuple[Sequence[int], Sequence[int]]] = {
     "Einsum": (range(8), ()),
     "PRelu": ((1,), ()),
 }
-_QUANTIZED = ("Quantiz", "Dequantiz", "QLinear", "QGemm", "QAttention", "NBits", "Integer")
+_QUANTIZED = ("Quantiz", "Dequantiz", "QLinear", "QGemm", "QAttention", "NBits", "Bnb4", "Integer")
 _MEETING = (*ARITHMETIC, *LOOKUPS, "Concat", "Loop", "Scan")
 """Operators whose stored operands may be parameters, wherever they stand."""
 _QUANTIZED_BIAS = {"DynamicQuantizeLSTM": 3, "QAttention": 2}

@@ -17,6 +17,7 @@ from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.tensors import zeros_like
 from onnxcustom.messages import hint
+from onnxcustom.passes.compressed import with_late_dequantization
 
 Names = str | Sequence[str] | None
 
@@ -110,7 +111,8 @@ def derive(function: Function, wrt: Sequence[str], seeded: Sequence[str]) -> Fun
         GradientBy(name): zeros_like(x) if g is None else g
         for (name, x), g in zip(by.items(), found)
     }
-    return Function(function.inputs | seeds, results | gradients)
+    derivative = Function(function.inputs | seeds, results | gradients)
+    return derivative.rewritten(with_late_dequantization)
 
 
 def _floats(known: Mapping[str, Value], names: str | Sequence[str], what: str) -> dict[str, Value]:

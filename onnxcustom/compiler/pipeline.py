@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.passes import batch_last, hoisting, kernels, modes, precision, recognition
+from onnxcustom.passes.compressed import with_late_dequantization
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Device
 
@@ -94,6 +95,7 @@ PASSES = (
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
     Pass(Stage.KERNELS, "batch_last", _on_outputs(batch_last.with_batch_last), _large_batch_on_cpu),
+    Pass(Stage.KERNELS, "late_dequantization", _on_outputs(with_late_dequantization)),
     Pass(Stage.STEPS, "scan", hoisting.scanned),
     Pass(Stage.EXPORT, "clean_up", _on_outputs(simplify)),
 )

@@ -19,12 +19,20 @@ class ResultsMixin:
 
     _trainer: Trainer
 
-    def to_onnx(self) -> onnx.ModelProto:
+    def to_onnx(self, adapters: str = "auto") -> onnx.ModelProto:
         """The inference model with the trained weights.
 
         A model that you gave comes back with the same nodes, names, opsets and metadata.
+
+        Parameters
+        ----------
+        adapters : {"auto", "merged", "branch", "inputs"}, default="auto"
+            What becomes of the updates of `LoRA`. They are added to their matrices; or run in a
+            branch beside them; or run in a branch whose factors are optional inputs, so that a
+            session can switch between fits. "auto" merges into float matrices, and branches
+            beside quantized ones.
         """
-        return self._require_fit().to_onnx()
+        return self._require_fit().to_onnx(adapters)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write `to_onnx` to the disk, whole or not at all.

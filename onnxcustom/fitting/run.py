@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from onnxcustom.data.rows import Arrays, Field
+from onnxcustom.frontend.adapters import to_onnx
 from onnxcustom.frontend.source import Source
 from onnxcustom.passes.modes import switch_to_inference
 from onnxcustom.step.graph import StepGraph
@@ -96,8 +97,8 @@ class Run:
         """The run as ``fit`` leaves it, with the `best` tensors put back if there are any."""
         return replace(self, state=self.state | best if best else self.state, patience=Patience())
 
-    def to_onnx(self) -> onnx.ModelProto:
-        model = self.source.to_onnx(self.learned)
+    def to_onnx(self, adapters: str = "auto") -> onnx.ModelProto:
+        model = to_onnx(self.source, self.learned, adapters)
         switch_to_inference(model)
         return model
 

@@ -14,6 +14,8 @@ from onnxcustom.frontend import storage
 
 GENAI = "onnxruntime-genai"
 """The producer of the models that its builder writes."""
+PROJECTION = "_qkv_projection"
+"""Ends the name of the queries, keys and values, where an adapter has opened an attention node."""
 _LAYER = re.compile(r".*(MatMul|Gemm|Conv).*|Gather|GatherBlockQuantized|Q?Attention")
 _SCOPE = re.compile(
     r"(?:fused )?/(.+?)/(?:MatMul|Gemm|Conv(?:Transpose)?|Gather\w*)(?:_\w+)?(/.*)?"
@@ -63,13 +65,16 @@ def modules_of(model: onnx.ModelProto) -> dict[str, tuple[Module, ...]]:
         layers = [
             node
             for node in scope.node
-            if _LAYER.fullmatch(node.op_type)
-            and any(_origin(name, makers) in matrices for name in node.input)
+            if node.op_type == "MatMulBnb4"  # its matrix is stored flat
+            or (
+                _LAYER.fullmatch(node.op_type)
+                and any(_origin(name, makers) in matrices for name in node.input)
+            )
         ]
         names = [_name(node, makers, adders, model.producer_name == GENAI) for node in layers]
         for position, (node, name) in enumerate(zip(layers, names)):
             key = node.name or node.output[0]
-            if node.op_type.endswith("Attention"):
+            if node.op_type.endswith("Attention") or node.output[0].endswith(PROJECTION):
                 found[key] = _of_attention(node, next(filter(None, names[position + 1 :]), ""))
             elif name and model.producer_name == GENAI:
                 found[key] = _of_genai(node, name, scope.node)

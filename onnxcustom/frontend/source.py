@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -14,7 +14,9 @@ from onnxcustom.frontend import folders, storage
 from onnxcustom.frontend.loading import ModelLike, load, locate
 from onnxcustom.frontend.lowerings import ml
 from onnxcustom.frontend.validation import reading
+from onnxcustom.graph.types import Type
 
+INITIALIZERS_LEFT_THE_INPUTS = 4  # an IR version
 _LARGE = 1024
 
 
@@ -29,7 +31,7 @@ class Source:
     mirrored: Mapping[str, int] = field(default_factory=dict)
     """Arrays that the model stores as ``[-w, w]`` along an axis. `arrays` has only ``w``."""
     adapted: Mapping[str, float] = field(default_factory=dict)
-    """Matrices that stand for ``w + scale * left @ right``, with their scales; see `factors`."""
+    """The scale of each adapter, whose matrix stands for ``w + scale * left @ right``."""
     frozen: tuple[str, ...] = ()
     """Weights that are not trained unless the user asks for them."""
     path: str = "model.onnx"
@@ -38,6 +40,8 @@ class Source:
     """The file of its external data, from the model's own folder, if it had such data."""
     companions: Mapping[str, bytes] = field(default_factory=dict)
     """The tokenizer and configuration that came with it, by their paths in the folder."""
+    parts: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """For the adapters that do not have their matrix's name, that name and their first column."""
 
     @classmethod
     def load(cls, model: ModelLike) -> Source:
@@ -78,7 +82,9 @@ class Source:
             array = self.arrays.get(name)
             if array is None or not storage.could_hold(holder, array, 1 + (name in self.mirrored)):
                 raise ValueError(f"the array {name!r} is missing, or does not fit the model.")
-        adapters = (key for name in self.adapted for key in (name, *factors(name)))
+        adapters = (
+            key for name in self.adapted for key in (self.place_of(name)[0], *factors(name))
+        )
         if missing := {*adapters, *self.mirrored} - self.arrays.keys():
             raise ValueError(f"the arrays {sorted(missing)} are missing.")
         for name in filter(None, (self.path, self.data_path, *self.companions)):
@@ -89,12 +95,46 @@ class Source:
         """A fresh copy of the model, whose large tensors have no data."""
         return onnx.ModelProto.FromString(self.skeleton)
 
-    def to_onnx(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+    def extended(self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Source:
+        """The source with another structure, to which these arrays are added as initializers."""
+        for name, array in arrays.items():
+            tensor = onnx.numpy_helper.from_array(array, name)
+            if _is_detached(tensor, array):
+                storage.clear(tensor)
+            structure.graph.initializer.append(tensor)
+        structure.ir_version = max(structure.ir_version, INITIALIZERS_LEFT_THE_INPUTS)
+        return replace(
+            self, skeleton=structure.SerializeToString(), arrays={**self.arrays, **arrays}
+        )
+
+    def is_quantized(self, name: str) -> bool:
+        return not Type(self.arrays[name].dtype).is_float
+
+    def place_of(self, adapter: str) -> tuple[str, int]:
+        """The matrix that an adapter is for, and the first column of it."""
+        return self.parts.get(adapter, (adapter, 0))
+
+    def margins_of(self, adapter: str) -> tuple[int, int]:
+        """How many columns of a float matrix lie before those of its adapter, and after."""
+        (matrix, first), (left, right) = (
+            self.place_of(adapter),
+            map(self.arrays.__getitem__, factors(adapter)),
+        )
+        return first, self.arrays[matrix].size // len(left) - first - right.shape[1]
+
+    @property
+    def mergeable(self) -> list[str]:
+        """The adapters of float matrices. The others are branches in the skeleton."""
+        return [name for name in self.adapted if not self.is_quantized(self.place_of(name)[0])]
+
+    def to_onnx(self, weights: Mapping[str, np.ndarray], *, merge: bool = True) -> onnx.ModelProto:
         """The whole model, with these arrays in place of its own."""
         proto, weights = self.structure(), dict(weights)
-        for name, scale in self.adapted.items():
-            w, left, right = (weights.get(k, self.arrays[k]) for k in (name, *factors(name)))
-            weights[name] = w + scale * (left @ right).reshape(w.shape)
+        for name in self.mergeable if merge else ():
+            matrix = self.place_of(name)[0]
+            w, left, right = (weights.get(k, self.arrays[k]) for k in (matrix, *factors(name)))
+            update = left @ np.pad(right, [(0, 0), self.margins_of(name)])
+            weights[matrix] = w + self.adapted[name] * update.reshape(w.shape)
         for name, holder in storage.holders(proto).items():
             stored = self.arrays[name]
             array = weights.get(name, stored).astype(stored.dtype, copy=False)
@@ -106,7 +146,7 @@ class Source:
 
 
 def factors(name: str) -> tuple[str, str]:
-    """The names, among a source's arrays, of the two factors of an adapted matrix."""
+    """The names, among a source's arrays, of the two factors of an adapter."""
     return f"{name}.lora_left", f"{name}.lora_right"
 
 

@@ -13,7 +13,7 @@ from onnxcustom.graph.types import Dim, product
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 # operator: the position of its second factor
 _QUANTIZED_PRODUCTS = {
-    **dict.fromkeys(("ConvInteger", "MatMulInteger", "MatMulNBits"), 1),
+    **dict.fromkeys(("ConvInteger", "MatMulBnb4", "MatMulInteger", "MatMulNBits"), 1),
     **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), 3),
 }
 _PER_NODE, _PER_ELEMENT, _PER_MULTIPLY = 1e-6, 3e-10, 4e-11

@@ -11,11 +11,11 @@ from onnx import helper, numpy_helper
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend import storage
-from onnxcustom.frontend.source import Source, factors
+from onnxcustom.frontend.adapters import scale_of
+from onnxcustom.frontend.source import INITIALIZERS_LEFT_THE_INPUTS, Source, factors
 
 _OLDEST_OPSET = 9
 _AXES_BECAME_AN_INPUT = 18
-_INITIALIZERS_LEFT_THE_INPUTS = 4  # an IR version
 
 
 def graft(source: Source, layer: onnx.ModelProto, joints: Mapping[str, str], stem: str) -> Source:
@@ -33,17 +33,26 @@ def graft(source: Source, layer: onnx.ModelProto, joints: Mapping[str, str], ste
         _axes_as_attributes(layer.graph)
     made_up = _defined(layer.graph) - {*joints, *(output.name for output in layer.graph.output)}
     _rename(layer.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
-    moved = _make_room(model.graph, _defined(layer.graph) - set(joints))
+    wanted = _defined(layer.graph) - set(joints)
+    followers = [name for name in source.adapted if source.place_of(name)[0] in wanted]
+    wanted.update(key for name in followers for key in (*factors(name), scale_of(name)))
+    moved = _make_room(model.graph, wanted)
     _rename(layer.graph, {joint: moved.get(name, name) for joint, name in joints.items()})
     added = Source.load(layer)
     # Pruning and renaming change what arrays are called, but not the messages that hold them.
     old = {id(holder): name for name, holder in before.items()}
     names = {old[id(holder)]: name for name, holder in storage.holders(model).items()}
-    for name in names.keys() & source.adapted.keys():
-        names.update(zip(factors(name), factors(names[name])))
+    adapted, parts = {}, dict[str, tuple[str, int]]()
+    for name, scale in source.adapted.items():
+        matrix, first = source.place_of(name)
+        # A branch is pruned with its layer, even if a tied embedding keeps the matrix.
+        if (factors(name)[0] if source.is_quantized(matrix) else matrix) in names:
+            adapted[new := names[matrix] + name.removeprefix(matrix)] = scale
+            parts |= {new: (names[matrix], first)} if name in source.parts else {}
+            names.update(zip(factors(name), factors(new)))
     for field in ("node", "initializer", "output"):
         getattr(model.graph, field).extend(getattr(added.structure().graph, field))
-    model.ir_version = max(model.ir_version, _INITIALIZERS_LEFT_THE_INPUTS)
+    model.ir_version = max(model.ir_version, INITIALIZERS_LEFT_THE_INPUTS)
 
     def kept(items: Mapping[str, Any]) -> dict[str, Any]:
         return {names[name]: item for name, item in items.items() if name in names}
@@ -53,7 +62,8 @@ def graft(source: Source, layer: onnx.ModelProto, joints: Mapping[str, str], ste
         skeleton=model.SerializeToString(),
         arrays=kept(source.arrays) | dict(added.arrays),
         mirrored=kept(source.mirrored),
-        adapted=kept(source.adapted),
+        adapted=adapted,
+        parts=parts,
         frozen=tuple(kept(dict.fromkeys(source.frozen))),
     )
 

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
-import numpy as np
-
-from onnxcustom.analysis.weights import Patterns, Weight, find_weights
+from onnxcustom.analysis.weights import Patterns, find_weights
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.adapters import Adapter, attach, find_adapters
 from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source, factors
+from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
-from onnxcustom.graph import Node, Value
-from onnxcustom.graph.builder import nodes_of
-from onnxcustom.graph.types import widened
 from onnxcustom.messages import hint
 from onnxcustom.models import head
 from onnxcustom.models.recipe import Problem, Recipe, source_of
-
-_ON_THE_WAY = ("Cast", "DequantizeLinear", "QuantizeLinear", "Transpose")
 
 
 @dataclass(repr=False, eq=False)
@@ -29,7 +23,8 @@ class LoRA(Recipe):
     """A frozen model, with a trainable update of low rank added to some of its matrices.
 
     A matrix ``w`` stands for ``w + alpha / rank * w.lora_left @ w.lora_right``. The update starts
-    at zero. ``to_onnx()`` adds it to ``w``, so it gives the original graph, at the original speed.
+    at zero. ``to_onnx()`` adds it to a float ``w``, which gives the original graph, at the original
+    speed. A quantized ``w`` keeps its bytes, and the update is a small float branch beside it.
     A `Head`, inside or outside this recipe, is trained in full.
 
     Parameters
@@ -41,9 +36,10 @@ class LoRA(Recipe):
     alpha : float, default=16
         Scales each update, by ``alpha / rank``.
     targets : str or list of str, optional
-        The matrices to adapt. Each entry is a weight's name, or a glob pattern for that or for the
-        name of a node that uses it. By default they are those of all dense layers. Embeddings and
-        convolution kernels are adapted only if they are asked for.
+        The matrices to adapt. An entry is the end of a module's name, such as ``"query"`` or
+        ``"q_proj"``, as in PEFT; or the name of a weight or of a node that uses it; or a glob
+        pattern for any of these. The query, key and value of a fused matrix are three modules. By
+        default all dense layers are adapted, and no embedding or convolution.
 
     Examples
     --------
@@ -70,73 +66,56 @@ class LoRA(Recipe):
         source = source_of(self.model, problem)
         new = head.WEIGHTS if isinstance(self.model, head.Head) else ()
         frozen = source.frozen or tuple(name for name in source.arrays if name not in new)
-        arrays, targets = dict(source.arrays), self._targets(source, {*frozen} - {*source.adapted})
-        for name, output_axis in targets.items():
-            arrays.update(zip(factors(name), self._first(arrays[name], output_axis, problem.rng)))
-        adapted = {**source.adapted, **dict.fromkeys(targets, float(alpha) / int(rank))}
-        return replace(source, arrays=arrays, adapted=adapted, frozen=frozen)
+        source, scale = replace(source, frozen=frozen), float(alpha) / int(rank)
+        chosen = self._targets(_vacant(source), problem)
+        return attach(source, {a: (a.first(int(rank), problem.rng), scale) for a in chosen})
 
-    def _targets(self, source: Source, allowed: set[str]) -> dict[str, int]:
-        """The matrices to adapt, each with the axis along which its layer's outputs lie."""
-        graph = trace(source)
-        weights = find_weights(graph, graph.outputs.values(), source.structure().producer_name)
-        axes: dict[Value, int] = {}
-        not_dense = set()
-        for node, matrix, axis in _uses(nodes_of(graph.outputs.values())):
-            axes.setdefault(matrix, axis)
-            if node.op_type not in ("Gemm", "MatMul"):
-                not_dense.add(matrix)
-        matrices = {
-            name: weight
-            for name, weight in weights.items()
-            if weight.is_parameter and weight.value in axes and name in allowed
-        }
+    def _targets(self, vacant: Sequence[Adapter], problem: Problem) -> list[Adapter]:
         if self.targets is None:
-            chosen = {name for name, w in matrices.items() if w.value not in not_dense}
+            dense = [a for a in vacant if a.matrix.kind == "dense"]
+            chosen = {
+                *_by_parts([a for a in dense if problem.adapts_output or not a.matrix.is_last])
+            }
         else:
             patterns = [self.targets] if isinstance(self.targets, str) else self.targets
-            chosen = {name for pattern in patterns for name in _matching(matrices, pattern)}
+            chosen = {adapter for pattern in patterns for adapter in _matching(vacant, pattern)}
         if not chosen:
+            names = [adapter.name for adapter in vacant]
             raise UnsupportedModelError(
-                "LoRA has no float matrix of a dense layer to adapt."
-                + (f" Choose with targets= from {list(matrices)[:8]}." if matrices else "")
+                "LoRA has no matrix of a dense layer to adapt."
+                + (f" Choose with targets= from {names[:8]}." if names else "")
             )
-        return {name: axes[w.value] for name, w in matrices.items() if name in chosen}
-
-    def _first(self, w: np.ndarray, output_axis: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """The factors to start from: zero on the output's side, and a dense layer on the other."""
-        sizes = len(w), w[0].size
-        bound = 1 / math.sqrt(sizes[1 - output_axis])
-        pair = [np.zeros((sizes[0], self.rank)), np.zeros((self.rank, sizes[1]))]
-        pair[1 - output_axis] = rng.uniform(-bound, bound, pair[1 - output_axis].shape)
-        return [factor.astype(widened(w.dtype)) for factor in pair]
+        return [adapter for adapter in vacant if adapter in chosen]
 
 
-def _matching(matrices: Mapping[str, Weight], pattern: str) -> list[str]:
-    if names := [name for name, weight in matrices.items() if weight.matches(pattern)]:
-        return names
-    known = [name for weight in matrices.values() for name in (weight.name, *weight.readers)]
-    raise ValueError(f"LoRA: no matrix matches the target {pattern!r}. {hint(pattern, known)}")
+def _vacant(source: Source) -> list[Adapter]:
+    """The adapters of frozen parameters, where an inner recipe has not put one already."""
+    graph = trace(source)
+    weights = find_weights(graph, graph.outputs.values(), source.structure().producer_name)
+    allowed = {name for name, weight in weights.items() if weight.is_parameter}
+    allowed = {name for name in source.frozen if name in allowed or source.is_quantized(name)}
+    taken = {source.place_of(name)[0] for name in source.adapted}
+    return [
+        adapter
+        for adapter in find_adapters(source, graph)
+        if adapter.matrix.name in allowed
+        and source.adapted.keys().isdisjoint([adapter.name, adapter.matrix.name])
+        and (adapter.columns is not None or adapter.matrix.name not in taken)
+    ]
 
 
-def _uses(nodes: Iterable[Node]) -> Iterator[tuple[Node, Value, int]]:
-    """Each layer, the stored matrix that it applies, and the matrix's axis of outputs."""
-    for node in nodes:
-        for body in node.bodies:
-            yield from _uses(body.nodes)
-        match node.op_type:
-            case "Gemm" | "MatMul":
-                axes = {0: node["transA"] or 0, 1: 1 - (node["transB"] or 0)}
-            case "Conv" | "ConvTranspose":
-                axes = {1: int(node.op_type == "ConvTranspose")}
-            case "Gather":
-                axes = {0: 1}
-            case _:
-                continue
-        for position, axis in axes.items():
-            w = node.inputs[position]
-            while carrier := w.made_by(*_ON_THE_WAY):
-                axis ^= carrier.op_type == "Transpose" and carrier["perm"] != (0, 1)
-                w = carrier.input
-            if w.const is not None and (w.rank == 2 or "Conv" in node.op_type):
-                yield node, w, axis
+def _by_parts(adapters: Sequence[Adapter]) -> list[Adapter]:
+    """Without the whole of a fused matrix whose parts are there, as they were in PyTorch."""
+    fused = {a.matrix.name for a in adapters if a.columns is not None}
+    return [a for a in adapters if a.columns is not None or a.matrix.name not in fused]
+
+
+def _matching(adapters: Sequence[Adapter], target: str) -> list[Adapter]:
+    if not isinstance(target, str):
+        raise ValueError(f"LoRA: a target is a name or a pattern, not {target!r}.")
+    if found := [a for a in adapters if a.matches(target)]:
+        return _by_parts(found)
+    words = [a.module.rpartition(".")[2] for a in adapters]
+    known = [name for a in adapters for name in (a.name, *a.matrix.nodes, a.module)]
+    advice = hint(target, list(filter(None, dict.fromkeys([*words, *known]))))
+    raise ValueError(f"LoRA: no matrix matches the target {target!r}. {advice}")

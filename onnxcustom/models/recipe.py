@@ -51,6 +51,8 @@ class Problem:
     last_layer: Callable[[int], LastLayer]
     """The last layer that y calls for, if its output has this rank."""
     rng: np.random.Generator
+    adapts_output: bool = True
+    """Whether `LoRA` adapts the output layer when it has no targets. Not so in a language model."""
 
 
 class Recipe(Configurable):

@@ -11,7 +11,7 @@ from onnxcustom.autodiff.rules.arithmetic import nonzero
 from onnxcustom.autodiff.rules.convolution import conv
 from onnxcustom.autodiff.rules.products import matmul
 from onnxcustom.autodiff.sweep import backward
-from onnxcustom.frontend.lowerings.packed import nbits_matrix
+from onnxcustom.frontend.lowerings.packed import MATRICES
 from onnxcustom.frontend.lowerings.quantized import (
     INTEGER_PRODUCTS,
     MEANINGS,
@@ -87,9 +87,10 @@ def product_of_codes(node: Node, g: Value) -> Gradients:
     return tuple(gradients[:2])
 
 
-@rule("MatMulNBits", domain=MICROSOFT)
-def matmul_nbits(node: Node, g: Value) -> Gradients:
-    x, w, rows = node.input, nbits_matrix(node.operands, node.attributes), op.Flatten(g, axis=-1)
+@rule(*MATRICES, domain=MICROSOFT)
+def packed_matmul(node: Node, g: Value) -> Gradients:
+    x, rows = node.input, op.Flatten(g, axis=-1)
+    w = MATRICES[node.op_type](node.operands, node.attributes)
     by_w = op.Gemm(rows, op.Flatten(x, axis=-1), transA=1)
     by_scales, by_zeros = (
         backward([(w, by_w)], [v])[0] if v is not None and v.const is None else None

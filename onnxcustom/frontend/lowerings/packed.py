@@ -12,6 +12,14 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import UnknownShapeError, Value, constant
 from onnxcustom.graph.tensors import cast, reshape, sizes
 
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = (
+    *(-1.0, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
+    *(0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1.0),
+)
+_LEVELS = {0: np.concatenate([_FP4, -_FP4]), 1: np.array(_NF4)}
+"""By MatMulBnb4's quant_type, what each code stands for, as a share of its block's largest."""
+
 
 class UnknownLayoutError(UnknownShapeError):
     """The node may run, but which matrix it applies is not known."""
@@ -38,6 +46,22 @@ def nbits_matrix(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value:
         return (_first(reshape(codes, n, -1), k) - zeros) * scales
     w = (reshape(codes, n, blocks, block) - op.Unsqueeze(zeros, [2])) * op.Unsqueeze(scales, [2])
     return _first(reshape(w, n, -1), k)
+
+
+def bnb_matrix(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value:
+    """The matrix of a MatMulBnb4 in floats, as outputs x inputs."""
+    (packed, largest), n, k = inputs[1:3], attributes["N"], attributes["K"]
+    if not attributes.get("transB", 1):
+        raise UnknownLayoutError("transB=0 is not supported")
+    pairs = constant(_LEVELS[attributes["quant_type"]][_digits(4)[:, ::-1]], largest.dtype)
+    levels, block = reshape(op.Gather(pairs, cast(packed, np.int32)), -1), attributes["block_size"]
+    if missing := -2 * packed.shape[0] % block:  # the blocks run on across the rows
+        levels = op.Pad(levels, [0, missing])
+    w = reshape(levels, -1, block) * reshape(largest, -1, 1)
+    return reshape(_first(reshape(w, -1), n * k), n, k)
+
+
+MATRICES = {"MatMulBnb4": bnb_matrix, "MatMulNBits": nbits_matrix}
 
 
 def block_table(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value:

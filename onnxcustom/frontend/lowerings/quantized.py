@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.frontend.lowerings.packed import block_table, nbits_matrix
+from onnxcustom.frontend.lowerings.packed import MATRICES, block_table
 from onnxcustom.frontend.lowerings.transformer import LAYERS
 from onnxcustom.frontend.lowerings.upgrades import upgraded
 from onnxcustom.graph import op
@@ -31,7 +31,7 @@ from onnxcustom.graph.tensors import cast, reshape, swap_axes, transpose
 
 MICROSOFT = "com.microsoft"
 INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
-PACKED = ("GatherBlockQuantized", "MatMulNBits")
+PACKED = ("GatherBlockQuantized", *MATRICES)
 Inputs = Sequence[Any]
 Attributes = Mapping[str, Any]
 Meaning = Callable[[Inputs, Attributes], Value]
@@ -119,8 +119,8 @@ def _gemm(inputs: Inputs, attributes: Attributes) -> Value:
     return y if y_scale is None else _coded(y, y_scale, y_zero, a)
 
 
-def _nbits(inputs: Inputs, attributes: Attributes) -> Value:
-    y, bias = inputs[0] @ swap_axes(nbits_matrix(inputs, attributes)), _padded(inputs, 6)[5]
+def _packed(op_type: str, inputs: Inputs, attributes: Attributes) -> Value:
+    y, bias = inputs[0] @ swap_axes(MATRICES[op_type](inputs, attributes)), _padded(inputs, 6)[5]
     return y if bias is None else y + bias
 
 
@@ -156,10 +156,10 @@ MEANINGS: dict[tuple[str, str], Meaning] = {
         (MICROSOFT, f"QLinear{name}"): partial(_elementwise, name)
         for name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
     },
+    **{(MICROSOFT, name): partial(_packed, name) for name in MATRICES},
     ("", "QLinearConv"): _conv,
     ("", "QLinearMatMul"): partial(_binary, "MatMul"),
     (MICROSOFT, "GatherBlockQuantized"): _gather,
-    (MICROSOFT, "MatMulNBits"): _nbits,
     (MICROSOFT, "QGemm"): _gemm,
     (MICROSOFT, "QLinearConcat"): _concat,
     (MICROSOFT, "QLinearConv"): _conv,

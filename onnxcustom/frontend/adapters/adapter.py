@@ -1,0 +1,101 @@
+"""What an adapter is, whichever way its matrix is stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.frontend.adapters.branches import with_branches
+from onnxcustom.frontend.modules import Module
+from onnxcustom.frontend.source import Source, factors
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A stored array that layers apply."""
+
+    name: str
+    kind: str
+    """One of "dense", "embedding" and "convolution"."""
+    shape: tuple[int, int]
+    """Unpacked, or as a Reshape makes it. Of a kernel, all axes but the first count as one."""
+    output_axis: int
+    dtype: np.dtype[Any]
+    """That of the factors."""
+    nodes: tuple[str, ...]
+    """The names of the layers' nodes."""
+    is_last: bool = False
+    """Whether it is an output layer, such as a language model's head."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A low-rank update of a matrix, or of the query, key or value part of a fused one."""
+
+    name: str
+    """Its key in ``Source.adapted``, from which `factors` gives the names of its two arrays."""
+    matrix: Matrix
+    module: str
+    """What PyTorch calls the layer. Empty if the file does not tell."""
+    columns: range | None = None
+    """The outputs that it is for, if those are only a part."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of ``left @ right``."""
+        rows, columns = self.matrix.shape
+        return rows, columns if self.columns is None else len(self.columns)
+
+    @property
+    def n_inputs(self) -> int:
+        return self.shape[1 - self.matrix.output_axis]
+
+    @property
+    def n_outputs(self) -> int:
+        return self.shape[self.matrix.output_axis]
+
+    def matches(self, target: str) -> bool:
+        """Whether a target is the end of the module's name, or a pattern for any of its names."""
+        names = (self.name, self.matrix.name, *self.matrix.nodes, self.module)
+        is_module = bool(self.module) and Module(self.module).is_called(target)
+        return is_module or any(n == target or fnmatchcase(n, target) for n in names if n)
+
+    def to_peft(self, left: np.ndarray, right: np.ndarray) -> Pair:
+        """PEFT's A, of rank x inputs, and B, of outputs x rank. A kernel's window stays flat."""
+        return (left.T, right.T) if self.matrix.output_axis else (right, left)
+
+    def from_peft(self, a: np.ndarray, b: np.ndarray) -> Pair:
+        """The left and the right factor."""
+        a, b = (x.reshape(len(x), -1) for x in (a, b))
+        left, right = (a.T, b.T) if self.matrix.output_axis else (b, a)
+        dtype = self.matrix.dtype
+        return np.ascontiguousarray(left, dtype), np.ascontiguousarray(right, dtype)
+
+    def first(self, rank: int, rng: np.random.Generator) -> Pair:
+        """The factors to start from: zero on the output's side, and a dense layer on the other."""
+        (rows, columns), bound = self.shape, 1 / math.sqrt(self.n_inputs)
+        pair, side = (
+            [np.zeros((rows, rank)), np.zeros((rank, columns))],
+            1 - self.matrix.output_axis,
+        )
+        pair[side] = rng.uniform(-bound, bound, pair[side].shape)
+        return pair[0].astype(self.matrix.dtype), pair[1].astype(self.matrix.dtype)
+
+
+def attach(source: Source, adapters: Mapping[Adapter, tuple[Pair, float]]) -> Source:
+    """The source with more adapters, each from its two factors and its scale."""
+    arrays, adapted, parts = dict(source.arrays), dict(source.adapted), dict(source.parts)
+    for adapter, (pair, scale) in adapters.items():
+        arrays.update(zip(factors(adapter.name), pair))
+        adapted[adapter.name] = float(scale)
+        if adapter.name != adapter.matrix.name:
+            parts[adapter.name] = adapter.matrix.name, (adapter.columns or range(0)).start
+    source = replace(source, arrays=arrays, adapted=adapted, parts=parts)
+    return with_branches(source, [a.name for a in adapters if source.is_quantized(a.matrix.name)])

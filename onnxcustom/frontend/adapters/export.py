@@ -1,0 +1,84 @@
+"""A source's adapters in the model that is given back: merged, as branches, or as inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.adapters.branches import with_branches
+from onnxcustom.frontend.copies import rounded_back
+from onnxcustom.frontend.source import Source, factors
+from onnxcustom.graph.types import onnx_dtype
+
+MODES = ("auto", "merged", "branch", "inputs")
+Arrays = Mapping[str, np.ndarray]
+
+
+def to_onnx(source: Source, weights: Arrays, adapters: str = "auto") -> onnx.ModelProto:
+    """The whole model with these weights, and its adapters in one of the `MODES`."""
+    if not isinstance(adapters, str) or adapters not in MODES:
+        raise ValueError(f"adapters must be in {list(MODES)}, not {adapters!r}.")
+    if adapters == "merged" and (kept := [n for n in source.adapted if n not in source.mergeable]):
+        raise ValueError(
+            f"adapters='merged' would round the update of the quantized matrix "
+            f"{source.place_of(kept[0])[0]!r} away. Pass adapters='auto', which keeps it in a "
+            "small float branch; or adapt the float model, merge, and quantize that."
+        )
+    weights = rounded_back(source, weights)
+    if adapters in ("auto", "merged"):
+        return source.to_onnx(weights)
+    source = _unmerged(source, adapters)
+    model = source.to_onnx(weights, merge=False)
+    if adapters == "inputs":
+        _declare(model, source, _swappable(source, weights))
+    return model
+
+
+def swappable(source: Source, weights: Arrays) -> dict[str, np.ndarray]:
+    """What this fit feeds to the inputs that ``adapters="inputs"`` adds, by their names.
+
+    They are the factors and the scale of each adapter, a new head, and all else that was trained.
+    """
+    return _swappable(_unmerged(source, "inputs"), rounded_back(source, weights))
+
+
+def _unmerged(source: Source, mode: str) -> Source:
+    if not source.adapted:
+        raise ValueError(f"adapters={mode!r} needs adapters, and the model is not from LoRA.")
+    return with_branches(source, source.mergeable)
+
+
+def _swappable(source: Source, weights: Arrays) -> dict[str, np.ndarray]:
+    initializers = {tensor.name for tensor in source.structure().graph.initializer}
+    if stuck := [name for name in weights if name not in initializers or name in source.mirrored]:
+        raise UnsupportedModelError(
+            f"adapters='inputs' cannot swap the trained tensor {stuck[0]!r}, which is not an "
+            "initializer of the main graph. Freeze it, or pass adapters='branch'."
+        )
+    new = {
+        name
+        for name in initializers.difference(source.frozen)
+        if source.arrays[name].ndim and not source.is_quantized(name)
+    }
+    return {
+        name: weights.get(name, array).astype(array.dtype, copy=False)
+        for name, array in source.arrays.items()
+        if name in weights or name in new
+    }
+
+
+def _declare(model: onnx.ModelProto, source: Source, arrays: Arrays) -> None:
+    """List initializers as inputs too, which lets a caller override them, at any rank."""
+    shapes: dict[str, list[int | str]] = {name: list(a.shape) for name, a in arrays.items()}
+    for count, (left, right) in enumerate(map(factors, source.adapted)):
+        shapes[left][1] = shapes[right][0] = f"lora_rank_{count}"
+    listed = {info.name for info in model.graph.input}
+    model.graph.input.extend(
+        helper.make_tensor_value_info(name, onnx_dtype(array.dtype), shapes[name])
+        for name, array in arrays.items()
+        if name not in listed
+    )
