@@ -116,7 +116,7 @@ def test_an_export_for_one_row_trains_as_a_dynamic_one(name, dynamo, tmp_path):
 
 
 @pytest.mark.parametrize("node", ["Gather(z, zero)", "Squeeze(z, zero)"])
-def test_a_fixed_batch_that_cannot_be_lifted_trains_row_by_row(node):
+def test_a_model_that_drops_the_axis_of_its_one_row(node):
     nodes = f"{FIRST} h = {node} u = MatMul(h, b) y = Reshape(u, shape)"
     fitted = classifier(network(nodes, rows=1, zero=[0], shape=[1, 3])).fit(X, Y)
     same_weights(fitted.weights_, by_pytorch(lambda z: z))

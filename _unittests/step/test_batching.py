@@ -231,6 +231,16 @@ def test_the_zoo_is_lifted(name, size, grouped):
     assert not grouped()
 
 
+@pytest.mark.parametrize(("size", "picked"), [(1, [0]), (2, [0, 1]), (2, [1, 0]), (2, [0, 0])])
+@pytest.mark.parametrize("lookup", ["f = Reshape(h, flat) c = Gather(f, i)", "c = GatherND(h, j)"])
+def test_lookups_by_the_numbers_of_the_exported_rows(lookup, size, picked, grouped):
+    rows, columns = np.meshgrid(picked, [3, 0, 0, 2], indexing="ij")
+    indices = {"flat": [-1], "i": 4 * rows + columns, "j": np.stack([rows, columns], -1)}
+    fitted = regressor(model(f"h = MatMul(x, a) {lookup} y = MatMul(c, b)", size, **indices))
+    close(fitted.fit(X, Y).predict(X), in_groups(fitted.to_onnx(), {"x": X}, size))
+    assert grouped() == (picked != list(range(size)))
+
+
 def test_the_size_of_a_head_is_not_taken_for_the_batch(grouped):
     layer = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True))
     x = normal(16, 8, 8)

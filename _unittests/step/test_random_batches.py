@@ -1,5 +1,7 @@
 """Random graphs: what is proved of their rows is true, and `predict` equals their export."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import assume, event, given, reject, settings
@@ -7,7 +9,6 @@ from hypothesis import strategies as st
 
 from onnxcustom import OnnxRegressor
 from onnxcustom.analysis.rows import signatures, standard
-from onnxcustom.exceptions import UnsupportedModelError
 
 from support import untraced
 from support.apart import check_facts, in_groups
@@ -30,7 +31,10 @@ def started(data, rows):
     x = g.tensor(g.random([rows, *shape]))
     g.inputs[x] = [rows[0] if len(set(rows)) == 1 else "N", *(size[0] for size in shape)]
     g.pool += [g.variable(g.broadcasting(x.shape, widens=False))]
-    g.pool += [x, g.node("Mul", x, *g.pool)]
+    try:
+        g.pool += [x, g.node("Mul", x, *g.pool)]
+    except Unfit:
+        reject()
     return g, x
 
 
@@ -52,8 +56,8 @@ def test_what_is_proved_is_true(data):
 @settings(max_examples=EXAMPLES // 2)
 @given(st.data(), st.sampled_from([(1, 1, 1), (2, 2, 2), (3, 3, 3), (3, 2, 1)]))
 def test_predict_equals_the_export(data, rows):
+    g, x = started(data, rows)
     try:
-        g, x = started(data, rows)
         y = prediction(g, x, grown(g), by_row=True)
     except Unfit:
         reject()
@@ -63,8 +67,8 @@ def test_predict_equals_the_export(data, rows):
     learner = OnnxRegressor(g.model([y]), trainable=g.variables[0].name, max_iter=1, tol=None)
     try:
         learner.fit(X, np.zeros(len(X)))
-    except UnsupportedModelError as error:
-        assert "is not known" in str(error) or "no gradient reaches" in str(error)
+    except ValueError as error:
+        assert re.search("is not known|no gradient reaches|no weight matches", str(error))
         event("refused")
         reject()
     expected = in_groups(learner.to_onnx(), {x.name: X}, rows[0])

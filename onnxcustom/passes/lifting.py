@@ -23,6 +23,7 @@ from onnxcustom.graph.builder import UnknownShapeError, apply, nodes_of
 from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import Size, reshape, size, sizes, swap_axes, vector
 from onnxcustom.graph.types import Dim, Symbol, product, quotient
+from onnxcustom.passes.row_numbers import renumbered
 
 
 class Lifting:
@@ -113,10 +114,13 @@ class Lifting:
         return count / self._rows * self._batch
 
     def _resized(self, node: Node) -> Sequence[Value] | None:
-        """A node with the exported size in a list of sizes or of bounds."""
+        """A node with the exported size in a list of sizes, of bounds or of indices."""
         along, facts = self._facts[node.input], self._facts
         if not isinstance(along, Along) or node.operator.domain:
             return None
+        if node.op_type in ("Gather", "GatherND"):
+            indices = renumbered(node, along, self._rows, self._batch)
+            return None if indices is None else _with_operands(node, {1: indices})
         x, count = node.input, self._exported(along.size)
         new: Size = size(x, along.axis)
         match node.op_type:
