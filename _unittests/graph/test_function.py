@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from onnxcustom.graph import Function, constant, op, placeholder
+from onnxcustom.graph.control import scan
 from onnxcustom.graph.export import to_model
+from onnxcustom.graph.tensors import swap_axes
 
 from support import normal, run
 
@@ -35,3 +37,21 @@ def test_a_constant_becomes_an_input():
 
 def test_what_lies_behind_an_opened_value_is_pruned():
     assert list(LAYER.opened({"product": PRODUCT}).pruned().inputs) == ["product"]
+
+
+def test_a_resized_call_forgets_what_followed_from_the_old_sizes():
+    x = placeholder("f", ["N", "L"])
+    (sums,) = scan(lambda column: [op.Reshape(column, op.Shape(x, end=1)) * 2], [], [swap_axes(x)])
+    table = op.Slice(np.arange(9, dtype="f"), [0], op.Shape(x, start=1))
+    function = Function({"x": x}, {"y": swap_axes(sums) + table, "size": op.Size(x)})
+    a, b = placeholder("f", ["M", "K"]), placeholder("f", [2, 5])
+    outputs = {"y": function.resized({"x": a})["y"], "z": function.resized({"x": b})["y"]}
+    assert str(outputs["y"].shape) == "(M, K)" and function.resized({"x": b})["size"].const == 10
+    found = run(to_model({"a": a, "b": b}, outputs), {"a": A, "b": normal(2, 5)})
+    np.testing.assert_allclose(found["y"], 2 * A + np.arange(3), atol=1e-6)
+    np.testing.assert_allclose(found["z"], 2 * normal(2, 5) + np.arange(5), atol=1e-6)
+
+
+def test_a_fixed_size_cannot_be_resized():
+    with pytest.raises(TypeError, match="cannot take"):
+        LAYER.resized({"x": placeholder("f", ["N", 4])})

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxcustom.graph.builder import Body, Node, Value, apply, nodes_of
+from onnxcustom.graph.types import Type
 
+Retype = Callable[[Type], Type]
 Rewrite = Callable[[Node], Value | Sequence[Value] | None]
 """Gives the values that replace a node's outputs, or None to keep the node."""
 
@@ -17,16 +19,18 @@ def rewrite(
     known: Mapping[Value, Value] | None = None,
     *,
     copy: bool = False,
+    retype: Retype | None = None,
 ) -> list[Value]:
     """The outputs, with `function` applied to each node from the inputs on, bodies included.
 
     The function sees a node whose inputs are rewritten already. The values in `known` are
     replaced and not looked behind. Untouched nodes are shared with the old graph, unless `copy`.
+    What is built anew has the type of what it replaces, put through `retype`.
     """
     outputs = list(outputs)
     new = dict(known or {})
     for node in nodes_of(outputs, stop=set(new)):
-        results = rebuild(node, new, function, copy=copy)
+        results = rebuild(node, new, function, copy=copy, retype=retype)
         rebuilt = results[0].node
         if function and rebuilt is not None and (replaced := function(rebuilt)) is not None:
             results = [replaced] if isinstance(replaced, Value) else replaced
@@ -43,30 +47,38 @@ def substitute(
 
 
 def rebuild(
-    node: Node, new: Mapping[Value, Value], function: Rewrite | None = None, *, copy: bool = False
+    node: Node,
+    new: Mapping[Value, Value],
+    function: Rewrite | None = None,
+    *,
+    copy: bool = False,
+    retype: Retype | None = None,
 ) -> Sequence[Value]:
     """The outputs of a node that reads the `new` version of each of its inputs."""
     changed = [(old, new[old]) for old in node.inputs if new.get(old, old) is not old]
     if not (changed or copy or (function and node.bodies)):
         return node.outputs
 
+    def types(values: Iterable[Value]) -> list[Type]:
+        return [value.type if retype is None else retype(value.type) for value in values]
+
     def retraced(body: Any) -> Any:
         if not isinstance(body, Body):
             return body
         outer = {value: new.get(value, value) for value in body.captures}
-        return Body.trace(
-            lambda *args: rewrite(
-                body.results, function, outer | dict(zip(body.parameters, args)), copy=True
-            ),
-            [parameter.type for parameter in body.parameters],
-        )
+
+        def call(*arguments: Value) -> list[Value]:
+            known = outer | dict(zip(body.parameters, arguments))
+            return rewrite(body.results, function, known, copy=True, retype=retype)
+
+        return Body.trace(call, types(body.parameters))
 
     # A replacement has the same elements, so what was known about the outputs still holds.
     return apply(
         node.operator,
         [None if value is None else new.get(value, value) for value in node.operands],
         {key: retraced(value) for key, value in node.attributes.items()},
-        [value.type for value in node.outputs],
+        types(node.outputs),
         node.name,
     )
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -185,3 +186,34 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
 def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type that tensors of this type are trained in."""
     return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
+
+
+class Resizing:
+    """Gives a type with other sizes for some symbols.
+
+    Any other symbol may follow from those, so it becomes a fresh one.
+    """
+
+    def __init__(self, sizes: Mapping[str, Dim]) -> None:
+        self._sizes = dict(sizes)
+
+    def __call__(self, known: Type) -> Type:
+        shape, content = (
+            None if dims is None else tuple(map(self._resized, dims))
+            for dims in (known.shape, known.content)
+        )
+        return replace(known, shape=shape, content=content)
+
+    def _resized(self, dim: Any) -> Any:
+        if not isinstance(dim, Symbol):
+            return dim
+        return product([dim.coefficient, *map(self._size, dim.factors)])
+
+    def _size(self, name: str) -> Dim:
+        if name not in self._sizes:
+            cap = re.fullmatch(r"\?min\((.*),(\d+)\)", name)
+            if cap and isinstance(whole := self._sizes.get(cap[1]), Symbol):
+                self._sizes[name] = whole.capped(int(cap[2]))
+            else:
+                self._sizes[name] = Symbol.fresh()
+        return self._sizes[name]
