@@ -71,6 +71,10 @@ def others():
 def use(thing):
     """It may write into the working directory."""
     match thing:
+        case t.InfoNCE() | t.Triplet():
+            return thing(X.reshape(4, 3, 4), np.arange(12).reshape(4, 3))[1].numpy()
+        case t.CoSENT() | t.SupervisedContrastive():
+            return thing(X.reshape(12, 2, 2) if type(thing) is t.CoSENT else X, LABELS)[1].numpy()
         case t.BaseLearningLoss():
             shares = abs(Y) / abs(Y).sum(1, keepdims=True)
             return thing(abs(Y), LABELS if thing.takes_labels else shares)[1].numpy()

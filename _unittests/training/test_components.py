@@ -188,7 +188,7 @@ def test_saves_a_standard_graph_and_clones(component, tmp_path):
     for item in model.graph.input:
         tensor = item.type.tensor_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        feeds[item.name] = np.ones([2] * len(tensor.shape.dim), dtype)
+        feeds[item.name] = np.ones([dim.dim_value or 3 for dim in tensor.shape.dim], dtype)
     assert all(np.isfinite(array).all() for array in run(model, feeds).values())
     assert clone(component).get_params() == component.get_params()
 

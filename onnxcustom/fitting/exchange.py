@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.compiler.program import exported
-from onnxcustom.data.rows import WEIGHT, Arrays, Rows, input_key, target_key
+from onnxcustom.data.rows import Arrays, Rows, input_key, target_key
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
@@ -118,7 +118,7 @@ def _names(step: StepGraph) -> dict[Any, str]:
 
 
 def _input_name(key: str) -> str:
-    if key.startswith(input_key("")) or key == WEIGHT:
+    if not key.startswith(target_key()):
         return key.removeprefix(input_key(""))
     return "target" + key.removeprefix(target_key())
 

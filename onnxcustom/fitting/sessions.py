@@ -116,13 +116,14 @@ class SessionCache:
 
     def _validator(self, run: Run, settings: Settings, rows: Rows, recurs: bool) -> Validator:
         fields, target = self._fields("losses", rows), settings.target()
+        recurring, size = rows if recurs else None, settings.batch_size
 
         def build() -> Validator:
             network = self._network(run, fields, rows)
             objective = Objective.of(network, run.task, fields)
-            return Validator(objective, _learned(network, run), target, rows if recurs else None)
+            return Validator(objective, _learned(network, run), target, recurring, size)
 
-        key = fields, rows.constants, run.task, len(run.raw), target, recurs
+        key = fields, rows.constants, run.task, len(run.raw), target, recurs, size
         return self._cached("losses", key, build)
 
     def _cached(self, kind: str, key: Any, build: Callable[[], Built]) -> Built:

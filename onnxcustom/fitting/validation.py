@@ -20,16 +20,25 @@ class Validator:
     """Measures an objective, for whatever values the `learned` tensors take.
 
     With `recurring` rows, such as are measured after each epoch, a frozen trunk is run only once.
+    A loss that compares rows takes those in batches of `batch_size`, which are mixed as in training
+    but are the same each time. Other rows are one batch.
     """
 
     def __init__(
-        self, objective: Objective, learned: Values, target: Target, recurring: Rows | None
+        self,
+        objective: Objective,
+        learned: Values,
+        target: Target,
+        recurring: Rows | None,
+        batch_size: int,
     ) -> None:
+        self._batch_size = batch_size if objective.compares_rows and recurring is not None else None
         self._shares = {name: term.share for name, term in objective.terms.items()}
         function = run_passes(Stage.FORWARD, objective.function.opened(learned), target)
         self._trunk = None if recurring is None else find_trunk(function, recurring, target)
         function = self._trunk.cut(function) if self._trunk else function
-        self._evaluator = Evaluator(function, target, objective.group_size)
+        group = None if objective.compares_rows else objective.group_size
+        self._evaluator = Evaluator(function, target, group)
         self._seen: tuple[weakref.ref[Rows], Rows] | None = None
 
     def __call__(self, rows: Rows, learned: Mapping[Key, np.ndarray]) -> Iterator[Arrays]:
@@ -38,7 +47,11 @@ class Validator:
             if self._seen is None or self._seen[0]() is not rows:
                 self._seen = weakref.ref(rows), self._trunk(rows)
             rows = self._seen[1]
-        return self._evaluator(rows, learned)
+        if (size := self._batch_size) is None:
+            return self._evaluator(rows, learned)
+        order = rows.shuffled(np.random.default_rng(0))
+        batches = (rows.select(order[start : start + size]) for start in range(0, len(rows), size))
+        return (chunk for batch in batches for chunk in self._evaluator(batch, learned))
 
     def losses(self, chunks: Sequence[Arrays]) -> dict[str, float]:
         """The mean of each term over the chunks, and their weighted sum as ``""``."""

@@ -25,6 +25,8 @@ class Term:
     share: float = 1.0
     mask: Value | None = None
     """Ones and zeros in the shape of `losses`, where some elements are to be ignored."""
+    compares_rows: bool = False
+    """Whether the losses depend on which rows share a batch, as with in-batch negatives."""
 
 
 class Task(Protocol):
@@ -73,6 +75,10 @@ class Objective:
         """How many rows the network has to run together for the terms that are by row."""
         predictions = (term.prediction for term in self.terms.values())
         return self.network.group_size(x for x in predictions if BATCH in x.shape[:1])
+
+    @property
+    def compares_rows(self) -> bool:
+        return any(term.compares_rows for term in self.terms.values())
 
     def total(self, outputs: Values) -> Value:
         """The sum of the terms' means among these outputs, each by its share."""

@@ -4,6 +4,7 @@ from onnxcustom.training.averages import EMA, SWA, BaseLearningAverage
 from onnxcustom.training.base import BaseLearningOnnx
 from onnxcustom.training.base_loss import BaseLearningLoss
 from onnxcustom.training.checkpoints import Checkpoint
+from onnxcustom.training.contrastive import CoSENT, InfoNCE, SupervisedContrastive, Triplet
 from onnxcustom.training.losses import (
     AbsoluteError,
     Cosine,
@@ -35,8 +36,9 @@ from onnxcustom.training.updates import SGD, Adagrad, Adam, AdamW, BaseLearningU
 __all__ = [
     "EMA", "L1", "L2", "SGD", "SWA", "AbsoluteError", "Adagrad", "Adam", "AdamW",
     "BaseLearningAverage", "BaseLearningLoss", "BaseLearningOnnx", "BaseLearningPenalty",
-    "BaseLearningRate", "BaseLearningUpdate", "Checkpoint", "Constant", "Cosine", "CosineDecay",
-    "ElasticError", "ElasticNet", "Exponential", "Hinge", "Huber", "InverseScaling", "KLDivergence",
-    "LogLoss", "OnnxLoss", "Optimal", "Poisson", "Quantile", "RMSprop", "ReduceOnPlateau",
-    "SquaredError", "Step", "TrainingStep", "Warmup",
+    "BaseLearningRate", "BaseLearningUpdate", "Checkpoint", "CoSENT", "Constant", "Cosine",
+    "CosineDecay", "ElasticError", "ElasticNet", "Exponential", "Hinge", "Huber", "InfoNCE",
+    "InverseScaling", "KLDivergence", "LogLoss", "OnnxLoss", "Optimal", "Poisson", "Quantile",
+    "RMSprop", "ReduceOnPlateau", "SquaredError", "Step", "SupervisedContrastive", "TrainingStep",
+    "Triplet", "Warmup",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from onnxcustom.messages import hint
-from onnxcustom.training import averages, losses, penalties, updates
+from onnxcustom.training import averages, contrastive, losses, penalties, updates
 from onnxcustom.training.base import BaseLearningOnnx
 
 Component = TypeVar("Component", bound=BaseLearningOnnx)
@@ -22,6 +22,10 @@ BY_NAME: dict[str, type[BaseLearningOnnx]] = {
     "poisson": losses.Poisson,
     "quantile": losses.Quantile,
     "squarederror": losses.SquaredError,
+    "cosent": contrastive.CoSENT,
+    "infonce": contrastive.InfoNCE,
+    "supervisedcontrastive": contrastive.SupervisedContrastive,
+    "triplet": contrastive.Triplet,
     "adagrad": updates.Adagrad,
     "adam": updates.Adam,
     "adamw": updates.AdamW,
