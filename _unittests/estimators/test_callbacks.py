@@ -8,6 +8,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from sklearn.base import clone
 from sklearn.callback import ProgressBar, ScoringMonitor
 from sklearn.metrics import log_loss
@@ -24,12 +25,22 @@ from support.listening import Listener
 
 X = normal(70, 4, dtype=float)
 Y = X[:, :3].argmax(1)
+IS_1_9 = sklearn.__version__.startswith("1.9.")
 both_ways = pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
 
 
 def learner(**params):
     defaults = {"max_iter": 3, "tol": None, "batch_size": 16, "random_state": 0}
     return OnnxClassifier(MLP((5,)), **defaults | params)
+
+
+def monitor_of(scoring):
+    return ScoringMonitor(**{"scoring" if IS_1_9 else "scoring_train": scoring})
+
+
+def scores_of(monitor):
+    logs = monitor.get_logs()
+    return logs.data_as_pandas if IS_1_9 else logs.train_scores_as_pandas
 
 
 @both_ways
@@ -52,13 +63,28 @@ def test_partial_fit_is_a_task_with_one_epoch():
 
 @pytest.mark.parametrize("params", [{}, {"average": EMA(0.5)}, {"optimizer": "lbfgs"}])
 def test_scoring_monitor_sees_each_epoch_as_a_finished_fit(params):
-    monitor, weights = ScoringMonitor(scoring="neg_log_loss"), np.arange(70) % 3
+    monitor, weights = monitor_of("neg_log_loss"), np.arange(70) % 3
     learner(**params).set_callbacks(monitor, Listener(per_step=True)).fit(X, Y, weights)
     fits = [learner(max_iter=n, **params).fit(X, Y, weights) for n in (3, 1, 2, 3)]
     expected = [-log_loss(Y, fit.predict_proba(X), sample_weight=weights) for fit in fits]
-    log = monitor.get_logs().data_as_pandas
+    log = scores_of(monitor)
     assert log["task_name"].tolist() == ["fit", "epoch", "epoch", "epoch"]
     np.testing.assert_allclose(log["neg_log_loss"], expected)
+
+
+def test_metadata_routing_does_not_mind_a_callback_that_wants_no_weights():
+    with sklearn.config_context(enable_metadata_routing=True):
+        assert learner().set_callbacks(Listener()).fit(X, Y, np.arange(70)).n_iter_ == 3
+
+
+@pytest.mark.skipif(IS_1_9, reason="callbacks are routed from 1.10 on, which .ci/newest runs")
+def test_validation_data_is_routed_to_a_monitor():
+    with sklearn.config_context(enable_metadata_routing=True):
+        monitor = ScoringMonitor(scoring_val="neg_log_loss")
+        monitor.set_on_fit_task_end_request(X_val=True, y_val=True)
+        fitted = learner().set_callbacks(monitor).fit(X[:50], Y[:50], X_val=X[50:], y_val=Y[50:])
+    found = monitor.get_logs().val_scores_as_pandas["neg_log_loss"][1:]
+    np.testing.assert_allclose(-found, [record["val_loss"] for record in fitted.history_])
 
 
 def test_the_fitted_estimator_is_a_copy_to_do_anything_with():
@@ -117,11 +143,11 @@ def test_an_error_in_a_callback_tears_down_and_undoes_the_fit(optimizer):
 @pytest.mark.parametrize("n_jobs", [1, 2])
 def test_in_a_pipeline_in_a_search(n_jobs, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    monitor = ScoringMonitor(scoring="accuracy")
+    monitor = monitor_of("accuracy")
     pipeline = make_pipeline(StandardScaler(), learner().set_callbacks(monitor))
     search = GridSearchCV(pipeline, {"onnxclassifier__max_iter": [1, 2]}, cv=2, n_jobs=n_jobs)
     search.set_callbacks(ProgressBar(max_propagation_depth=None)).fit(X, Y)
-    log = monitor.get_logs().data_as_pandas
+    log = scores_of(monitor)
     assert (log["task_name"] == "epoch").sum() == 2 * (1 + 2) + search.best_estimator_[-1].n_iter_
     assert len(re.findall(r"OnnxClassifier - fit .*100%", capsys.readouterr().out)) == 5
 

@@ -1,7 +1,9 @@
 """A scikit-learn callback for tests."""
 
+from sklearn.callback import FitCallback
 
-class Listener:
+
+class Listener(FitCallback):
     """Keeps what it hears. At the given epoch or step it stops training, or raises `error`."""
 
     def __init__(self, stop_epoch=None, stop_step=None, error=None, per_step=False):

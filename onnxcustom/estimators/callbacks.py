@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from sklearn import get_config
+
 from onnxcustom.fitting.monitor import Monitor, Observer
 from onnxcustom.fitting.run import Record, Run
 
@@ -12,6 +14,14 @@ from onnxcustom.fitting.run import Record, Run
 def callbacks_of(estimator: Any) -> list[Any]:
     """What ``set_callbacks`` was given. scikit-learn has no getter."""
     return list(vars(estimator).get("_skl_callbacks", ()))
+
+
+def _metadata(estimator: Any, data: Mapping[str, Any], hook: str) -> dict[str, Any] | None:
+    """What a hook is given beside X and y. From 1.10 on, scikit-learn can route it on request."""
+    callbacks, names = vars(estimator)["_skl_callbacks"], ["sample_weight"]
+    if hasattr(callbacks, "get_metadata_routing") and get_config()["enable_metadata_routing"]:
+        names = callbacks.get_metadata_routing().consumes(hook, [*names, "X_val", "y_val"])
+    return {name: data[name] for name in names if data[name] is not None} or None
 
 
 class Callbacks(Observer):
@@ -30,9 +40,9 @@ class Callbacks(Observer):
     ) -> None:
         """`attributes_at` makes a copy of the estimator fitted: with a run, or with its own."""
         self._estimator, self._fit, self._attributes_at = estimator, context, attributes_at
-        weights = data["sample_weight"]
-        metadata = None if weights is None else {"sample_weight": weights}
-        self._given = {"estimator": estimator, "X": data["X"], "y": data["y"], "metadata": metadata}
+        given = {"estimator": estimator, "X": data["X"], "y": data["y"]}
+        self._at_begin = given | {"metadata": _metadata(estimator, data, "on_fit_task_begin")}
+        self._at_end = given | {"metadata": _metadata(estimator, data, "on_fit_task_end")}
         self._stepwise = [
             callback
             for callback in callbacks_of(estimator)
@@ -40,18 +50,18 @@ class Callbacks(Observer):
         ]
         self.per_step = bool(self._stepwise)
 
-    def _arguments(self, monitor: Monitor | None) -> dict[str, Any]:
+    def _fitted(self, monitor: Monitor | None) -> dict[str, Any]:
         def fitted() -> dict[str, Any]:
             return self._attributes_at(monitor.snapshot() if monitor else None)
 
-        return {**self._given, "reconstruction_attributes": fitted}
+        return {"reconstruction_attributes": fitted}
 
     def on_start(self, monitor: Monitor, epochs: int) -> None:
-        self._fit.call_on_fit_task_begin(**self._arguments(monitor))
+        self._fit.call_on_fit_task_begin(**self._at_begin, **self._fitted(monitor))
 
     def on_epoch_start(self, monitor: Monitor) -> None:
         self._epoch = self._fit.subcontext(task_name="epoch")
-        self._epoch.call_on_fit_task_begin(**self._arguments(monitor))
+        self._epoch.call_on_fit_task_begin(**self._at_begin, **self._fitted(monitor))
 
     def on_steps(self, monitor: Monitor, count: int, record: Record) -> bool:
         votes = [c.on_step_end(self._estimator, self._epoch, dict(record)) for c in self._stepwise]
@@ -59,8 +69,8 @@ class Callbacks(Observer):
 
     def on_epoch(self, monitor: Monitor, record: Record) -> bool:
         self._epoch.record = dict(record)
-        return bool(self._epoch.call_on_fit_task_end(**self._arguments(monitor)))
+        return bool(self._epoch.call_on_fit_task_end(**self._at_end, **self._fitted(monitor)))
 
     def on_fitted(self) -> None:
         """Once the estimator has its final weights."""
-        self._fit.call_on_fit_task_end(**self._arguments(None))
+        self._fit.call_on_fit_task_end(**self._at_end, **self._fitted(None))
