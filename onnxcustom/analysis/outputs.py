@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Value, nodes_of, values_of
 from onnxcustom.messages import few, hint
@@ -26,6 +27,17 @@ def float_tensors(graph: Graph, chosen: str | Sequence[str] | None = None) -> li
                 f"{name!r} is {known}; train on a float tensor, such as {few(floats)}."
             )
     return names
+
+
+def only_output(names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    raise UnsupportedModelError(
+        f"the model has the float outputs {few(names)}. Choose one with output=, or train "
+        "several with OnnxLearner."
+        if names
+        else "the model has no float output. Choose an inner tensor to train on with output=."
+    )
 
 
 def _is_label(value: Value, graph: Graph) -> bool:

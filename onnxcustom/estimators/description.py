@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from onnxcustom.analysis.logits import find_scores
-from onnxcustom.analysis.outputs import float_tensors
-from onnxcustom.analysis.weights import Patterns, find_weights, select
-from onnxcustom.autodiff.sweep import Blocked, backward, lower
-from onnxcustom.autodiff.tangents import stand_in
+from onnxcustom.analysis.choice import NO_GRADIENT
+from onnxcustom.analysis.weights import Patterns
 from onnxcustom.estimators.tables import Table
-from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.adapters import with_adapters
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
-from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
-from onnxcustom.graph import Value
-from onnxcustom.graph.rewriting import substitute
-from onnxcustom.graph.types import Type, widened
+from onnxcustom.frontend.tracing import declared_inputs
+from onnxcustom.graph.types import Type
 from onnxcustom.models.recipe import Problem, Recipe, source_of
-from onnxcustom.passes.modes import for_inference, running_statistics
-from onnxcustom.passes.precision import widen
+from onnxcustom.step.rehearsal import Rehearsal, rehearse
+
+_MOST_LONE_NUMBERS = 3
+"""More that have one reason share a line."""
 
 
 class WeightInfo(NamedTuple):
@@ -35,10 +30,16 @@ class WeightInfo(NamedTuple):
     """The names of the nodes that use it, which patterns match too."""
 
     def cells(self) -> tuple[str, ...]:
-        shape = " x ".join(map(str, self.shape)) or "scalar"
         nodes = self.nodes if len(self.nodes) <= 2 else (*self.nodes[:2], "...")
         state = "trainable" if self.trainable else "frozen"
-        return shape, f"{self.size:,}", state, ", ".join(nodes)
+        return _shape_text(self.shape), f"{self.size:,}", state, ", ".join(nodes)
+
+
+class FixedInfo(NamedTuple):
+    shape: tuple[int, ...]
+    size: int
+    """How many values it stands for. A byte may hold several quantized ones."""
+    reason: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,18 +51,40 @@ class Description:
     weights: dict[str, WeightInfo]
     blockers: list[str]
     """What stops training, and what to do about it. It is empty if nothing does."""
+    fixed: dict[str, FixedInfo] = field(default_factory=dict)
+    """The other tensors that the outputs depend on, each with the reason why it is not trained."""
+    notes: list[str] = field(default_factory=list)
+    """What ``fit`` would warn of, or refuse in some estimators only."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"fixed": {}, "notes": []} | state)  # release 0.1 had neither
 
     def _tables(self) -> Iterator[Table]:
         yield Table("Inputs", list(self.inputs.items()))
         yield Table("Outputs", list(self.outputs.items()))
-        weights = self.weights.values()
+        weights, fixed = self.weights.values(), sum(info.size for info in self.fixed.values())
         trained, total = sum(w.size for w in weights if w.trainable), sum(w.size for w in weights)
         yield Table(
-            f"Weights: {trained:,} of {total:,} values are trainable",
+            f"Weights: {trained:,} of {total + fixed:,} values are trainable",
             [(name, *weight.cells()) for name, weight in self.weights.items()],
         )
+        if self.fixed:
+            yield Table(f"Left fixed: {fixed:,} of those values", list(self._fixed_rows()))
         verdict = "Training is blocked" if self.blockers else "Nothing blocks training"
-        yield Table(verdict, [(line,) for line in self.blockers])
+        yield Table(verdict, [(line,) for line in (*self.blockers, *self.notes)])
+
+    def _fixed_rows(self) -> Iterator[tuple[str, ...]]:
+        lone: dict[str, list[str]] = {}
+        for name, info in self.fixed.items():
+            if info.size == 1:
+                lone.setdefault(info.reason, []).append(name)
+            else:
+                yield name, _shape_text(info.shape), f"{info.size:,}", info.reason
+        for reason, names in lone.items():
+            if len(names) > _MOST_LONE_NUMBERS:
+                yield f"{names[0]} and {len(names) - 1:,} more", "", f"{len(names):,}", reason
+            else:
+                yield from ((k, _shape_text(self.fixed[k].shape), "1", reason) for k in names)
 
     def __repr__(self) -> str:
         return "\n".join(table.text() for table in self._tables())
@@ -78,6 +101,7 @@ def describe(
     output: str | Sequence[str] | None = None,
     trainable: Patterns = None,
     frozen: Patterns = None,
+    constants: Mapping[str, Any] | None = None,
 ) -> Description:
     """A model's inputs, outputs and weights, and whatever would block training. It needs no data.
 
@@ -85,7 +109,7 @@ def describe(
     ----------
     model : ModelProto, bytes, path or LoRA
         Other recipes are sized from the data: describe a fitted learner's ``to_onnx()`` instead.
-    output, trainable, frozen : optional
+    output, trainable, frozen, constants : optional
         As in `OnnxClassifier`.
 
     Returns
@@ -93,7 +117,8 @@ def describe(
     Description
         It reads as a table, in a notebook too. Its attributes are ``inputs`` and ``outputs``, with
         the type of each; ``weights``, each with ``shape``, ``size``, ``trainable`` and ``nodes``;
-        and ``blockers``, a list of sentences.
+        ``fixed``, the other tensors, each with ``shape``, ``size`` and ``reason``; ``blockers``,
+        the lines of the error that ``fit`` would raise; and ``notes``, such as its warnings.
 
     Examples
     --------
@@ -114,28 +139,34 @@ def describe(
     inputs = {name: _text(known) for name, known in declared_inputs(structure).items()}
     declared = {info.name: Type.from_proto(info.type) for info in structure.graph.output}
     outputs = {name: _text(known) for name, known in declared.items()}
-    try:
-        graph = _traced(source)
-    except UnsupportedModelError as error:
-        return Description(inputs, outputs, {}, str(error).splitlines())
-    names = float_tensors(graph, output)
-    for name in names:  # a declared shape may be wrong, but the declared element type is not
-        known = graph.tensors[name].type
+    rehearsal = rehearse(source, output, trainable, frozen, constants)
+    for name in rehearsal.outputs:  # a declared shape may be wrong, but not the element type
+        assert rehearsal.graph is not None
+        known = rehearsal.graph.tensors[name].type
         if name not in declared or (declared[name].is_float and known.shape is not None):
             outputs[name] = _text(declared.get(name, known).with_shape(known.shape))
-    results = [find_scores(graph.tensors[name]).logits for name in names]
-    found = find_weights(graph, results or graph.outputs.values(), structure.producer_name)
-    chosen = select(found, trainable, frozen)
-    if trainable is None:
-        chosen = [name for name in chosen if name not in source.frozen]
-    trained, blockers = _attempt(results, {name: graph.stored[name] for name in chosen})
-    weights = {
-        name: WeightInfo(array.shape, array.size, name in trained, weight.readers)
-        for name, weight in found.items()
-        if weight.is_parameter or name in chosen
-        for array in [source.arrays[name]]
-    }
-    return Description(inputs, outputs, weights, blockers)
+    weights, fixed = _tensors(source, rehearsal)
+    return Description(inputs, outputs, weights, rehearsal.blockers, fixed, rehearsal.notes)
+
+
+def _tensors(
+    source: Source, rehearsal: Rehearsal
+) -> tuple[dict[str, WeightInfo], dict[str, FixedInfo]]:
+    if (choice := rehearsal.choice) is None:
+        return {}, {}
+    trained, weights, fixed = set(rehearsal.trained), {}, {}
+    reasons = choice.reasons | dict.fromkeys({*choice.names} - trained, NO_GRADIENT)
+    for name, size in choice.sizes.items():
+        shape = source.arrays[name].shape
+        if name in reasons:
+            fixed[name] = FixedInfo(shape, size, reasons[name])
+        else:
+            weights[name] = WeightInfo(shape, size, name in trained, choice.weights[name].readers)
+    return weights, fixed
+
+
+def _shape_text(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
 
 
 def _needs_data(*_: Any) -> NoReturn:
@@ -152,32 +183,3 @@ def _text(known: Type) -> str:
     dims = ["?" if "?" in str(d) else str(d) for d in known.shape or ()]
     dtype = "string" if known.dtype == object else known.dtype
     return f"{dtype}[{'...' if known.shape is None else ', '.join(dims)}]"
-
-
-def _traced(source: Source) -> Graph:
-    """The model as it is trained: in float32 or wider, and with its adapters."""
-    arrays = {name: a.astype(widened(a.dtype), copy=False) for name, a in source.arrays.items()}
-    inputs = {
-        name: Value(known if known.dtype is None else replace(known, dtype=widened(known.dtype)))
-        for name, known in declared_inputs(source.structure()).items()
-    }
-    return with_adapters(trace(replace(source, arrays=arrays), inputs, widen), source)
-
-
-def _attempt(results: list[Value], chosen: dict[str, Value]) -> tuple[list[str], list[str]]:
-    """The weights that would be trained, and what stands in the way."""
-    if not results:
-        return [], ["The model has no float output. Choose an inner tensor with output=."]
-    weights = {name: Value(value.type) for name, value in chosen.items()}
-    try:
-        running_statistics(results)
-        opened = substitute(results, {chosen[name]: value for name, value in weights.items()})
-        lowered = lower(for_inference(opened), weights.values())
-        gradients = backward([(y, stand_in(y)) for y in lowered], list(weights.values()))
-    except UnsupportedModelError as error:
-        return list(weights), str(error).splitlines()
-    except Blocked as blocked:
-        advice = "Pass frozen={} to train only what comes after."
-        return list(weights), str(blocked.explained(weights, advice)).splitlines()
-    trained = [name for name, g in zip(weights, gradients) if g is not None]
-    return trained, [] if trained else ["There is no weight to train that a gradient could reach."]

@@ -55,7 +55,8 @@ class _FullBatch:
         objective, target = Objective.of(network, run.task, run.fields), settings.target()
         masses = {key: objective.function.outputs[key] for key in map(mass_of, objective.terms)}
         counter = Evaluator(Function(objective.function.inputs, masses), target)
-        gradient = differentiate(objective.as_part_of(_sums(counter, [rows], {})), settings)
+        part = objective.as_part_of(_sums(counter, [rows], {}))
+        gradient = differentiate(part, settings, {k: run.source.arrays[k] for k in run.raw})
         if gradient.is_random or gradient.statistics:
             raise ValueError(
                 "optimizer='lbfgs' cannot be combined with Dropout or BatchNormalization in "

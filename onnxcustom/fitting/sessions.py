@@ -46,7 +46,8 @@ class SessionCache:
         return Network(source, run.fields, rows)
 
     def gradient(self, run: Run, settings: Settings, rows: Rows) -> Gradient:
-        return differentiate(Objective.of(self.network(run, rows), run.task, run.fields), settings)
+        objective = Objective.of(self.network(run, rows), run.task, run.fields)
+        return differentiate(objective, settings, {k: run.source.arrays[k] for k in run.raw})
 
     def stepper(self, run: Run, settings: Settings, rows: Rows, reducer: Reducer) -> Stepper:
         return self._cached(

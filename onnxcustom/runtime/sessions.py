@@ -163,6 +163,7 @@ def failure(error: Exception) -> ValueError | MemoryError:
 def _brief(error: Exception) -> str:
     """The runtime's message without its status codes and C++ locations."""
     text = re.sub(r"^.*?\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"(node with name '.*?)_\d+'", r"\1'", text)  # the number that export adds
     return brief(re.sub(r"/\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)? ", "", text).strip())
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxcustom.analysis.weights import find_weights, select
+from onnxcustom.analysis.choice import NOTHING_TO_TRAIN, choose
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
 from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Function, Value, Values, constant, placeholder
 from onnxcustom.graph.tensors import cast
+from onnxcustom.messages import few
 from onnxcustom.passes.modes import DROPOUT_KEY, running_statistics
 from onnxcustom.step.objective import LOSS, Objective, add_up
 from onnxcustom.step.settings import Settings
@@ -55,12 +58,20 @@ class Gradient:
         return Function(weights, outputs | {LOSS: add_up(p["penalty"] for p in parts.values())})
 
 
-def differentiate(objective: Objective, settings: Settings) -> Gradient:
-    stored, arrays = objective.network.graph.stored, objective.network.source.arrays
-    chosen, biases = _choose_weights(objective, settings)
+def differentiate(
+    objective: Objective, settings: Settings, initial: Mapping[str, np.ndarray] | None = None
+) -> Gradient:
+    """`initial` has what the tensors that training has changed were at its start."""
+    network = objective.network
+    stored, arrays = network.graph.stored, network.source.arrays
+    predictions = network.originals(term.prediction for term in objective.terms.values())
+    choice = choose(
+        network.graph, predictions, network.source, settings.trainable, settings.frozen, initial
+    )
+    choice.check()
     running = set(running_statistics(objective.function.outputs.values()))
     statistics = {Key(name): value for name, value in stored.items() if value in running}
-    weights = {Key(name): stored[name] for name in chosen if stored[name] not in running}
+    weights = {Key(name): stored[name] for name in choice.names if stored[name] not in running}
 
     forward = objective.function.opened(weights | statistics)
     forward = run_passes(Stage.FORWARD, forward, settings.target("training"))
@@ -68,6 +79,8 @@ def differentiate(objective: Objective, settings: Settings) -> Gradient:
     forward = forward.rewritten(lambda outputs: lower([*outputs], by.values()))
     loss, scale = objective.total(forward.outputs), placeholder(np.float32)
     gradients = _gradients(loss, by, scale if settings.mixed_precision else None)
+    if not initial and (warning := choice.warning(list(gradients))):
+        warnings.warn(warning, stacklevel=2)
 
     outputs = forward.outputs | {LOSS: loss} | {Key(k, GRADIENT): g for k, g in gradients.items()}
     inputs = forward.inputs | ({LOSS_SCALE: scale} if settings.mixed_precision else {})
@@ -79,44 +92,29 @@ def differentiate(objective: Objective, settings: Settings) -> Gradient:
         Function({k: v for k, v in inputs.items() if k not in unreached}, outputs),
         weights={Key(name): arrays[name] for name in gradients},
         statistics={key: arrays[key.weight] for key in statistics},
-        biases=frozenset(biases),
+        biases=frozenset(name for name in gradients if choice.weights[name].is_bias),
     )
 
 
 def _gradients(loss: Value, weights: dict[str, Value], scale: Value | None) -> dict[str, Value]:
     """`scale` multiplies the loss, so that small float16 gradients survive. It is divided out."""
     seed = constant(1, loss.dtype) if scale is None else cast(scale, loss.dtype)
-    try:
-        found = backward([(loss, seed)], list(weights.values()))
-    except Blocked as blocked:
-        advice = "Pass frozen={} to train only what comes after, or register a rule."
-        raise blocked.explained(weights, advice) from None
-    gradients = {name: g for name, g in zip(weights, found) if g is not None}
-    if not gradients:
-        raise UnsupportedModelError(f"no gradient reaches the weights {list(weights)}.")
+    gradients = weight_gradients([(loss, seed)], weights)
     if scale is None:
         return gradients
     return {name: g * cast(1 / scale, g.dtype) for name, g in gradients.items()}
 
 
-def _choose_weights(objective: Objective, settings: Settings) -> tuple[list[str], set[str]]:
-    network = objective.network
-    predictions = network.originals(term.prediction for term in objective.terms.values())
-    found = find_weights(network.graph, predictions, network.producer)
-    chosen = select(found, settings.trainable, settings.frozen)
-    if settings.trainable is None:
-        chosen = [name for name in chosen if name not in network.source.frozen]
-    if not chosen and (settings.frozen or settings.trainable is not None):
-        raise ValueError("trainable and frozen leave no weight to train.")
-    if not chosen:
-        last = ", ".join(str(value.node) for value in predictions if value.node is not None)
-        raise UnsupportedModelError(
-            f"the model has no weights that a gradient could reach from {last or 'its output'}. "
-            "Trees, kernel machines and integer layers cannot be trained by gradient descent"
-            + (
-                f"; to train other stored tensors, name them in trainable: {list(found)}."
-                if found
-                else "."
-            )
-        )
-    return chosen, {name for name in chosen if found[name].is_bias}
+def weight_gradients(
+    seeds: Iterable[tuple[Value, Value]], weights: Mapping[str, Value]
+) -> dict[str, Value]:
+    """The gradient of each weight that has one, or the error that the user is to see."""
+    try:
+        found = backward(seeds, list(weights.values()))
+    except Blocked as blocked:
+        advice = "Pass frozen={} to train only what comes after, or register a rule."
+        raise blocked.explained(weights, advice) from None
+    gradients = {name: g for name, g in zip(weights, found) if g is not None}
+    if not gradients:
+        raise UnsupportedModelError(f"{NOTHING_TO_TRAIN}\nNo gradient reaches {few(weights)}.")
+    return gradients
