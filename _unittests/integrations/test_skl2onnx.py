@@ -28,7 +28,7 @@ from sklearn.svm import LinearSVC, LinearSVR
 from onnxcustom import MLP, OnnxClassifier, OnnxRegressor, from_sklearn
 from onnxcustom.exceptions import UnsupportedModelError
 
-from support import normal, run
+from support import normal, parse, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = normal(90, 4)
@@ -267,3 +267,11 @@ def test_a_converted_model_converts_again_behind_columns(frame, columns):
     np.testing.assert_allclose(
         run(model, feeds)["probabilities"], pipeline.predict_proba(frame), atol=1e-5
     )
+
+
+def test_constants_go_into_the_converted_model():
+    text = "g (float[N,4] x, float gain) => (float[N,1] y) { h = Mul(x, gain) y = MatMul(h, w) }"
+    fitted = OnnxRegressor(parse(text, w=normal(4, 1)), constants={"gain": 3}, max_iter=2)
+    converted = skl2onnx.to_onnx(fitted.fit(X, SIGNAL[:, 0]), X[:1])
+    (found,) = run(converted, {"X": X}).values()
+    np.testing.assert_allclose(found.ravel(), 3 * X @ fitted.weights_["w"][:, 0], atol=1e-5)

@@ -20,7 +20,7 @@ def check_opset(model: onnx.ModelProto) -> None:
         newest = next(filter(_loads, range(opset, 0, -1)))
         raise UnsupportedModelError(
             f"the model is in opset {opset}, and the installed onnxruntime loads opsets up to "
-            f"{newest}. Export it at opset {newest}, convert it with "
+            f"{newest}. Convert it with "
             f"onnx.version_converter.convert_version(model, {newest}), or upgrade onnxruntime."
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.data.constants import Constants
 from onnxcustom.data.rows import BATCH, Rows, input_key
 from onnxcustom.estimators.registration import register
 from onnxcustom.estimators.splicing import dtype_of, splice, tensor_type
@@ -27,6 +28,9 @@ class ConvertibleMixin:
         register(cls)
 
     def _require_fit(self) -> Run:
+        raise NotImplementedError
+
+    def _constants(self) -> Constants:
         raise NotImplementedError
 
     def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
@@ -82,7 +86,7 @@ class ConvertibleMixin:
         }
         blank = {key: np.zeros((1, *shapes[key]), field.dtype) for key, field in fields.items()}
         source = replace(run.source, arrays={**run.source.arrays, **run.learned})
-        network = Network(source, fields, Rows(blank, fields))
+        network = Network(source, fields, Rows(blank, fields, constants=self._constants()))
         outputs = self._converted(run.task.predictions(network))
         inputs = [placeholder(dtype, [BATCH, None]) for dtype in dtypes]
         fed = {

@@ -50,7 +50,7 @@ def _read(path: Path) -> onnx.ModelProto:
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:
     if not data:
-        raise ValueError(f"{what} is empty. Export or download it again.")
+        raise ValueError(f"{what} is empty. Get a whole copy of the file.")
     if data.startswith(b"version https://git-lfs"):
         raise ValueError(f"{what} is a Git LFS pointer, not the model. Run 'git lfs pull'.")
     try:
@@ -59,7 +59,7 @@ def _parse(data: bytes, what: str) -> onnx.ModelProto:
         if "MaxDepth" in str(error):
             raise UnsupportedModelError(validation.TOO_DEEP) from error
         raise ValueError(
-            f"{what} is truncated, damaged, or not an ONNX model. Export or download it again."
+            f"{what} is truncated, damaged, or not an ONNX model. Get a whole copy of the file."
         ) from error
     validation.check(proto, what)
     return proto

@@ -193,7 +193,10 @@ class _Scope:
         if domain:
             return apply(Operator(op_type, domain, opset), operands, attributes, count, name)
         if opset < OLDEST_OPSET:
-            raise TypeError(f"opset {opset} is too old for onnxruntime; export the model again")
+            raise TypeError(
+                f"opset {opset} is too old for onnxruntime. Convert the model with "
+                f"onnx.version_converter.convert_version(model, {OLDEST_OPSET})."
+            )
         match op_type:
             case "Constant":
                 ((kind, value),) = attributes.items()

@@ -38,11 +38,11 @@ def check(model: onnx.ModelProto, what: str) -> None:
     if (opset := opset_of(model)) > (known := onnx.defs.onnx_opset_version()):
         raise UnsupportedModelError(
             f"{what} is in opset {opset}, and onnx {onnx.__version__} knows opsets up to {known}. "
-            "Export it at an older opset, or upgrade onnx and onnxruntime."
+            "Upgrade onnx and onnxruntime."
         )
     for scope in storage.scopes(model):
         if fault := next(_faults(scope), None):
-            raise ValueError(f"{what} is damaged: {fault}. Export or download it again.")
+            raise ValueError(f"{what} is damaged: {fault}. Get a whole copy of the file.")
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def _check_extent(model: onnx.ModelProto) -> None:
         if calls > MAX_CALLS:
             raise UnsupportedModelError(
                 f"the model nests local functions more than {MAX_CALLS} deep, or has one that "
-                "calls itself. Export it without local functions."
+                "calls itself. onnx.inliner.inline_local_functions can flatten a deep one."
             )
         return count(functions[key], calls, depth)
 
