@@ -12,6 +12,7 @@ from onnxcustom.data.rows import Arrays
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.frontend import exporting
+from onnxcustom.frontend.adapters import saving
 
 
 class ResultsMixin:
@@ -34,7 +35,7 @@ class ResultsMixin:
         """
         return self._require_fit().to_onnx(adapters)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: str | os.PathLike[str], adapters: str = "auto") -> None:
         """Write `to_onnx` to the disk, whole or not at all.
 
         Parameters
@@ -43,9 +44,24 @@ class ResultsMixin:
             One that ends in ``.onnx`` gets one file, with ``<name>.data`` beside it if the model
             is over 2 GiB. Any other is a folder, which gets the model with the tokenizer and the
             configuration that it came with, laid out as they were. Its other files stay.
+        adapters : str, default="auto"
+            As for `to_onnx`.
         """
         place = exporting.destination(path)
-        exporting.export(self.to_onnx(), self._require_fit().source, place)
+        exporting.export(self.to_onnx(adapters), self._require_fit().source, place)
+
+    def save_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Write only what `LoRA` has learned, with any new head, whole or not at all.
+
+        Parameters
+        ----------
+        path : path
+            A folder gets PEFT's format, which PEFT and ``LoRA(model, adapter=path)`` load. That
+            needs ``safetensors``. A file that ends in ``.onnx_adapter`` is for onnxruntime, to be
+            used with ``to_onnx(adapters="inputs")``.
+        """
+        run = self._require_fit()
+        saving.save(run.source, run.learned, exporting.destination(path))
 
     def _require_fit(self) -> Run:
         if not self.__sklearn_is_fitted__():

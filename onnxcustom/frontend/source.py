@@ -6,6 +6,7 @@ import os
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -42,6 +43,8 @@ class Source:
     """The tokenizer and configuration that came with it, by their paths in the folder."""
     parts: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     """For the adapters that do not have their matrix's name, that name and their first column."""
+    head: Mapping[str, Any] = field(default_factory=dict)
+    """How `Head` made the last layer, if it did; see ``models.saved_head``."""
 
     @classmethod
     def load(cls, model: ModelLike) -> Source:

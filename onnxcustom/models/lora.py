@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from typing import Any
 
 from onnxcustom.analysis.weights import Patterns, find_weights
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.adapters import Adapter, attach, find_adapters
+from onnxcustom.frontend.adapters import Adapter, attach, find_adapters, peft
+from onnxcustom.frontend.adapters.loading import applied
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.messages import hint
-from onnxcustom.models import head
+from onnxcustom.models import head, saved_head
 from onnxcustom.models.recipe import Problem, Recipe, source_of
 
 
@@ -40,6 +43,10 @@ class LoRA(Recipe):
         ``"q_proj"``, as in PEFT; or the name of a weight or of a node that uses it; or a glob
         pattern for any of these. The query, key and value of a fused matrix are three modules. By
         default all dense layers are adapted, and no embedding or convolution.
+    adapter : path, optional
+        A folder from ``save_adapter`` or from PEFT, on the disk or as ``hf://owner/name``, to
+        start from. It sets the matrices, ranks and scales; `rank` and `alpha` are then only for
+        further matrices that `targets` names. A head that was saved with it comes back too.
 
     Examples
     --------
@@ -56,6 +63,7 @@ class LoRA(Recipe):
     rank: int = 8
     alpha: float = 16
     targets: Patterns = None
+    adapter: str | os.PathLike[str] | None = None
 
     def build(self, problem: Problem) -> Source:
         rank, alpha = self.rank, self.alpha
@@ -63,12 +71,18 @@ class LoRA(Recipe):
             raise ValueError(f"LoRA: rank must be a positive integer, not {rank!r}.")
         if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
             raise ValueError(f"LoRA: alpha must be a positive number, not {alpha!r}.")
+        saved = None if self.adapter is None else peft.read(self.adapter)
         source = source_of(self.model, problem)
         new = head.WEIGHTS if isinstance(self.model, head.Head) else ()
         frozen = source.frozen or tuple(name for name in source.arrays if name not in new)
         source, scale = replace(source, frozen=frozen), float(alpha) / int(rank)
-        chosen = self._targets(_vacant(source), problem)
-        return attach(source, {a: (a.first(int(rank), problem.rng), scale) for a in chosen})
+        chosen = self._targets(_vacant(source), problem) if saved is None or self.targets else []
+        if saved is not None:
+            source = applied(source, saved)
+            loaded = {source.place_of(name)[0] for name in source.adapted}
+            chosen = [a for a in chosen if _is_vacant(a, source, loaded)]
+        source = attach(source, {a: (a.first(int(rank), problem.rng), scale) for a in chosen})
+        return _with_head(source, saved.head, problem) if saved and saved.head else source
 
     def _targets(self, vacant: Sequence[Adapter], problem: Problem) -> list[Adapter]:
         if self.targets is None:
@@ -98,10 +112,33 @@ def _vacant(source: Source) -> list[Adapter]:
     return [
         adapter
         for adapter in find_adapters(source, graph)
-        if adapter.matrix.name in allowed
-        and source.adapted.keys().isdisjoint([adapter.name, adapter.matrix.name])
-        and (adapter.columns is not None or adapter.matrix.name not in taken)
+        if adapter.matrix.name in allowed and _is_vacant(adapter, source, taken)
     ]
+
+
+def _is_vacant(adapter: Adapter, source: Source, taken: Container[str]) -> bool:
+    """`taken` are the matrices that have an adapter, for the whole or for a part."""
+    is_new = source.adapted.keys().isdisjoint([adapter.name, adapter.matrix.name])
+    return is_new and (adapter.columns is not None or adapter.matrix.name not in taken)
+
+
+@dataclass
+class _Built(Recipe):
+    source: Source
+
+    def build(self, problem: Problem) -> Source:
+        return self.source
+
+
+def _with_head(source: Source, saved: Mapping[str, Any], problem: Problem) -> Source:
+    """Give a saved head to the `Head` inside or outside, or else make that head again."""
+    if source.head and not problem.is_under_head:
+        return saved_head.restored(source, saved)
+    source = replace(source, head=saved)
+    if problem.is_under_head:
+        return source
+    problem = replace(problem, last_layer=lambda rank: saved_head.last_layer_of(saved))
+    return head.Head(_Built(source), **saved["settings"]).build(problem)
 
 
 def _by_parts(adapters: Sequence[Adapter]) -> list[Adapter]:

@@ -53,6 +53,8 @@ class Problem:
     rng: np.random.Generator
     adapts_output: bool = True
     """Whether `LoRA` adapts the output layer when it has no targets. Not so in a language model."""
+    is_under_head: bool = False
+    """Whether a `Head` will be put on the model, so that an adapter need not bring its own."""
 
 
 class Recipe(Configurable):

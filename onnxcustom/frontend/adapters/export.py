@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.adapters.branches import with_branches
@@ -34,7 +36,10 @@ def to_onnx(source: Source, weights: Arrays, adapters: str = "auto") -> onnx.Mod
     source = _unmerged(source, adapters)
     model = source.to_onnx(weights, merge=False)
     if adapters == "inputs":
-        _declare(model, source, _swappable(source, weights))
+        arrays = _swappable(source, weights)
+        ((name, seal),) = _seal(arrays).items()
+        model.graph.initializer.append(numpy_helper.from_array(seal, name))
+        _declare(model, source, arrays | {name: seal})
     return model
 
 
@@ -43,7 +48,19 @@ def swappable(source: Source, weights: Arrays) -> dict[str, np.ndarray]:
 
     They are the factors and the scale of each adapter, a new head, and all else that was trained.
     """
-    return _swappable(_unmerged(source, "inputs"), rounded_back(source, weights))
+    arrays = _swappable(_unmerged(source, "inputs"), rounded_back(source, weights))
+    return arrays | _seal(arrays)
+
+
+def _seal(arrays: Arrays) -> dict[str, np.ndarray]:
+    """An input that nothing reads, named after the others, and after any labels that are text.
+
+    The runtime then refuses the adapter of a fit with fewer targets or other labels, which would
+    leave some of the exported fit's own in force: its files hold no text.
+    """
+    contents = sorted((k, x.tolist() if x.dtype == object else []) for k, x in arrays.items())
+    digest = hashlib.sha256(json.dumps(contents, default=bytes.decode).encode()).hexdigest()
+    return {f"same_targets_and_labels_{digest[:8]}": np.zeros(1, np.float32)}
 
 
 def _unmerged(source: Source, mode: str) -> Source:

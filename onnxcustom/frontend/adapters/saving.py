@@ -1,0 +1,122 @@
+"""Saving a source's adapters: by PyTorch's modules as PEFT keeps them, or for onnxruntime."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxcustom.atomic import writing_folder
+from onnxcustom.frontend.adapters import peft
+from onnxcustom.frontend.adapters.adapter import Adapter
+from onnxcustom.frontend.adapters.branches import scale_of
+from onnxcustom.frontend.adapters.export import swappable
+from onnxcustom.frontend.adapters.finding import find_adapters
+from onnxcustom.frontend.adapters.peft import Saved, Update
+from onnxcustom.frontend.source import Source, factors
+from onnxcustom.messages import few
+from onnxcustom.runtime import adapter_files
+
+# onnxruntime-genai's builder names the layers of every model as Llama does. These really do.
+_LIKE_LLAMA = frozenset({
+    "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo", "qwen2", "qwen3",
+    "smollm3",
+})  # fmt: skip
+
+
+def save(source: Source, weights: Mapping[str, np.ndarray], path: Path) -> None:
+    """Write onnxruntime's file if the path has its suffix, and else PEFT's folder."""
+    if not source.adapted:
+        raise ValueError("there is no adapter to save: the model is not from LoRA. Use export.")
+    if path.suffix.lower() == adapter_files.SUFFIX:
+        numbers = {k: x for k, x in swappable(source, weights).items() if x.dtype != object}
+        with writing_folder(path.parent, key=path.name) as draft:
+            adapter_files.write_adapter(numbers, draft / path.name)
+    elif path.suffix.lower() in (".onnx", ".safetensors"):
+        raise ValueError(
+            f"an adapter is saved as a folder or as a {adapter_files.SUFFIX} file, not as '{path}'."
+        )
+    else:
+        peft.write(_collected(source, weights), path)
+
+
+def names_of(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
+    """What each is saved as: its module's name, or its own if that is unknown or not its alone."""
+    owners: dict[str, set[str]] = {}
+    for adapter in adapters:
+        owners.setdefault(adapter.module, set()).add(adapter.matrix.name)
+    return {a: a.module if a.module and len(owners[a.module]) == 1 else a.name for a in adapters}
+
+
+def is_tied(adapter: Adapter) -> bool:
+    """Whether its update reaches an embedding and another layer, where PEFT's would reach one."""
+    return adapter.matrix.kind == "embedding" and len({*adapter.matrix.nodes}) > 1
+
+
+def _collected(source: Source, weights: Mapping[str, np.ndarray]) -> Saved:
+    """All that a fit has added to the pretrained model. Warns if PEFT cannot apply it as it is."""
+    arrays, found = {**source.arrays, **weights}, find_adapters(source)
+    names, by_module = names_of(found), dict[str, list[Update]]()
+    doubts: dict[str, list[str]] = {}
+    for adapter in found:
+        if adapter.name in source.adapted:
+            for part, update in _updates(adapter, found, arrays, source.adapted[adapter.name]):
+                by_module.setdefault(names[part], []).append(update)
+                if names[part] != part.module or not _has_true_names(source):
+                    doubts.setdefault("the file does not tell the modules of", []).append(part.name)
+                elif is_tied(part):
+                    doubts.setdefault("it would adapt only one use of", []).append(part.name)
+    tensors = {name: arrays[name] for name in _whole_tensors(source, weights)}
+    head = dict(source.head)
+    if head:
+        head["weights"] = {name: tensors.pop(name, arrays[name]) for name in peft.HEAD}
+    if tensors:
+        doubts["it has no place for the trained tensors"] = list(tensors)
+    if doubts:
+        reasons = "; ".join(f"{why} {few(what, 3)}" for why, what in doubts.items())
+        message = f"LoRA(adapter=...) loads this adapter whole, but PEFT may not: {reasons}."
+        warnings.warn(message, stacklevel=4)
+    updates = {name: _summed(several) for name, several in by_module.items()}
+    return Saved(updates, tensors=tensors, head=head)
+
+
+def _whole_tensors(source: Source, weights: Mapping[str, np.ndarray]) -> list[str]:
+    """What was trained, loaded or added, other than the adapters."""
+    adapters = {key for name in source.adapted for key in (*factors(name), scale_of(name))}
+    new = {
+        name
+        for name in source.arrays.keys() - source.frozen
+        if not (source.is_quantized(name) or name.startswith("head/"))
+    }
+    return sorted({*weights, *new} - adapters)
+
+
+def _updates(
+    adapter: Adapter, found: Sequence[Adapter], arrays: Mapping[str, np.ndarray], scale: float
+) -> Iterator[tuple[Adapter, Update]]:
+    """One update; or, for a matrix that joins several modules, one for each, with the same A."""
+    matrix = adapter.matrix
+    a, b = adapter.to_peft(*(arrays[name] for name in factors(adapter.name)))
+    if matrix.kind == "convolution" and matrix.output_axis == 0:
+        kernel = arrays[matrix.name].shape[1:]
+        a, b = a.reshape(-1, *kernel), b.reshape(*b.shape, *[1] * (len(kernel) - 1))
+    parts = [x for x in found if x.matrix == matrix and x.columns and adapter.columns is None]
+    for part in parts or [adapter]:
+        rows = b[part.columns] if parts else b
+        yield part, Update(a, rows, scale, matrix.kind == "embedding")
+
+
+def _summed(updates: Sequence[Update]) -> Update:
+    """Several updates of one module are one of a higher rank."""
+    first, *others = updates
+    a = np.concatenate([update.a for update in updates])
+    b = np.concatenate([first.b, *(x.b * (x.scale / first.scale) for x in others)], axis=1)
+    return Update(a, b, first.scale, first.is_embedding)
+
+
+def _has_true_names(source: Source) -> bool:
+    config = source.companion("genai_config.json")
+    return config is None or json.loads(config).get("model", {}).get("type") in _LIKE_LLAMA
