@@ -15,6 +15,7 @@ from onnxcustom.data.rows import BATCH, Arrays, Rows
 from onnxcustom.graph import Function
 from onnxcustom.graph.builder import values_of
 from onnxcustom.graph.cost import elements, seconds
+from onnxcustom.graph.types import Symbol
 from onnxcustom.passes.sparse import with_sparse_inputs
 from onnxcustom.runtime import OrtValue
 from onnxcustom.runtime.buffers import share
@@ -72,6 +73,8 @@ class Evaluator:
         self, rows: Rows, tensors: Mapping[Any, np.ndarray], only: str | None = None
     ) -> Arrays:
         """The outputs for all the rows; or, to save memory, at least the `only` one wanted."""
+        if (lengths := rows.lengths()) is not None:
+            return self._by_length(rows, lengths, tensors, only)
         whole: Arrays = {}
         for part, chunk in self._located(rows, tensors):
             if part.stop - part.start == len(rows):
@@ -83,8 +86,34 @@ class Evaluator:
                 whole[name][part] = array
         return whole
 
+    def _by_length(
+        self, rows: Rows, lengths: np.ndarray, tensors: Mapping[Any, np.ndarray], only: str | None
+    ) -> Arrays:
+        """`concatenated` for rows that are padded. An output of each token is 0 at the padding.
+
+        Rows of like length run together, the longest first, which sizes the results. Where rows
+        would meet, each runs alone: no one chose which texts are side by side.
+        """
+        order, outputs = np.argsort(-lengths, kind="stable"), self._function.outputs
+        whole: Arrays = {}
+        for part, chunk in self._located(rows.select(order), tensors, alone=self._group is None):
+            for name in [only] if only else chunk:
+                array = chunk[name]
+                if part.start == 0:
+                    whole[name] = np.zeros((len(rows), *array.shape[1:]), array.dtype)
+                dims = (outputs[name].type.shape or ())[1:2]
+                if (
+                    dims
+                    and isinstance(dims[0], Symbol)
+                    and array.shape[1] == lengths[order[part.start]]
+                ):
+                    array[np.arange(array.shape[1]) >= lengths[order[part], None]] = 0
+                corner: Any = order[part], *map(slice, array.shape[1:])
+                whole[name][corner] = array
+        return whole
+
     def _located(
-        self, rows: Rows, tensors: Mapping[Any, np.ndarray]
+        self, rows: Rows, tensors: Mapping[Any, np.ndarray], *, alone: bool = False
     ) -> Iterator[tuple[slice, Arrays]]:
         sparse_keys = rows.sparse_keys
         if sparse_keys not in self._programs:
@@ -97,14 +126,15 @@ class Evaluator:
         if unread := {*sparse_keys} - {*compiled.program.inputs, *compiled.packings}:
             # They would be made dense for nothing, in chunks that were sized without them.
             rows = replace(rows, fields={k: f for k, f in rows.fields.items() if k not in unread})
-        if self._group is None and len(rows) > compiled.chunk:
+        if self._group is None and len(rows) > compiled.chunk and not alone:
             warnings.warn(
                 f"The model's result for a row may depend on the rows beside it. These "
                 f"{len(rows):,} are too many to run at once, so they are run {compiled.chunk:,} at "
                 "a time. To choose which rows are together, pass them as batches.",
                 stacklevel=2,
             )
-        for part in rows.chunks(compiled.chunk, CHUNK_ELEMENTS if self._group == 1 else None):
+        size = 1 if alone else compiled.chunk
+        for part in rows.chunks(size, CHUNK_ELEMENTS if self._group == 1 else None):
             yield part, compiled.program(rows.take(part) | shared)
 
     def _on_device(self, tensors: Mapping[Any, np.ndarray]) -> dict[Any, OrtValue]:

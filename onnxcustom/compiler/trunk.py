@@ -74,6 +74,8 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
     worthwhile = dependents(results, [*text, *fixed.intersection(heavy)]) & fixed
     analysis = RowAnalysis(columns)
     cuts = {v for v in worthwhile if _is_column(v) and analysis[v] == Along()}
+    if rows.ragged:  # what is kept for all batches cannot have the length of one
+        cuts = {v for v in cuts if all(isinstance(d, int) for d in v.shape[1:])}
     read = set(values_of(results, stop=cuts))
     if not read.isdisjoint(text):
         raise UnsupportedModelError(
@@ -83,6 +85,10 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
         return None
     outputs = {f"trunk.{i}": v for i, v in enumerate(v for v in values if v in read & cuts)}
     passed = [key for key, value in data.items() if value in read]
+    if any(
+        isinstance(d, str) for key in rows.ragged.keys() & passed for d in rows.fields[key].shape
+    ):
+        return None
     return Trunk(Function(data, outputs), passed, target)
 
 

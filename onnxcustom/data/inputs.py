@@ -14,8 +14,10 @@ from onnxcustom.data.arrays import as_numbers, check_cast, check_length
 from onnxcustom.data.columns import MISSING, Columns
 from onnxcustom.data.constants import Constants, fits, read_constant
 from onnxcustom.data.frames import column_names, is_missing, to_array
+from onnxcustom.data.padding import Ragged
 from onnxcustom.data.ragged import check_even
-from onnxcustom.data.rows import Field, Rows, input_key
+from onnxcustom.data.rows import WORDS, Field, Rows, input_key, target_key
+from onnxcustom.data.text.reader import TextReader, Tokens
 from onnxcustom.frontend.defaults import has_default
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
@@ -60,6 +62,7 @@ class Inputs:
     def __init__(self, source: Source, owner: str) -> None:
         model = source.structure()
         self.types, self.owner = declared_inputs(model), owner
+        self._text = TextReader(source, None)
         self.imputes = any(node.op_type in ("Imputer", "IsNaN") for node in model.graph.node)
         self._columns, self._axes = Columns(model), row_axes(self.types)
         self._row_types = {k: rows_first(known, self._axes[k]) for k, known in self.types.items()}
@@ -78,6 +81,12 @@ class Inputs:
                 "axis of rows."
             )
 
+    def text(self, max_length: int | None) -> TextReader:
+        """What makes `Tokens` of text. It is kept, since loading a tokenizer takes a while."""
+        if max_length != self._text.max_length:
+            self._text = TextReader(self._text.source, max_length)
+        return self._text
+
     def read(self, X: Any, constants: Mapping[str, Any] | None = None) -> tuple[Rows, bool]:
         """The rows, and whether they hold a NaN, which only a model with an imputer is given."""
         fixed = self.constants(constants)
@@ -92,17 +101,23 @@ class Inputs:
         for name, part in parts.items():
             known, label = self._row_types[name], "X" if part is X else f"X[{name!r}]"
             assert known.dtype is not None
-            array = self._array(name, part, label, is_named=is_by_name(X))
-            if known.dtype != object:
+            is_ragged = isinstance(part, Ragged)
+            array = part if is_ragged else self._array(name, part, label, is_named=is_by_name(X))
+            if known.dtype != object and not is_ragged:
                 has_nan |= check_cast(
                     array, known.dtype, label, allow_nan=self.imputes, columns=column_names(part)
                 )
             if columns:
                 _check_rows(array, next(iter(columns.values())).shape[0], label)
             columns[input_key(name)] = array
-            shape = self._row_shape(array.shape, name, label)
+            shape = array.row_shape() if is_ragged else self._row_shape(array.shape, name, label)
             fields[input_key(name)] = Field(widened(known.dtype).str, shape)
-        return Rows(columns, fields, constants=Constants(fixed)), has_nan
+        if isinstance(X, Tokens) and X.words is not None:
+            columns[WORDS] = X.words
+        rows = Rows(columns, fields, constants=Constants(fixed))
+        if isinstance(X, Tokens) and X.target is not None:
+            rows |= {target_key(): X.target}
+        return rows, has_nan
 
     def picks_by_name(self, X: Any, constants: Container[str] | None = None) -> bool:
         """Whether X is a frame with a column for each input. Its other columns play no part."""
@@ -161,7 +176,9 @@ class Inputs:
         for name, part in parts.items():
             known, axis = self.types[name], self._axes[name]
             rows = known.shape[axis or 0] if known.shape else None
-            if known.shape == () or np.isscalar(part):
+            if isinstance(part, Ragged):
+                counts.append(len(part))
+            elif known.shape == () or np.isscalar(part):
                 whole[name] = 0
             elif isinstance(rows, int) and fits(_shape(part), known):
                 whole[name] = rows if axis is not None or rows == 1 else 0

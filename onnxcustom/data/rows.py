@@ -14,12 +14,15 @@ from scipy import sparse
 from onnxcustom.analysis.rows import BATCH
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.deferred import Deferred
+from onnxcustom.data.padding import Ragged
 from onnxcustom.data.sparse import MIN_COLUMNS, Packing
 from onnxcustom.graph import Value, placeholder
 
 WEIGHT = "sample_weight"
 SOFT = "y.teachers"
 """The column of the teachers' answers in distillation."""
+WORDS = "words"
+"""The column of where each word starts among its row's tokens. It has no field."""
 Arrays = dict[str, np.ndarray]
 
 
@@ -33,8 +36,11 @@ class Field(NamedTuple):
         return placeholder(self.dtype, [BATCH, *self.shape])
 
 
-def fields_of(arrays: Mapping[str, np.ndarray]) -> dict[str, Field]:
-    return {key: Field(array.dtype.str, array.shape[1:]) for key, array in arrays.items()}
+def fields_of(arrays: Mapping[str, Any]) -> dict[str, Field]:
+    return {
+        key: Field(a.dtype.str, a.row_shape() if isinstance(a, Ragged) else a.shape[1:])
+        for key, a in arrays.items()
+    }
 
 
 def input_key(name: str) -> str:
@@ -49,7 +55,7 @@ def target_key(name: str = "") -> str:
 
 @dataclass(frozen=True)
 class Rows:
-    """Columns of equal length: arrays, `Deferred` ones, or sparse matrices in CSR form."""
+    """Columns of equal length: arrays, `Deferred` or `Ragged` ones, or CSR matrices."""
 
     columns: Mapping[str, Any]
     fields: Mapping[str, Field]
@@ -65,9 +71,10 @@ class Rows:
     def __len__(self) -> int:
         if self.subset is not None:
             return len(self.subset)
-        return int(next(iter(self.columns.values())).shape[0])
+        column = next(iter(self.columns.values()))
+        return len(column) if isinstance(column, Ragged) else int(column.shape[0])
 
-    def __or__(self, arrays: Mapping[str, np.ndarray]) -> Rows:
+    def __or__(self, arrays: Mapping[str, Any]) -> Rows:
         """These rows with more columns."""
         fields = {**self.fields, **fields_of(arrays)}
         return Rows({**self.columns, **arrays}, fields, constants=self.constants)
@@ -77,8 +84,22 @@ class Rows:
 
     @property
     def row_bytes(self) -> int:
-        fields: Any = self.fields.values()
-        return sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in fields)
+        """The most that a row takes."""
+        ragged = {key: column.shape[1:] for key, column in self.ragged.items()}
+        fields: Any = self.fields.items()
+        return sum(np.dtype(t).itemsize * math.prod(ragged.get(k, s)) for k, (t, s) in fields)
+
+    @property
+    def ragged(self) -> dict[str, Ragged]:
+        """The fields that are padded as they are taken."""
+        return {k: c for k in self.fields if isinstance(c := self.columns.get(k), Ragged)}
+
+    def lengths(self) -> np.ndarray | None:
+        """How long each row is without its padding; None if no field is padded."""
+        for column in self.ragged.values():
+            lengths = column.lengths.reshape(len(column), -1).max(axis=1)
+            return lengths if self.subset is None else lengths[self.subset]
+        return None
 
     @property
     def sparse_keys(self) -> tuple[str, ...]:
@@ -118,6 +139,9 @@ class Rows:
             if self.packings and key in self.packings:
                 taken |= self.packings[key](column[rows], dtype)
                 continue
+            if isinstance(column, Ragged):
+                taken[key] = column[rows].astype(dtype, copy=False)
+                continue
             if not isinstance(column, np.ndarray):
                 part = column[rows]
                 part = part.toarray() if sparse.issparse(part) else part
@@ -143,7 +167,7 @@ class Rows:
 
     def batches(self, size: int, at_once: int, order: np.ndarray | None) -> Iterator[Arrays]:
         """Stacks of up to `at_once` batches. A short last batch is a stack of its own."""
-        at_once = 1 if self.packings else at_once  # batches differ in their non-zeros
+        at_once = 1 if self.packings or self.ragged else at_once  # batches differ in size
         whole = len(self) - len(self) % size
         edges = [*range(0, whole, size * at_once), whole, len(self)]
         for start, stop in pairwise(edges):

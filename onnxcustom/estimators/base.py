@@ -306,7 +306,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
     def _refreshed(self, origin: Any) -> Any:
         """A stored origin. A recipe that has only gained parameters since is the same model."""
         try:
-            given = self._options.model, self._options.output
+            given = self._options.model, self._options.output, self._options.tokenizer
         except ValueError:  # the student was replaced by something invalid, which fit will report
             return origin
         return self._origin() if all(map(is_snapshot_of, given, origin)) else origin

@@ -17,6 +17,10 @@ from onnxcustom.data import labels
 from onnxcustom.data.arrays import require_target
 from onnxcustom.data.batches import Stream
 from onnxcustom.data.rows import Arrays, Rows, target_key
+from onnxcustom.data.soft import SoftLabels, read_soft
+from onnxcustom.data.text.kinds import as_rows, is_uneven
+from onnxcustom.data.text.reader import TextReader
+from onnxcustom.data.text.tagging import Tags, by_word, filled_up, read_tags, read_words
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.conversion import label_outputs
@@ -93,6 +97,13 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         Seeds new weights, the order of the rows, the validation split and dropout.
     verbose : int, default=0
         Whether to show a progress bar.
+    constants : dict, optional
+        By name, the value of each input that is the same in every batch, such as a flag or a first
+        state. One that has an axis of rows is repeated for each row.
+    tokenizer : path or tokenizers.Tokenizer, optional
+        For an X of text: a ``tokenizer.json``. By default the one that came with the model.
+    max_length : int, optional
+        The number of tokens at which a text is cut. By default the model's own limit.
 
     Attributes
     ----------
@@ -152,6 +163,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         n_threads: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        constants: Any = None,
+        tokenizer: Any = None,
+        max_length: int | None = None,
     ) -> None:
         # scikit-learn reads the parameters from this signature, so it has to list them again.
         params = {name: value for name, value in locals().items() if name != "self"}
@@ -185,8 +199,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         X, sample_weight, X_val, y_val
             As in `OnnxRegressor.fit`.
         y : array, or None with batches
-            A label for each row; a matrix of 0 and 1 for several labels at once; or a label for
-            each token or pixel, where -100 is ignored.
+            A label for each row; a matrix of 0 and 1 for several labels at once; one of
+            probabilities, as soft labels; or a label for each word, token or pixel, where -100 is
+            ignored.
         classes : array, optional
             All the labels, in the order of the model's columns if it has been trained and does not
             name them. Without them, batches are read one more time to find them; or, if they can
@@ -227,15 +242,26 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
                 f"classes={few(classes)} is not the same as before: {few(self.classes_)}."
             )
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The likeliest class of each row or token; or, if multilabel, a 0 or 1 for each label."""
+    def predict(self, X: Any) -> Any:
+        """The likeliest class of each row or token; or, if multilabel, a 0 or 1 for each label.
+
+        For rows of words, a list of labels for each.
+        """
         decisions = self._predict(X, "decisions")["decisions"]
+        if decisions.dtype == object:
+            return [self._task.labels_of(row).tolist() for row in decisions]
         return np.asarray(self._task.labels_of(decisions))
+
+    def _predict_rows(self, X: Any, name: str | None) -> Arrays:
+        whole = super()._predict_rows
+        if name is None or not self._task.per_item:
+            return whole(X, name)
+        return {name: by_word(self._reader(), X, lambda tokens: whole(tokens, name)[name])}
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`, along the last axis.
 
-        They are only calibrated if the loss is the log loss.
+        For rows of words, a matrix for each. They are only calibrated if the loss is the log loss.
         """
         return self._predict(X, "probabilities")["probabilities"]
 
@@ -249,8 +275,12 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 
     def _hits(self, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
         """The weight of the labels that are predicted, and that of all."""
-        y, decisions = self._read_target(y), self._predict(X, "decisions")["decisions"]
+        y = self._labels_to_score(X, y)
+        decisions = self._predict(X, "decisions")["decisions"]
         task = self._task
+        if decisions.dtype == object:
+            width = y.shape[1]
+            decisions = np.array([np.pad(row, (0, width - len(row))) for row in decisions])
         predicted = sparse.csr_array(decisions) if task.multilabel else task.labels_of(decisions)
         if task.per_item:
             y = labels.dense(y)
@@ -262,9 +292,29 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         right = accuracy_score(y, predicted, normalize=False, sample_weight=sample_weight)
         return right, float(total)
 
+    def _labels_to_score(self, X: Any, y: Any) -> Any:
+        y = OnnxClassifier._target_for(self, X, y)
+        if isinstance(y, SoftLabels):
+            return self._task.labels_of(self._task.encode(y)[target_key()].argmax(axis=1))
+        return y.labels if isinstance(y, Tags) else y
+
+    def _target_for(self, X: Any, y: Any) -> Any:
+        task = self._task if self.__sklearn_is_fitted__() else None
+        is_tagger = task is not None and task.per_item
+        chooses_one = task is not None and not (task.per_item or task.multilabel)
+        return (
+            read_soft(y, may_be_certain=chooses_one)
+            or read_tags(X, y, is_tagger=is_tagger)
+            or self._read_target(y)
+        )
+
     def _read_target(self, y: Any) -> np.ndarray:
         require_target(self, y)
         return labels.read_labels(y)
+
+    def _tokenized(self, X: Any, reader: TextReader, y: Any = None) -> Any:
+        is_tagger = self._task.per_item if y is None else isinstance(y, Tags)
+        return read_words(reader, X) if is_tagger else reader.read(X)
 
     def _loss(self) -> BaseLearningLoss:
         given = self._options.loss
@@ -273,7 +323,10 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
             raise ValueError("the Poisson loss is for counts. Use it with OnnxRegressor.")
         return copy(loss)
 
-    def _last_layer(self, y: np.ndarray, classes: Any, rank: int) -> LastLayer:
+    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        if isinstance(y, Tags):
+            y, rank = y.labels, 3
+        y = y.classes if isinstance(y, SoftLabels) else y
         if rank == 2 and labels.is_multilabel(y, rank):
             return LastLayer(y.shape[-1], "multilabel")
         seen = labels.seen_classes(y.ravel() if rank == 2 else y, classes)
@@ -292,9 +345,11 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         return Classification.of(network, self._options.output, self._loss(), y, classes)
 
     def _classes_in(self, stream: Stream[Any] | None, y: Any, reducer: Reducer) -> Any:
+        if stream is not None and read_soft(parts(stream.first())[1]):
+            return None  # every batch has a column for each class
         if stream is None or not stream.reader.is_repeatable or parts(stream.first())[1] is None:
-            return super()._classes_in(stream, y, reducer)
-        targets = (labels.read_labels(parts(batch)[1]) for batch in stream)
+            return super()._classes_in(stream, y if reducer.is_alone else _as_labels(y), reducer)
+        targets = (labels.read_labels(_as_labels(parts(batch)[1])) for batch in stream)
         own = reduce(np.union1d, (labels.seen_classes(y, None) for y in targets))
         return reduce(np.union1d, reducer.gather(own))
 
@@ -303,10 +358,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     ) -> np.ndarray | None:
         if (class_weight := self._options.class_weight) is None:
             return None
-        if self._task.multilabel:
-            raise ValueError(
-                "class_weight cannot be combined with multilabel y. Use sample_weight."
-            )
+        if self._task.multilabel or targets[target_key()].dtype.kind == "f":
+            kind = "multilabel y" if self._task.multilabel else "soft labels"
+            raise ValueError(f"class_weight cannot be combined with {kind}. Use sample_weight.")
         classes = self._task.classes.tolist()
         balance = np.ones(len(classes))
         if isinstance(class_weight, dict):
@@ -344,3 +398,10 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+
+def _as_labels(y: Any) -> Any:
+    """An array that has the same classes as y."""
+    if is_uneven(y):
+        return filled_up(as_rows(y))
+    return soft.classes if (soft := read_soft(y)) else y

@@ -28,6 +28,8 @@ _NOT_COMPILED = (
     "random_state",
     "checkpoint",
     "constants",
+    "tokenizer",
+    "max_length",
 )
 
 
@@ -63,6 +65,8 @@ class Parameters(Configurable):
         random_state: Any = None,
         verbose: int = 0,
         constants: Any = None,
+        tokenizer: Any = None,
+        max_length: int | None = None,
     ) -> None:
         self.model = model
         self.output = output
@@ -90,6 +94,8 @@ class Parameters(Configurable):
         self.random_state = random_state
         self.verbose = verbose
         self.constants = constants
+        self.tokenizer = tokenizer
+        self.max_length = max_length
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn.

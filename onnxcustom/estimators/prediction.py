@@ -32,18 +32,18 @@ class Prediction(Preparation):
 
     def _predict(self, X: Any, name: str | None = None) -> Arrays:
         """The task's predictions, or just the one with this name."""
-        fields, target = self._require_fit().fields, self._target()
-
-        def predict(X: Any) -> Arrays:
-            with memory_advice():
-                found = self._trainer.predict(self._read(self._completed(X)), name, target)
-            return found if name is None else {name: found[name]}
-
+        fields = self._require_fit().fields
         ranks = {1 + len(f.shape) for key, f in fields.items() if key.startswith(input_key(""))}
         if not is_batches_to_predict(X, ranks):
-            return predict(X)
+            return self._predict_rows(X, name)
         with streams_of({"X": X}, ["X"]) as streams:
-            return joined([predict(features_of(batch)) for batch in streams["X"]])
+            return joined([self._predict_rows(features_of(b), name) for b in streams["X"]])
+
+    def _predict_rows(self, X: Any, name: str | None) -> Arrays:
+        target = self._target()
+        with memory_advice():
+            found = self._trainer.predict(self._read(self._completed(X)), name, target)
+        return found if name is None else {name: found[name]}
 
     @contextmanager
     def _scored(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Batches[Any]]:

@@ -16,10 +16,14 @@ from onnxcustom.configurable import snapshot_of
 from onnxcustom.data.arrays import check_length, read_sample_weight
 from onnxcustom.data.batches import Batches
 from onnxcustom.data.constants import Constants
+from onnxcustom.data.frames import column_names
 from onnxcustom.data.inputs import Inputs, is_by_name, matrix_features
 from onnxcustom.data.ragged import check_even
 from onnxcustom.data.rows import WEIGHT, Arrays, Rows
 from onnxcustom.data.splitting import hold_out
+from onnxcustom.data.text.reader import TextReader
+from onnxcustom.data.text.tagging import aligned
+from onnxcustom.data.text.tokenizing import with_tokenizer
 from onnxcustom.estimators import conflicts
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.parameters import Parameters
@@ -54,6 +58,10 @@ class Preparation(ResultsMixin, Parameters):
     def _loss(self) -> Any:
         """What the ``loss`` parameter stands for."""
         raise NotImplementedError
+
+    def _tokenized(self, X: Any, reader: TextReader, y: Any = None) -> Any:
+        """X with `Tokens` for its text. There is a y only while there is no task yet."""
+        return reader.read(X)
 
     def _task_settings(self) -> dict[str, Any]:
         """The fields of the task that follow the parameters from call to call."""
@@ -110,13 +118,15 @@ class Preparation(ResultsMixin, Parameters):
         reducer: Reducer = ALONE,
     ) -> tuple[Rows, np.ndarray | None]:
         """Make the trainer ready to train. Gives the rows, and the weight of each class, if any."""
+        if not resume:
+            self.__dict__.pop("_trainer", None)  # so that the last task has no say in what y is
         y = self._target_for(X, y)
-        if not (resume and self.__sklearn_is_fitted__()):
+        if not self.__sklearn_is_fitted__():
             rows = self._start(settings, X, y, classes, reducer.first(self._seed(seed)))
         elif self._trainer.origin != self._origin():
             raise ValueError(
-                "model or output has changed since the last fit, so training cannot go on from "
-                "it. Call fit with warm_start=False."
+                "the tokenizer, model or output has changed since the last fit, so training cannot "
+                "go on from it. Call fit with warm_start=False."
             )
         else:
             self._configure(settings)
@@ -140,9 +150,11 @@ class Preparation(ResultsMixin, Parameters):
         )
         model = self._options.model
         source = source_of(MLP() if model is None else model, problem)
+        source = with_tokenizer(source, self._options.tokenizer)
         inputs = Inputs(source, type(self).__name__)
-        self._check_names(X, reset=True)
-        rows, has_nan = inputs.read(X, self._options.constants)
+        tokens = self._tokenized(X, inputs.text(self._options.max_length), y)
+        self._check_names(X, tokens, reset=True)
+        rows, has_nan = inputs.read(tokens, self._options.constants)
         network = Network(source, rows.fields, rows)
         with blaming_long_rows(source, rows):
             run = Run(source, self._new_task(network, y, classes), seed, {})
@@ -152,11 +164,11 @@ class Preparation(ResultsMixin, Parameters):
             self._trainer.sessions.check_imputed(run, rows)
         return rows
 
-    def _check_names(self, X: Any, *, reset: bool) -> None:
+    def _check_names(self, X: Any, tokens: Any, *, reset: bool) -> None:
         if reset:
             self.__dict__.pop("n_features_in_", None)
             self.__dict__.pop("feature_names_in_", None)
-        if is_by_name(X):
+        if is_by_name(X) or (tokens is not X and column_names(X) is None):
             return
         check_even(X, "X")
         if type(X) is not np.ndarray or "feature_names_in_" in vars(self):
@@ -165,8 +177,12 @@ class Preparation(ResultsMixin, Parameters):
             self.n_features_in_ = shape[1]
 
     def _read(self, X: Any) -> Rows:
-        self._check_names(X, reset=False)
-        return self._trainer.read(X, self._options.constants)
+        tokens = self._tokenized(X, self._reader())
+        self._check_names(X, tokens, reset=False)
+        return self._trainer.read(tokens, self._options.constants)
+
+    def _reader(self) -> TextReader:
+        return self._trainer.inputs.text(self._options.max_length)
 
     def _constants(self) -> Constants:
         return Constants(self._trainer.inputs.constants(self._options.constants))
@@ -211,7 +227,7 @@ class Preparation(ResultsMixin, Parameters):
         return hold_out(rows, share, seed, self._strata(rows))
 
     def _origin(self) -> Any:
-        return snapshot_of((self._options.model, self._options.output))
+        return snapshot_of((self._options.model, self._options.output, self._options.tokenizer))
 
 
 def _labelled(
@@ -222,4 +238,4 @@ def _labelled(
     if balance is not None:
         labels = next(iter(targets.values()))
         weights = (balance[np.maximum(labels, 0)].T * (1 if weights is None else weights)).T
-    return rows | targets | ({} if weights is None else {WEIGHT: weights})
+    return rows | aligned(rows, targets | ({} if weights is None else {WEIGHT: weights}))

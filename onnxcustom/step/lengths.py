@@ -28,10 +28,12 @@ def blaming_long_rows(source: Source, rows: Rows) -> Iterator[None]:
 
 def _excess(source: Source, rows: Rows) -> str | None:
     types = declared_inputs(source.structure())
+    padded = {k: Field(rows.fields[k].dtype, c.shape[1:]) for k, c in rows.ragged.items()}
     lengths = {
         name: field.shape[0]
         for name, known in types.items()
-        if (field := rows.fields.get(input_key(name))) and field.shape and known.shape
+        if (field := {**rows.fields, **padded}.get(input_key(name)))
+        if field.shape and known.shape
         if isinstance(known.shape[1], Symbol) and isinstance(field.shape[0], int)
     }
     if not lengths:
@@ -51,5 +53,6 @@ def _excess(source: Source, rows: Rows) -> str | None:
         return None
     return (
         f"the rows of {name!r} are too long: they have {length:,} positions, and the model takes "
-        f"at most {limit:,}. Truncate them, or split them into several rows."
+        f"at most {limit:,}. Truncate them{' with max_length' * bool(padded)}, or split "
+        "them into several rows."
     )

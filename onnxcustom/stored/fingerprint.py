@@ -24,6 +24,8 @@ from scipy import sparse
 
 from onnxcustom.data.deferred import deferred
 from onnxcustom.data.frames import column_names, to_array
+from onnxcustom.data.text.kinds import as_rows, is_nested, is_uneven
+from onnxcustom.data.text.tokenizing import tokenizer_files
 from onnxcustom.frontend import storage
 from onnxcustom.frontend.loading import load
 
@@ -61,11 +63,18 @@ def of_data(data: Any) -> str:
         return _of_array(by_block)
     if (names := column_names(data)) is not None:
         return _digest([[str(name), _of_array(to_array(data[name]))] for name in names])
+    if is_uneven(data) or (is_nested(data) and not isinstance(data, list | tuple)):
+        return _digest([of_data(row) for row in as_rows(data)])
     if not isinstance(getattr(data, "dtype", None), np.dtype) or hasattr(data, "iloc"):
-        data = to_array(data)
+        data = to_array(data, object if _is_of_strings(data) else None)
     if data.dtype.names:
         return of_data({name: data[name] for name in data.dtype.names})
     return _of_array(data)
+
+
+def _is_of_strings(data: Any) -> bool:
+    """As an array of strings, each would take the room of the longest."""
+    return isinstance(data, list | tuple) and all(isinstance(item, str) for item in data)
 
 
 def _digest(plain: Any) -> str:
@@ -91,6 +100,8 @@ def _of_array(array: Any) -> str:
 
 def _plain(value: Any, name: str) -> Any:
     """The value of the parameter with this name, as JSON."""
+    if name == "tokenizer" and value is not None:
+        return {k: hashlib.sha256(file).hexdigest() for k, file in tokenizer_files(value).items()}
     if isinstance(value, onnx.ModelProto | bytes | os.PathLike) or (
         isinstance(value, str) and name in _MODELS
     ):

@@ -17,13 +17,16 @@ from onnxcustom.data import labels
 from onnxcustom.data.classes import classes_of
 from onnxcustom.data.deferred import as_type
 from onnxcustom.data.rows import Arrays, target_key
+from onnxcustom.data.soft import SoftLabels, refuse_unsorted
+from onnxcustom.data.text.tagging import Tags
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.lowerings.ml import class_labels
 from onnxcustom.graph import Value, op
-from onnxcustom.graph.tensors import assume, cast, mask, reshape, softplus, transpose
+from onnxcustom.graph.tensors import assume, cast, mask, mean, reshape, softplus, total, transpose
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
-from onnxcustom.training import BaseLearningLoss
+from onnxcustom.training import BaseLearningLoss, LogLoss
 from onnxcustom.training.losses import one_hot, two_columns
 
 
@@ -52,15 +55,21 @@ class Classification:
         output = network.only_output(list(by_logits.values()))
         refuse_distances(network, output)
         task = cls(output, loss, np.empty(0), log=_holds_probabilities(network, output))
-        if (axis := task._axis_of_items(network, y)) is not None:
+        if isinstance(y, SoftLabels):
+            return task._for_soft_labels(network, y, classes)
+        if isinstance(y, Tags):
+            task, y = replace(task, per_item=True), y.labels
+            if task._scores(network).logits.rank != 3:
+                raise ValueError(
+                    f"y has a label for each word, but the model's {output!r} has no scores for "
+                    "each token. Use Head(model) without pooling."
+                )
+        elif (axis := task._axis_of_items(network, y)) is not None:
             task = replace(task, per_item=True, axis=axis)
         scores = task._scores(network)
         row = network.row_shape(scores.logits)
         if len(row) > 1 and not task.per_item:
-            raise ValueError(
-                f"the model's {output!r} has the shape {(y.shape[0], *row)}, and y has {y.shape}. "
-                "Give a label for each position, or pool the positions with Head(pooling=...)."
-            )
+            raise _unpooled(output, row, y)
         count = row[-1]
         if not task.per_item and labels.is_multilabel(y, 2):
             if scores.link == "softmax":
@@ -75,6 +84,19 @@ class Classification:
         if classes is None:
             labels.warn_of_ignored_rows(seen)
         return replace(task, classes=classes_of(network.source, max(count, 2), seen, classes))
+
+    def _for_soft_labels(self, network: Network, y: SoftLabels, declared: Any) -> Classification:
+        row = network.row_shape(self._scores(network).logits)
+        if len(row) > 1:
+            raise _unpooled(self.output, row, y.probabilities)
+        seen = labels.seen_classes(y.classes, declared)
+        if y.names is None and declared is not None:
+            refuse_unsorted(declared)
+        elif y.names is None:
+            named = class_labels(network.source.structure(), network.source.arrays)
+            seen = seen if named is None else np.sort(named)
+        self._refuse_positions(network, row[-1], seen, declared)
+        return replace(self, classes=classes_of(network.source, max(row[-1], 2), seen, declared))
 
     def _refuse_positions(
         self, network: Network, count: int, seen: np.ndarray, declared: Any
@@ -112,6 +134,14 @@ class Classification:
         return 1 if first and (not last or feature_axis(scores.logits) == 1) else -1
 
     def encode(self, y: Any) -> Arrays:
+        if isinstance(y, SoftLabels | Tags):
+            is_soft = isinstance(y, SoftLabels)
+            if self.multilabel or self.per_item == is_soft:
+                kind = "the probability of each class" if is_soft else "a label for each word"
+                raise ValueError(f"y has {kind}, but the model was fitted to another kind of y.")
+        if isinstance(y, SoftLabels):
+            return {target_key(): y.for_columns(self.classes)}
+        y = y.labels if isinstance(y, Tags) else y
         if not self.multilabel:
             y = labels.dense(y) if self.per_item else labels.as_column(y)
             return {target_key(): labels.to_columns(y, self.classes)}
@@ -169,6 +199,8 @@ class Classification:
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         scores, target = self._scores(network), data[target_key()]
         z, counted = scores.logits, None
+        if target.type.is_float:
+            return {self.output: Term(z, _soft_loss(self.loss, scores, cast(target, z.dtype)))}
         target = network.fitting(
             target, z, z.shape if self.multilabel else z.shape[:-1], self.output
         )
@@ -187,6 +219,28 @@ def label_loss(loss: BaseLearningLoss, logits: Value, target: Value) -> Value:
         return loss.loss(logits, target)
     logits = two_columns(logits)
     return loss.loss(logits, one_hot(target, logits))
+
+
+def _soft_loss(loss: BaseLearningLoss, scores: Scores, shares: Value) -> Value:
+    """The log loss that is expected if the label is drawn by these probabilities."""
+    z = scores.logits
+    if not loss.takes_labels:
+        return loss.loss(two_columns(z), shares)
+    if type(loss) is not LogLoss:
+        raise ValueError(f"{loss!r} needs one label for each row. Soft labels take the log loss.")
+    if z.shape[-1] == 1:
+        return loss.loss(z, op.Gather(shares, 1, axis=-1))
+    if scores.link == "sigmoid":
+        return loss.loss(op.Unsqueeze(z, [-1]), shares)
+    log_p, smoothing = op.LogSoftmax(z), loss.label_smoothing
+    return -(1 - smoothing) * total(log_p * shares, [-1]) - smoothing * mean(log_p, [-1])
+
+
+def _unpooled(output: str, row: tuple[int, ...], y: np.ndarray) -> ValueError:
+    return ValueError(
+        f"the model's {output!r} has the shape {(y.shape[0], *row)}, and y has {y.shape}. "
+        "Give a label for each position, or pool the positions with Head(pooling=...)."
+    )
 
 
 def refuse_distances(network: Network, output: str) -> None:

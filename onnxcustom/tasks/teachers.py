@@ -130,7 +130,7 @@ class ModelTeacher:
     def _run(self, X: Any, target: Target, *, classifies: bool) -> dict[str, np.ndarray]:
         if is_by_name(X := _unnamed(X)):  # it may need fewer inputs than the student
             X = {name: X[name] for name in self._inputs.types if name in X}
-        rows, _ = self._inputs.read(X)
+        rows, _ = self._inputs.read(self._inputs.text(None).read(X))
         if self._started is None:
             network = Network(self.source, rows.fields, rows)
             reading: Any = _Reading(self._output(network), classifies)

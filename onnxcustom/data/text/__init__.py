@@ -1,0 +1,1 @@
+"""Text as X: tokenized once, and padded for each batch."""

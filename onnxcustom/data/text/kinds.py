@@ -1,0 +1,61 @@
+"""Telling texts and lists of ids from arrays, in the containers that users hold them in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.data.frames import column_names, is_missing, to_array
+from onnxcustom.messages import brief
+
+SEQUENCES = (list, tuple, np.ndarray)
+
+
+def as_rows(X: Any) -> list[Any]:
+    """The rows of a list, an array, a column or a frame, with the objects in them as they are."""
+    if isinstance(X, list | tuple):
+        return list(X)
+    return list(to_array(X, object).tolist())
+
+
+def _is_of_objects(X: Any) -> bool:
+    """Whether X is a collection of rows that may be something other than numbers."""
+    if isinstance(X, list | tuple):
+        return True
+    if not hasattr(X, "__array__") or hasattr(X, "__dask_graph__"):
+        return False
+    if column_names(X) is not None or not isinstance(getattr(X, "dtype", None), np.dtype):
+        return np.asarray(X[:1]).dtype.kind in "OUT" or np.ndim(X) == 1
+    return X.ndim > 0 and X.dtype.kind in "OUT"
+
+
+def holds_text(X: Any) -> bool:
+    """Whether the first thing in X that is neither missing nor empty is a string."""
+    for row in as_rows(X) if _is_of_objects(X) else ():
+        for item in row if isinstance(row, SEQUENCES) and np.iterable(row) else [row]:
+            if isinstance(item, (*SEQUENCES, str, bytes)) or not is_missing(item):
+                return isinstance(item, str | bytes)
+    return False
+
+
+def is_nested(X: Any) -> bool:
+    """Whether X is a list, or a column, of lists."""
+    is_column = not isinstance(X, list | tuple) and _is_of_objects(X) and np.ndim(X) == 1
+    rows = X if isinstance(X, list | tuple) else as_rows(X) if is_column else []
+    return len(rows) > 0 and isinstance(rows[0], SEQUENCES) and np.iterable(rows[0])
+
+
+def is_uneven(X: Any) -> bool:
+    """Whether X is lists of several lengths."""
+    if not is_nested(X):
+        return False
+    return len({len(row) if isinstance(row, SEQUENCES) else -1 for row in as_rows(X)}) > 1
+
+
+def check_text(text: Any, row: int, name: str) -> str:
+    if isinstance(text, str):
+        return text
+    if not isinstance(text, SEQUENCES) and is_missing(text):
+        raise ValueError(f"{name} has a missing text in row {row}. Drop it, or fill it in with ''.")
+    raise ValueError(f"{name} has {brief(repr(text), 60)} in row {row}, which is not a string.")

@@ -1,0 +1,270 @@
+"""Texts, pairs of them, words or lists of ids, as columns for a model that takes tokens."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.data.padding import Ragged
+from onnxcustom.data.text.kinds import (
+    SEQUENCES,
+    as_rows,
+    check_text,
+    holds_text,
+    is_nested,
+    is_uneven,
+)
+from onnxcustom.data.text.tokenizing import longest_input, padding_id, tokenizer_of
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import declared_inputs
+from onnxcustom.graph.types import Type
+from onnxcustom.messages import brief
+
+logger = logging.getLogger("onnxcustom")
+_IDS = ("input_ids", "input_word_ids")
+_MASKS = ("attention_mask", "input_mask")
+_SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
+_BLOCK = 1024
+"""Texts that are tokenized at a time. An encoding is some thirty times the size of its ids."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens(Mapping[str, Any]):
+    """An X by input name, in which the inputs of the tokens are `Ragged`."""
+
+    inputs: Mapping[str, Any]
+    target: Ragged | None = None
+    """A label for each token, where the text is its own target."""
+    words: Ragged | None = None
+    """For rows of words, the position of the first token of each word that was not cut off."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.inputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.inputs)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+
+class TextReader:
+    """Reads X for the inputs of a model's tokens, if it has those and X is not arrays already."""
+
+    def __init__(self, source: Source, max_length: int | None) -> None:
+        is_count = isinstance(max_length, Integral) and not isinstance(max_length, bool)
+        if max_length is not None and not (is_count and max_length > 0):
+            raise ValueError(f"max_length must be a number of tokens or None, not {max_length!r}.")
+        self.source, self.max_length = source, max_length
+        self._types = types = declared_inputs(source.structure())
+        self.mask, self.segments = _named(types, _MASKS), _named(types, _SEGMENTS)
+        self.ids = _named(types, _IDS)
+        """The input of the tokens' ids, if there is one."""
+        if self.ids is None and (self.mask or source.companion("tokenizer.json")):
+            known = (self.mask, self.segments, "position_ids")
+            others = [k for k, t in types.items() if k not in known and _could_be_ids(t)]
+            self.ids = others[0] if len(others) == 1 else None
+        length = (types[self.ids].shape or [None])[-1] if self.ids else None
+        self.width = length if isinstance(length, int) else None
+        """The length that the model was exported for, if it takes no other."""
+
+    @cached_property
+    def limit(self) -> int | None:
+        """The most tokens in a row."""
+        if self.max_length is None:
+            return self.width or longest_input(self.source, self.ids or "")
+        return int(min(self.max_length, self.width or self.max_length))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A ``tokenizers.Tokenizer`` that truncates to the limit, and does not pad."""
+        tokenizer = tokenizer_of(self.source)
+        tokenizer.no_padding()
+        if self.limit is not None:
+            tokenizer.enable_truncation(self.limit)
+        return tokenizer
+
+    @cached_property
+    def _padding_id(self) -> int:
+        return padding_id(self.source)
+
+    def read(self, X: Any, *, words: bool = False) -> Any:
+        """X as `Tokens`; or as it is, if it is neither text nor lists of ids.
+
+        With `words`, a row of several strings is the words of one text, and not a pair.
+        """
+        if self.ids is None or isinstance(X, Tokens):
+            return X
+        if isinstance(X, Mapping):
+            return self._by_name(X, words)
+        if isinstance(X, str):
+            raise ValueError("X is one string, but it has to be a list of them. Pass [text].")
+        if isinstance(X, list | tuple) and not X:
+            raise ValueError("X has no rows.")
+        if holds_text(X):
+            rows = as_rows(X)
+            is_split = words and any(isinstance(row, SEQUENCES) for row in rows)
+            return self.of_words(rows) if is_split else self.of_texts(rows)
+        return self._of_lists({self.ids: X}) if self._is_unpadded(X) else X
+
+    def _by_name(self, X: Mapping[str, Any], words: bool) -> Any:
+        ids = X.get(self.ids or "")
+        if holds_text(ids):
+            if twice := [name for name in (self.mask, self.segments) if name in X]:
+                raise ValueError(f"X[{self.ids!r}] is text, which gives {twice}. Leave those out.")
+            tokens = self.read(ids, words=words)
+        elif self._is_unpadded(ids) and (self.mask not in X or is_uneven(ids)):
+            names = (self.ids, self.mask, self.segments, "position_ids")
+            tokens = self._of_lists({name: X[name] for name in names if name and name in X})
+        else:
+            return X
+        return replace(tokens, inputs={**X, **tokens})
+
+    def _is_unpadded(self, X: Any) -> bool:
+        """Whether X is lists of ids. Even ones may as well be a matrix that fills the inputs."""
+        if not is_nested(X) or not (self.mask or self.max_length or self.width):
+            return False
+        first = next(iter(as_rows(X)))
+        fills = self.width is not None and len(first) > self.width
+        return np.ndim(first) == 1 and (is_uneven(X) or not (fills or self.mask is None))
+
+    def of_texts(self, rows: Sequence[Any], name: str = "X") -> Tokens:
+        """The tokens of texts, or of pairs of texts."""
+        texts = [_text_or_pair(row, number, name) for number, row in enumerate(rows)]
+        if len(kinds := {isinstance(text, tuple) for text in texts}) > 1:
+            raise ValueError(f"{name} has both single texts and pairs. Give one kind.")
+        ids, segments = [], []
+        for encoding in self._encodings(texts, is_pair=True in kinds):
+            ids.append(np.array(encoding.ids, np.int32))
+            segments.append(np.array(encoding.type_ids, np.int8))
+        return self.of_ids(ids, segments)
+
+    def of_words(self, rows: Sequence[Any], *, logs: bool = True) -> Tokens:
+        """The tokens of each row's words, as those of one text with spaces between them."""
+        for number, row in enumerate(rows):
+            if not isinstance(row, SEQUENCES):
+                raise ValueError(f"row {number} of X is {brief(repr(row), 60)}, not its words.")
+            for word in row:
+                check_text(word, number, "X")
+        ids, firsts = [], []
+        for encoding, row in zip(self._encodings([" ".join(row) for row in rows], logs=logs), rows):
+            ids.append(np.array(encoding.ids, np.int32))
+            firsts.append(_first_tokens(row, encoding))
+        return replace(self.of_ids(ids), words=Ragged.of(firsts, np.int64, -1))
+
+    def _encodings(
+        self, texts: list[Any], *, is_pair: bool = False, logs: bool = True
+    ) -> Iterator[Any]:
+        special = self.tokenizer.num_special_tokens_to_add(is_pair)
+        if self.limit is not None and self.limit <= special + is_pair:
+            raise ValueError(
+                f"max_length={self.limit} leaves no room beside the {special} special tokens."
+            )
+        cut = 0
+        for start in range(0, len(texts), _BLOCK):
+            for encoding in self.tokenizer.encode_batch(texts[start : start + _BLOCK]):
+                cut += bool(encoding.overflowing)
+                yield encoding
+        self.log_cut(cut * logs, len(texts))
+
+    def log_cut(self, cut: int, total: int) -> None:
+        if cut:
+            logger.warning("%d of %d rows were cut to %d tokens", cut, total, self.limit)
+
+    def _of_lists(self, lists: Mapping[str, Any]) -> Tokens:
+        """Lists of ids, and perhaps of what else a tokenizer gives for each token."""
+        given = {
+            name: [_as_ids(row, number, name) for number, row in enumerate(as_rows(rows))]
+            for name, rows in lists.items()
+        }
+        lengths = [len(row) for row in given[self.ids or ""]]
+        for name, rows in given.items():
+            if [len(row) for row in rows] != lengths:
+                raise ValueError(f"the rows of {name!r} are not as long as those of {self.ids!r}.")
+        self.log_cut(sum(n > (self.limit or n) for n in lengths), len(lengths))
+        given = {name: [row[: self.limit] for row in rows] for name, rows in given.items()}
+        tokens = self.of_ids(given.pop(self.ids or ""))
+        ids = tokens[self.ids or ""]
+        others = {name: _beside(ids, rows, name == self.mask) for name, rows in given.items()}
+        return Tokens({**tokens, **others})
+
+    def of_ids(
+        self, rows: Sequence[Any], segments: Sequence[Any] = (), *, is_causal: bool = False
+    ) -> Tokens:
+        """Rows of ids that are within the limit. An empty one becomes one padding token.
+
+        A model that `is_causal` cannot see padding on the right, even without a mask.
+        """
+        assert self.ids is not None
+        sees_padding = self.mask is None and not is_causal
+        width = self.width or (self.max_length if sees_padding else None)
+        if sees_padding and width is None:
+            raise ValueError(
+                "the model has no attention_mask, so padding would change a row's result from "
+                "batch to batch. Pass max_length=, and every row is padded to that length."
+            )
+        fill = self._padding_id
+        ids = Ragged.of([row if len(row) else [fill] for row in rows], np.int32, fill)
+        inputs = {self.ids: (ids := replace(ids, width=width))}
+        if self.mask is not None:
+            inputs[self.mask] = ids.like(np.ones(len(ids.values), np.int8))
+        if self.segments is not None:
+            inputs[self.segments] = _beside(ids, segments or [np.zeros(n) for n in ids.lengths], 0)
+        return Tokens(inputs)
+
+
+def _beside(ids: Ragged, rows: Sequence[Any], for_empty: int) -> Ragged:
+    return ids.like(Ragged.of([row if len(row) else [for_empty] for row in rows], np.int32).values)
+
+
+def _named(types: Mapping[str, Type], names: Sequence[str]) -> str | None:
+    found = (name for name in types if name.removesuffix(":0") in names)
+    return next((k for k in found if types[k].dtype != object and _is_matrix(types[k])), None)
+
+
+def _is_matrix(known: Type) -> bool:
+    return known.shape is None or len(known.shape) == 2
+
+
+def _could_be_ids(known: Type) -> bool:
+    return known.dtype is not None and known.dtype.kind in "iu" and _is_matrix(known)
+
+
+def _text_or_pair(row: Any, number: int, name: str) -> str | tuple[str, ...]:
+    if not isinstance(row, SEQUENCES):
+        return check_text(row, number, name)
+    if len(row) not in (1, 2):
+        raise ValueError(
+            f"row {number} of {name} has {len(row)} strings, but it has to be one text or a pair. "
+            "To tag words, give y a label for each."
+        )
+    texts = tuple(check_text(text, number, name) for text in row)
+    return texts if len(texts) == 2 else texts[0]
+
+
+def _as_ids(row: Any, number: int, name: str) -> np.ndarray:
+    ids = np.asarray(row)
+    is_whole = ids.ndim == 1 and ids.dtype.kind in "iubf" and not (ids % 1).any()
+    if not is_whole or not ((ids >= 0) & (ids < 2**31)).all():
+        raise ValueError(
+            f"row {number} of {name!r} is {brief(repr(row), 60)}, but it has to be a list of whole "
+            "numbers, none of them negative."
+        )
+    return ids
+
+
+def _first_tokens(words: Sequence[str], encoding: Any) -> np.ndarray:
+    """Where each word starts among the tokens. A word that has none goes by the next token."""
+    sizes = np.array([len(word) + 1 for word in words], np.int64)
+    own = np.flatnonzero([number is not None for number in encoding.sequence_ids])
+    ends = np.array([end for _, end in encoding.offsets], np.int64)[own]
+    found = np.searchsorted(ends, sizes.cumsum() - sizes, side="right")
+    if encoding.overflowing:
+        return own[found[found < len(own)]]
+    return np.append(own, max(len(encoding.ids) - 1, 0))[found]
