@@ -178,8 +178,10 @@ class Preparation(ResultsMixin, Parameters):
 
     def _read(self, X: Any) -> Rows:
         tokens = self._tokenized(X, self._reader())
-        self._check_names(X, tokens, reset=False)
-        return self._trainer.read(tokens, self._options.constants)
+        inputs, constants = self._trainer.inputs, self._options.constants
+        if tokens is not X or column_names(X) is None or not inputs.picks_by_name(X, constants):
+            self._check_names(X, tokens, reset=False)
+        return self._trainer.read(tokens, constants)
 
     def _reader(self) -> TextReader:
         return self._trainer.inputs.text(self._options.max_length)
