@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from onnxcustom.data.rows import BATCH, Rows, input_key
 from onnxcustom.estimators.registration import register
 from onnxcustom.estimators.splicing import dtype_of, splice, tensor_type
 from onnxcustom.fitting.run import Run
+from onnxcustom.frontend.copies import with_weights
 from onnxcustom.graph import Value, op, placeholder
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.tensors import cast, reshape
@@ -85,7 +85,7 @@ class ConvertibleMixin:
             key: [d if isinstance(d, int) else 1 for d in f.shape] for key, f in fields.items()
         }
         blank = {key: np.zeros((1, *shapes[key]), field.dtype) for key, field in fields.items()}
-        source = replace(run.source, arrays={**run.source.arrays, **run.learned})
+        source = with_weights(run.source, run.learned)
         network = Network(source, fields, Rows(blank, fields, constants=self._constants()))
         outputs = self._converted(run.task.predictions(network))
         inputs = [placeholder(dtype, [BATCH, None]) for dtype in dtypes]

@@ -17,6 +17,8 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.graph import Function, Next
 from onnxcustom.messages import brief, few
+from onnxcustom.passes.compressed import with_late_dequantization
+from onnxcustom.passes.simplify import simplify
 from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.objective import LOSS
 from onnxcustom.step.settings import Settings
@@ -30,7 +32,8 @@ def portable_step(run: Run, settings: Settings, rows: Rows, classes: Any = None)
     function, names = step.function, _names(step)
     inputs = {name: function.inputs[key] for key, name in names.items()}
     outputs = {f"{names[key]}_next": function.outputs[Next(key)] for key in step.buffers}
-    model = exported(Function(inputs, outputs | {LOSS: function.outputs[LOSS]}))
+    whole = Function(inputs, outputs | {LOSS: function.outputs[LOSS]})
+    model = exported(whole.rewritten(lambda results: with_late_dequantization(simplify(results))))
     known = run.prepared_for(step).state
     state = {names[key]: known[key].copy() for key in step.buffers}
     return TrainingStep(model, state, _labels(classes, rows), _frozen_digest(run, step))

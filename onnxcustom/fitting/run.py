@@ -12,6 +12,7 @@ import onnx
 
 from onnxcustom.data.rows import Arrays, Field
 from onnxcustom.frontend.adapters import to_onnx
+from onnxcustom.frontend.copies import with_weights
 from onnxcustom.frontend.source import Source
 from onnxcustom.passes.modes import switch_to_inference
 from onnxcustom.step.graph import StepGraph
@@ -74,6 +75,22 @@ class Run:
     def served(self) -> State:
         """`learned` by key."""
         return {Key(name): array for name, array in self.learned.items()}
+
+    @cached_property
+    def deployed(self) -> Run | None:
+        """If integer weights have been trained, a run that starts from the rounded export.
+
+        The runtime picks its integer kernels by which operands are constants, and they differ in
+        how they round and overflow. So only constants predict what the export does.
+        """
+        if not any(map(self.source.is_quantized, self.raw)):
+            return None
+        return replace(self, source=with_weights(self.source, self.learned), state={})
+
+    @cached_property
+    def identity(self) -> object:
+        """Equal only to itself, which tells a cache that the weights are the same."""
+        return object()
 
     @property
     def tensors(self) -> State:

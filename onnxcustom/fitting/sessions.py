@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.data.rows import Arrays, Field, Rows, generalise
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.validation import Validator
+from onnxcustom.frontend.copies import with_weights
 from onnxcustom.graph import Function, Values, op
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.cost import PRODUCTS
@@ -42,8 +42,7 @@ class SessionCache:
         """The model to train on from here. Frozen weights keep what they have learned."""
         if not run.raw:
             return self._network(run, run.fields, rows)
-        source = replace(run.source, arrays={**run.source.arrays, **run.raw})
-        return Network(source, run.fields, rows)
+        return Network(with_weights(run.source, run.raw), run.fields, rows)
 
     def gradient(self, run: Run, settings: Settings, rows: Rows) -> Gradient:
         objective = Objective.of(self.network(run, rows), run.task, run.fields)
@@ -64,14 +63,17 @@ class SessionCache:
 
     def predict(self, run: Run, rows: Rows, name: str | None, target: Target) -> Arrays:
         """The task's predictions; or, to save memory, at least the one with this name."""
-        fields = self._fields("predictions", rows)
+        fields, deployed = self._fields("predictions", rows), run.deployed
+        run = deployed or run
 
         def build() -> Evaluator:
-            network = self._network(run, fields, rows)
+            network = (
+                Network(run.source, fields, rows) if deployed else self._network(run, fields, rows)
+            )
             outputs = run.task.predictions(network)
             return _evaluator(network, run, outputs, target, network.group_size(outputs.values()))
 
-        key = fields, rows.constants, run.task, len(run.raw), target
+        key = fields, rows.constants, run.task, run.identity if deployed else len(run.raw), target
         evaluator = self._cached("predictions", key, build)
         with blaming_long_rows(run.source, rows):
             return evaluator.concatenated(rows, run.served, name)

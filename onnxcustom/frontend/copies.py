@@ -137,3 +137,8 @@ def rounded_back(source: Source, weights: Mapping[str, np.ndarray]) -> dict[str,
     copies = [name for name in weights if source.arrays[name].dtype in _CODES]
     grids = find_grids(trace(source)) if copies else {}
     return {**weights, **{name: grids[name].rounded(weights[name]) for name in copies}}
+
+
+def with_weights(source: Source, weights: Mapping[str, np.ndarray]) -> Source:
+    """The source as it would be if it had been saved with these weights."""
+    return replace(source, arrays={**source.arrays, **rounded_back(source, weights)})

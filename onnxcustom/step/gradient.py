@@ -12,6 +12,7 @@ from onnxcustom.analysis.choice import NOTHING_TO_TRAIN, choose
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
 from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.graph import Function, Value, Values, constant, placeholder
 from onnxcustom.graph.tensors import cast
 from onnxcustom.messages import few
@@ -63,7 +64,7 @@ def differentiate(
 ) -> Gradient:
     """`initial` has what the tensors that training has changed were at its start."""
     network = objective.network
-    stored, arrays = network.graph.stored, network.source.arrays
+    stored = network.graph.stored
     predictions = network.originals(term.prediction for term in objective.terms.values())
     choice = choose(
         network.graph, predictions, network.source, settings.trainable, settings.frozen, initial
@@ -90,8 +91,8 @@ def differentiate(
         objective,
         settings,
         Function({k: v for k, v in inputs.items() if k not in unreached}, outputs),
-        weights={Key(name): arrays[name] for name in gradients},
-        statistics={key: arrays[key.weight] for key in statistics},
+        weights={Key(name): numbers_of(stored[name]) for name in gradients},
+        statistics={key: numbers_of(value) for key, value in statistics.items()},
         biases=frozenset(name for name in gradients if choice.weights[name].is_bias),
     )
 

@@ -198,5 +198,7 @@ def _fits(key: Key, array: np.ndarray, arrays: Mapping[str, np.ndarray]) -> bool
     """What is kept for one of the model's tensors is like it. All else is a lone number."""
     if not key.weight:
         return bool(key.role) and array.shape == () and array.dtype.kind in "fi"
-    like = arrays.get(key.weight)
-    return like is not None and (array.shape, array.dtype) == (like.shape, widened(like.dtype))
+    if (like := arrays.get(key.weight)) is None:
+        return False
+    dtype = np.float32 if like.dtype.kind in "iu" else widened(like.dtype)  # codes have copies
+    return bool(array.shape == like.shape and array.dtype == dtype)

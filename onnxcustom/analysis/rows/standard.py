@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxcustom.analysis.rows.facts import Facts
+from onnxcustom.analysis.rows.facts import FREE, Facts
 from onnxcustom.analysis.rows.signatures import (
     ALL,
     FIRST,
@@ -86,9 +86,7 @@ def _matmul(node: Node, facts: Facts) -> Signature:
 @signs("MatMulInteger")
 def _integer_matmul(node: Node, facts: Facts) -> Signature | None:
     return (
-        product_of(node, 0, 1)
-        if is_per_tensor(node, 2) and node.inputs[1].const is not None
-        else None
+        product_of(node, 0, 1) if is_per_tensor(node, 2) and facts[node.inputs[1]] is FREE else None
     )
 
 
