@@ -46,7 +46,7 @@ def branches(condition, then, otherwise):
 
 
 def loop(count, step):
-    return f"""y = Loop({count}, "", x)
+    return f"""y = Loop({count}, , x)
         <body = b (int64 i, bool c, float[] s) => (bool d, float[] t)
         {{ d = Identity(c) {step} }}>"""
 
@@ -105,7 +105,7 @@ MEETING = {
     "Einsum": 'y = Einsum<equation="btd,ctd->bt">(x, x)',
     "Reshape": "shape = Concat<axis=0>(two, minus) y = Reshape(x, shape)",
     "Slice": "y = Slice(x, minus, zero, zero, minus)",
-    "Pad": 'p = Concat<axis=0>(one, minus) y = Pad(x, p, "", zero)',
+    "Pad": 'p = Concat<axis=0>(one, minus) y = Pad(x, p, , zero)',
     "Div": f"{ROWS} k = Cast<to=1>(n) y = Div(x, k)",
     "Cast": f"{NUMBERED} y = Cast<to=1>(r)",
     "Gather": f"{NUMBERED} {BEST} k = Mul(r, s3) i = Add(k, best) y = Gather(f, i)",
@@ -113,7 +113,7 @@ MEETING = {
     "If": f"{ROWS} c = Greater(count, s2) {branches('c', 'Relu(x)', 'Neg(x)')}",
     "Loop": f"{ROWS} {loop('count', 't = MatMul(s, w)')}",
     "LogSoftmax": loop("s2", "t = LogSoftmax<axis=0>(s)"),
-    "LayerNormalization": "y = LayerNormalization<axis=0>(x, token)",
+    "LayerNormalization": "y = LayerNormalization<axis=0>(x, x)",
     "DynamicQuantizeLinear": "q, s, z = DynamicQuantizeLinear(x) y = Cast<to=1>(q)",
     "NonZero": "i = NonZero(x) y = Cast<to=1>(i)",
 }  # fmt: skip
@@ -149,7 +149,7 @@ def test_an_unknown_operator_makes_rows_meet():
 
 
 def test_a_state_that_takes_in_the_rows_only_on_a_later_run():
-    nodes = """first = Sub(x, x) y, z = Loop(s3, "", first, first)
+    nodes = """first = Sub(x, x) y, z = Loop(s3, , first, first)
         <body = b (int64 i, bool c, float[] s, float[] u) => (bool d, float[] t, float[] v)
         { d = Identity(c) t = Add(s, u) v = Softmax<axis=0>(x) }>"""
     assert isinstance(analysed(nodes)[1], Meeting)

@@ -161,9 +161,9 @@ def test_ragged_rows_are_blamed_in_predict_and_without_a_model():
 # Transformers.
 
 DECODER = """g (int64[N,T] input_ids, int64[N,L] attention_mask, int64[N,T] position_ids,
-    int64[N,T] token_type_ids, float[N,1,P,4] "past_key_values.0.key") => (float[N,1] y) {
+    int64[N,T] token_type_ids, float[N,1,P,4] past_key_0) => (float[N,1] y) {
     a = Gather(words, input_ids) b = Gather(places, position_ids) c = Gather(words, token_type_ids)
-    e = Sum(a, b, c) k = Unsqueeze(e, one) keys = Concat<axis=2>("past_key_values.0.key", k)
+    e = Sum(a, b, c) k = Unsqueeze(e, one) keys = Concat<axis=2>(past_key_0, k)
     f = Cast<to=1>(attention_mask) m = Unsqueeze(f, odd) kept = Mul(keys, m)
     h = ReduceSum<keepdims=0>(kept, inner) y = MatMul(h, w) }"""
 TABLES = {"words": normal(9, 4), "places": normal(7, 4), "w": W, "one": [1]}
@@ -179,7 +179,7 @@ def test_positions_token_types_and_an_empty_cache_are_filled_in(side):
     rest = {
         "position_ids": np.maximum(mask.cumsum(1) - 1, 0),
         "token_type_ids": 0 * IDS,
-        "past_key_values.0.key": np.zeros((8, 1, 0, 4), np.float32),
+        "past_key_0": np.zeros((8, 1, 0, 4), np.float32),
     }
     settings = SGD | {"learning_rate": 1e-3}
     fitted, told = (OnnxRegressor(made, **settings).fit(x, Y) for x in (tokens, tokens | rest))
@@ -194,7 +194,7 @@ def test_positions_token_types_and_an_empty_cache_are_filled_in(side):
 def test_positions_go_on_after_a_cache_that_is_given():
     made = parse(DECODER, **TABLES, odd=[1, 3], inner=[1, 2])
     given = {"input_ids": IDS, "attention_mask": np.ones((8, 7), np.int64)}
-    given["past_key_values.0.key"] = normal(8, 1, 2, 4)
+    given["past_key_0"] = normal(8, 1, 2, 4)
     fitted = OnnxRegressor(made, **SGD | {"learning_rate": 1e-3}).fit(given, Y)
     rest = {"position_ids": np.tile(np.arange(2, 7), (8, 1)), "token_type_ids": 0 * IDS}
     close(fitted.predict(given), run(fitted.to_onnx(), given | rest)["y"])

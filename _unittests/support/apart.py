@@ -25,7 +25,8 @@ def check_facts(model, feeds):
                 inner = fact.inner if isinstance(fact.inner, int) else length // fact.outer
                 places = np.arange(whole.shape[fact.axis]) // inner % count == row
                 whole = whole.compress(places, fact.axis)
-            np.testing.assert_allclose(whole, part, 1e-3, 1e-4, err_msg=name, strict=True)
+            assert whole.shape == part.shape, name
+            np.testing.assert_allclose(whole, part, 1e-3, 1e-4, err_msg=name)
     return proved
 
 
