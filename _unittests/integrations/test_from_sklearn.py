@@ -182,6 +182,8 @@ def test_tables_that_the_source_takes(source, form):
     holed = TABLE.assign(label=TABLE.label.where(Y == 1), grade=TABLE.grade + 0.5)
     sample = TABLE if isinstance(form(TABLE), pa.Table) else form(TABLE)  # for the source's sake
     learner = from_sklearn(source, sample[:2], **STILL).fit(form(TABLE), Y)
+    assert_allclose(learner.predict_proba(TABLE), source.predict_proba(TABLE), atol=1e-5)
+    learner.fit(TABLE, Y)
     for table in TABLE, holed:
         assert_allclose(learner.predict_proba(form(table)), source.predict_proba(table), atol=1e-5)
 

@@ -240,6 +240,8 @@ AROUND = [
 @pytest.mark.filterwarnings("ignore:Option zipmap is ignored")
 @pytest.mark.parametrize(("around", "kind"), AROUND, ids=lambda v: str(v).split("(")[0])
 def test_meta_estimators_around_ours_convert(around, kind):
+    if isinstance(around, ensemble.AdaBoostClassifier) and skl2onnx.__version__ < "1.20":
+        pytest.skip("that skl2onnx converts no AdaBoost of this scikit-learn")
     fitted = clone(around).fit(X, y := TARGETS[kind])
     first, *others = run(skl2onnx.to_onnx(fitted, X[:1]), {"X": X}).values()
     if not is_classifier(fitted):

@@ -69,8 +69,8 @@ def reordered(own: Any, stored: Any) -> Any:
         return {k: own[k].view(Settled) if order is None else order for k, order in found.items()}
     if not isinstance(own, np.ndarray) or not isinstance(stored, np.ndarray | list):
         return None
-    ours, theirs = own.tolist(), list(np.asarray(stored).tolist())
-    if ours == theirs or set(ours) != set(theirs):
+    ours, theirs = own.tolist(), stored if isinstance(stored, list) else stored.ravel().tolist()
+    if ours == theirs or sorted(map(repr, ours)) != sorted(map(repr, theirs)):
         return None
     return np.array(theirs, own.dtype).view(Settled)
 

@@ -53,9 +53,10 @@ def read_step(given: Any) -> TrainingStep:
 
 def classes_by_output(step: TrainingStep, like: Any) -> Any:
     """A step's classes in the form that `portable_step` was given them, which `like` has."""
+    classes = step.classes if isinstance(step.classes, dict) else {}  # the file may be damaged
     if not isinstance(like, dict):
-        return step.classes.get("target")
-    return {name: step.classes.get(f"target.{name}", step.classes.get("target")) for name in like}
+        return classes.get("target")
+    return {name: classes.get(f"target.{name}", classes.get("target")) for name in like}
 
 
 def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, classes: Any) -> Run:

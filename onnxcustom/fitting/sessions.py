@@ -88,7 +88,8 @@ class SessionCache:
             layers = [node for node in nodes_of(results) if node.op_type in PRODUCTS]
             early = dependents(results, network.data.values())
             early -= dependents(results, [node.output for node in layers])
-            read = [v for node in layers for v in node.inputs if v in early] or results
+            read = [v for node in layers for v in node.inputs if v in early]
+            read = read or [value for value in results if value.type.is_float]
             sums = {i: op.ReduceSum(value * 0, keepdims=0) for i, value in enumerate(read)}
             return _evaluator(network, run, sums, Target(n_threads=1), 1)
 
