@@ -42,7 +42,7 @@ class Uses:
         self.data = set(inputs)
         """The values that depend on the elements of an input."""
         self.raw = set(self.data)
-        """The inputs, and what they become by shifting, scaling and rearranging."""
+        """The inputs and pixels, and what they become by shifting, scaling and rearranging."""
         self.parameters = {p for n in self.nodes for body in n.bodies for p in body.parameters}
         """The inputs of the bodies of loops."""
         self.data |= self.parameters
@@ -51,7 +51,8 @@ class Uses:
             if fed and node.op_type not in SHAPE_READERS:
                 self.data.update(node.outputs)
             floats = [value for value in fed if value.type.is_float or node.op_type == "Cast"]
-            if floats and node.op_type in _CARRIERS and self.raw.issuperset(floats):
+            are_pixels = node.op_type == "Cast" and node.input.type.dtype == "uint8"
+            if floats and node.op_type in _CARRIERS and (are_pixels or self.raw.issuperset(floats)):
                 self.raw.update(node.outputs)
         rounded = [node.input for node in self.nodes if node.op_type == "DynamicQuantizeLSTM"]
         self.trunk = set(values_of(rounded))

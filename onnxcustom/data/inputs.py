@@ -14,11 +14,13 @@ from onnxcustom.data.arrays import as_numbers, check_cast, check_length
 from onnxcustom.data.columns import MISSING, Columns
 from onnxcustom.data.constants import Constants, fits, read_constant
 from onnxcustom.data.frames import column_names, is_missing, to_array
+from onnxcustom.data.images import read_pictures
 from onnxcustom.data.padding import Ragged
 from onnxcustom.data.ragged import check_even
 from onnxcustom.data.rows import WORDS, Field, Rows, input_key, target_key
 from onnxcustom.data.text.reader import TextReader, Tokens
 from onnxcustom.frontend.defaults import has_default
+from onnxcustom.frontend.pictures import resizing_of
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph.types import Type, widened
@@ -64,6 +66,8 @@ class Inputs:
         self.types, self.owner = declared_inputs(model), owner
         self._text = TextReader(source, None)
         self.imputes = any(node.op_type in ("Imputer", "IsNaN") for node in model.graph.node)
+        self.resizing = resizing_of(model)
+        """Not None if an input takes raw pictures."""
         self._columns, self._axes = Columns(model), row_axes(self.types)
         self._row_types = {k: rows_first(known, self._axes[k]) for k, known in self.types.items()}
         self._optional = {name for name, known in self.types.items() if has_default(name, known)}
@@ -102,9 +106,13 @@ class Inputs:
             known, label = self._row_types[name], "X" if part is X else f"X[{name!r}]"
             assert known.dtype is not None
             is_ragged = isinstance(part, Ragged)
-            array = part if is_ragged else self._array(name, part, label, is_named=is_by_name(X))
-            if known.dtype != object and not is_ragged:
-                has_nan |= check_cast(
+            if is_ragged:
+                array = part
+            elif self.resizing is not None and name == self.resizing.input:
+                array = read_pictures(part, self.resizing, known, label)
+            else:
+                array = self._array(name, part, label, is_named=is_by_name(X))
+                has_nan |= known.dtype != object and check_cast(
                     array, known.dtype, label, allow_nan=self.imputes, columns=column_names(part)
                 )
             if columns:

@@ -1,4 +1,4 @@
-"""Giving a model another last layer, in its own opset, with what it no longer needs cut off."""
+"""Giving a model another last layer, or nodes in front of an input, in its own opset."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend import storage
 from onnxcustom.frontend.adapters import scale_of
 from onnxcustom.frontend.source import INITIALIZERS_LEFT_THE_INPUTS, Source, factors
+from onnxcustom.messages import few
 
 _OLDEST_OPSET = 9
 _AXES_BECAME_AN_INPUT = 18
 
 
 def graft(source: Source, layer: onnx.ModelProto, joints: Mapping[str, str], stem: str) -> Source:
-    """The source with the layer's outputs in place of its own.
+    """The source with the layer's outputs in place of its own, less what it no longer needs.
 
     `joints` names the tensor that feeds each of the layer's inputs. Apart from ReduceMean, the
     layer may only use operators that are alike from opset 9 on. Its outputs, and the names that
@@ -66,6 +67,33 @@ def graft(source: Source, layer: onnx.ModelProto, joints: Mapping[str, str], ste
         parts=parts,
         frozen=tuple(kept(dict.fromkeys(source.frozen))),
     )
+
+
+def prepend(source: Source, front: onnx.ModelProto, stem: str) -> Source:
+    """The source with the nodes of `front` before the input that has the name of its one input.
+
+    The source reads the front's last output there, and gains its metadata. Operators and names
+    are as for `graft`, except that a name which is taken is an error.
+    """
+    model, (given,) = source.structure(), front.graph.input
+    _settle_opset(model)
+    made_up = _defined(front.graph) - {given.name}
+    _rename(front.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
+    if taken := (_defined(front.graph) - {given.name}) & _defined(model.graph):
+        raise UnsupportedModelError(
+            f"the new nodes need the names {few(sorted(taken))}, which the model has. Rename those."
+        )
+    joint = front.graph.output[-1].name
+    _rename(model.graph, {given.name: joint})
+    next(info for info in model.graph.input if info.name == joint).CopyFrom(given)
+    added = Source.load(front)
+    for position, node in enumerate(front.graph.node):
+        model.graph.node.insert(position, node)
+    model.graph.initializer.extend(added.structure().graph.initializer)
+    model.metadata_props.extend(front.metadata_props)
+    model.ir_version = max(model.ir_version, INITIALIZERS_LEFT_THE_INPUTS)
+    arrays = {**source.arrays, **added.arrays}
+    return replace(source, skeleton=model.SerializeToString(), arrays=arrays)
 
 
 def _prune(model: onnx.ModelProto, wanted: Iterable[str]) -> None:
@@ -149,7 +177,7 @@ def _settle_opset(model: onnx.ModelProto) -> int:
         return int(opset)
     if any(node.domain in ("", "ai.onnx") for s in storage.scopes(model) for node in s.node):
         raise UnsupportedModelError(
-            f"a new layer needs opset {_OLDEST_OPSET} or later, but the model has {opset}. "
+            f"new nodes need opset {_OLDEST_OPSET} or later, but the model has {opset}. "
             "Convert it with onnx.version_converter."
         )
     for entry in entries or [model.opset_import.add(domain="")]:

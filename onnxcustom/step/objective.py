@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Protocol
 
-from onnxcustom.data.rows import BATCH, WEIGHT, Field
+from onnxcustom.data.rows import BATCH, WEIGHT, Field, target_key
 from onnxcustom.graph import Function, Value, Values, op
 from onnxcustom.graph.tensors import cast, mean
 from onnxcustom.step.network import Network
@@ -65,6 +65,8 @@ class Objective:
     @classmethod
     def of(cls, network: Network, task: Task, fields: Mapping[str, Field]) -> Objective:
         data = {key: field.placeholder() for key, field in fields.items()} | network.data
+        if network.source.augment:
+            _check_whole_picture_targets(fields)
         terms, outputs = task.terms(network, data), {}
         for name, term in terms.items():
             outputs[mean_of(name)], outputs[mass_of(name)] = _mean_and_mass(name, term, data)
@@ -99,6 +101,16 @@ class Objective:
                 f"{setting} cannot be combined with several losses that ignore labels."
             )
         return outputs[mass_of(next(iter(self.terms)))]
+
+
+def _check_whole_picture_targets(fields: Mapping[str, Field]) -> None:
+    for key, field in fields.items():
+        if key.startswith(target_key()) and sum(dim != 1 for dim in field.shape) > 1:
+            raise ValueError(
+                f"Images: augment moves the pixels, but not the targets, which have the shape "
+                f"{field.shape} for each picture. Leave out augment, or change both in batches of "
+                "your own."
+            )
 
 
 def _mean_and_mass(name: str, term: Term, data: Values) -> tuple[Value, Value]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.data.images import digest_of_files
 from onnxcustom.data.rows import SOFT, Rows
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome
@@ -73,9 +74,10 @@ class Checkpointer(Observer):
         `attributes` are those of the estimator, of which the fitted ones are saved.
         """
         saved, self._saved = self._saved, None
-        self._answers = _some_answers(rows)
+        self._answers, self._files = _some_answers(rows), digest_of_files(rows)
         if saved is not None:
             self._refuse(["random_state"] * (saved["seed"] != run.seed))
+            self._refuse(["the files of X"] * (saved.get("files") != self._files))
             self._refuse(["teachers"] * (not _agree(saved["answers"], self._answers)))
         if saved is None or not self._has_model(saved):
             self._folder.write_model(self._label(run) | {"fitted": _fitted(attributes, run)})
@@ -105,7 +107,8 @@ class Checkpointer(Observer):
         return self._folder.read(limit)
 
     def _label(self, run: Run) -> Document:
-        return {"identity": self._identity, "seed": run.seed, "answers": self._answers}
+        label = {"identity": self._identity, "seed": run.seed, "answers": self._answers}
+        return label | ({"files": self._files} if self._files else {})
 
     def on_epoch_start(self, monitor: Monitor) -> None:
         # Not at the end of the epoch before: only now is it known that no callback has stopped it.
