@@ -29,8 +29,11 @@ def columns_of(frame: Any) -> Iterator[tuple[Any, np.ndarray]]:
 
 def to_array(data: Any, dtype: Any = None) -> np.ndarray:
     """``np.asarray``, which on its own fills the nulls of an Arrow dictionary with a category."""
-    if _is_arrow(data):
-        return np.asarray(np.column_stack([values for _, values in columns_of(data)]), dtype)
+    if column_names(data) and not hasattr(data, "iloc"):  # only pandas puts dates beside numbers
+        columns = [values for _, values in columns_of(data)]
+        has_dates = any(values.dtype.kind in "mM" for values in columns)
+        dtype = object if has_dates and dtype is None else dtype
+        return np.column_stack([np.asarray(values, dtype) for values in columns])
     if hasattr(data, "to_pylist") and data.null_count:
         return np.array(data.to_pylist(), dtype)
     return np.asarray(data, dtype)

@@ -39,7 +39,8 @@ def splice(
     names = {item.name: item.name for item in (*graph.input, *graph.output)} | {"": ""}
     for tensor in graph.initializer:
         names[tensor.name] = scope.get_unique_variable_name("onnxcustom")
-        elements = onnx.numpy_helper.to_array(tensor).ravel()
+        # Strings stay encoded, since onnx 1.16 can only encode ASCII.
+        elements = list(tensor.string_data) or onnx.numpy_helper.to_array(tensor).ravel()
         container.add_initializer(names[tensor.name], tensor.data_type, list(tensor.dims), elements)
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     for node in graph.node:
