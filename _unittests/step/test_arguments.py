@@ -8,7 +8,7 @@ import pytest
 from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
-from onnxcustom import OnnxLearner, OnnxRegressor
+from onnxcustom import DistilledRegressor, OnnxClassifier, OnnxLearner, OnnxRegressor
 from onnxcustom.exceptions import CheckpointError, UnsupportedModelError
 
 from support import normal, parse, run
@@ -87,6 +87,14 @@ def test_constants_go_through_scikit_learn():
     assert np.isfinite(cross_val_score(learner, X, Y, cv=2)).all()
     frame = pd.DataFrame(X, columns=list("abcd"))
     close(clone(learner).fit(frame, Y).weights_["w"], trained_on(2 * X))
+
+
+def test_a_classifier_and_a_teacher_take_constants():
+    made, constants = model("float e", "h = Mul(x, e)"), {"e": 2}
+    fitted = OnnxClassifier(made, constants=constants, **SGD).fit(X, Y > 0)
+    close(fitted.predict_proba(X)[:, 1], 1 / (1 + np.exp(-2 * X @ fitted.weights_["w"])))
+    student = OnnxRegressor(made, constants=constants, **SGD)
+    close(DistilledRegressor(student, made).fit(X).predict(X), 2 * X @ W)
 
 
 def test_a_checkpoint_is_not_resumed_with_other_constants(tmp_path):

@@ -137,11 +137,12 @@ def test_results_are_unfolded_in_the_order_that_the_model_folded_them(middle):
     close(fitted.predict(X), run(fitted.to_onnx(), {"x": X})["y"].reshape(2, -1).T)
 
 
-def test_an_output_without_a_result_for_each_row_is_refused():
+@pytest.mark.parametrize("last", ["ReduceMean(h, zero)", "Gemm<transB=1>(h, h)"])
+def test_an_output_without_a_result_for_each_row_is_refused(last):
     with pytest.raises(
         UnsupportedModelError, match=r"one result for each row.*node 'pool'"
     ) as error:
-        regressor(model("h = MatMul(x, b) [pool] y = ReduceMean(h, zero)")).fit(X, Y)
+        regressor(model(f"h = MatMul(x, b) [pool] y = {last}")).fit(X, Y)
     assert "xport" not in str(error.value)
 
 

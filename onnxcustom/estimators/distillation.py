@@ -40,7 +40,7 @@ class _Distilled(OnnxEstimator):
     _plain: ClassVar[type[OnnxEstimator]]
     _plain_task: ClassVar[Any]
     _loaded: tuple[list[Any], list[Teacher]]
-    """The entries of the ``teachers`` parameter, and what was read from them."""
+    """The entries of ``teachers``, then ``constants``; and what was read from them."""
 
     @property
     def _options(self) -> OnnxEstimator:
@@ -97,8 +97,9 @@ class _Distilled(OnnxEstimator):
     def _teachers(self) -> list[Teacher]:
         """They are read again only when they change, so that `partial_fit` keeps their sessions."""
         given = list(self.teachers) if isinstance(self.teachers, list | tuple) else [self.teachers]
+        given.append(constants := self._options.constants)
         if "_loaded" not in vars(self) or [*map(id, given)] != [*map(id, self._loaded[0])]:
-            self._loaded = given, read_teachers(self.teachers)
+            self._loaded = given, read_teachers(self.teachers, constants)
         return self._loaded[1]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -157,37 +157,19 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         return math.prod(self._task.outputs[self._task.encoding])
 
     def _completed(self, X: Any) -> Any:
-        """X with zeros for the inputs that only a loss reads."""
-        absent, types = self._task.loss_inputs, self._trainer.inputs.types
-        if not absent:
+        """X in a form that may lack the inputs that only a loss reads."""
+        absent, fields = self._task.loss_inputs, self._trainer.run.fields
+        if not absent or is_by_name(X):
             return X
-        needed = [name for name in types if name not in absent]
         if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
             names = self.feature_names_in_.tolist()
             lacks_them = list(X.columns) == [name for name in names if name not in absent]
             return X.reindex(columns=names, fill_value=0) if lacks_them else X
-        if not is_by_name(X):
-            if len(needed) > 1 or np.shape(X)[1:] == (vars(self).get("n_features_in_"),):
-                return X
-            X = dict.fromkeys(needed, X)
-        if any(name not in X for name in needed):
+        types = self._trainer.inputs.types
+        needed = [name for name in types if input_key(name) in fields and name not in absent]
+        if len(needed) > 1 or np.shape(X)[1:] == (vars(self).get("n_features_in_"),):
             return X
-        shapes = {name: np.shape(X[name]) for name in needed}
-        sizes = {d: n for name in needed for d, n in zip(types[name].shape or (), shapes[name])}
-        return {**X, **{name: self._blank(name, shapes[needed[0]][:1], sizes) for name in absent}}
-
-    def _blank(self, name: str, rows: tuple[int, ...], sizes: Mapping[Any, int]) -> np.ndarray:
-        """Zeros for an input. An axis that it shares with another input follows that one."""
-        known, seen = (
-            self._trainer.inputs.types[name],
-            self._trainer.run.fields[input_key(name)].shape,
-        )
-        row = [n if isinstance(n, int) else 1 for n in seen]
-        for axis, dim in enumerate((known.shape or ())[1:]):
-            if dim is not None and not isinstance(dim, int):
-                row[axis] = sizes.get(dim, row[axis])
-        zero = np.array("" if known.dtype == object else 0, known.dtype)
-        return np.broadcast_to(zero, (*rows, *row))
+        return dict.fromkeys(needed, X)
 
     def _read_target(self, y: Any) -> Any:
         return y  # only the task knows which of its parts are labels

@@ -136,7 +136,7 @@ def running_statistics(outputs: Iterable[Value]) -> list[Value]:
             if any(map(_uses_batch_statistics, body.nodes)):
                 raise UnsupportedModelError(
                     f"{node} holds a BatchNormalization in training mode, whose statistics cannot "
-                    "be updated there. Export the model for inference."
+                    "be updated there. Set its training_mode attribute to 0, which keeps them."
                 )
     return [value for node in nodes if _uses_batch_statistics(node) for value in node.inputs[3:]]
 

@@ -168,31 +168,44 @@ class Network:
         """A value of the batch with its rows first, and with the sizes that the fields fix."""
         if (node := value.made_by("Squeeze")) and (kept := squeezed(node)) is not None:
             value = kept
-        along, found = self._batching.analysis.layout(value), None
-        if along is None or value.type.shape is None:
-            found = self.sample.probe(value, 2).shape
-            value = assume(value, value.type.shape or tuple(Symbol.fresh() for _ in found))
+        analysis = self._batching.analysis
+        along, is_ranked = analysis.layout(value), value.type.shape is not None
         if along is None:
-            # The graph does not show where the rows are, so each run checks that they come first.
-            more = self.sample.probe(value, 3).shape
-            if found is None or (found[:1], more[:1], found[1:]) != ((2,), (3,), more[1:]):
-                cause = self._batching.analysis.meeting([value])
-                raise UnsupportedModelError(
-                    f"{name!r} does not have one result for each row: its shape is {found} for 2 "
-                    f"rows and {more} for 3{f', because of {cause}' if cause else ''}. Choose "
-                    "another tensor with output=."
-                )
-            if not self._varies:  # by the number of elements, as a lone row may lose its axis
-                value = op.Reshape(value, vector(self._batch, *found[1:]))
-            value = self._with_rows(value, self._batch, (BATCH, *value.shape[1:]), name)
+            value = self._with_rows_checked(value, name)
         else:
+            if not is_ranked:
+                value = assume(value, tuple(Symbol.fresh() for _ in self.sample.probe(value).shape))
             value = _rows_first(value, along, self._batch, BATCH)
-        if all(isinstance(d, int) for d in value.shape[1:]) or (self._varies and found is None):
+        if all(isinstance(d, int) for d in value.shape[1:]):
             return value
-        row = self.row_shape(value)
-        if self._varies:  # only the last size, that of the classes or the features, is relied on
-            return assume(value, (*value.shape[:-1], row[-1]))
-        return assume(op.Reshape(value, [0, *row]), (BATCH, *row))
+        is_proved = analysis.meeting([value]) is None
+        if self._varies and is_proved and is_ranked:
+            return value
+        row = self.row_shape(value) if is_proved else self._steady_row(value, name)
+        if not self._varies:
+            return assume(op.Reshape(value, [0, *row]), (BATCH, *row))
+        # Only the last size, that of the classes or the features, is relied on.
+        return value if along and is_ranked else assume(value, (*value.shape[:-1], row[-1]))
+
+    def _steady_row(self, value: Value, name: str) -> tuple[int, ...]:
+        """The shape of a row. Raises if it is seen to change with the number of rows."""
+        few, more = (self.sample.probe(value, count).shape for count in (2, 3))
+        if (few[:1], more[:1], few[1:]) != ((2,), (3,), more[1:]):
+            cause = self._batching.analysis.meeting([value])
+            raise UnsupportedModelError(
+                f"{name!r} does not have one result for each row: its shape is {few} for 2 rows "
+                f"and {more} for 3{f', because of {cause}' if cause else ''}. Choose another "
+                "tensor with output=."
+            )
+        return few[1:]
+
+    def _with_rows_checked(self, value: Value, name: str) -> Value:
+        """A value whose graph does not show where the rows are. Each run checks its size."""
+        row = self._steady_row(value, name)
+        if not self._varies:  # by the number of elements, as a lone row may lose its axis
+            return assume(op.Reshape(value, vector(self._batch, *row)), (BATCH, *row))
+        dims = value.shape[1:] if value.type.shape else [Symbol.fresh() for _ in row]
+        return self._with_rows(value, self._batch, (BATCH, *dims), name)
 
     def _with_rows(self, value: Value, count: Size, shape: Shape, name: str) -> Value:
         wanted = vector(count, op.Shape(value, start=1))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,8 +90,9 @@ class EstimatorTeacher:
 class ModelTeacher:
     """An ONNX model, run in inference mode. Its session is kept from one call to the next."""
 
-    def __init__(self, model: Any, name: str) -> None:
+    def __init__(self, model: Any, name: str, constants: Any = None) -> None:
         self.source, self.name = Source.load(model), name
+        self._constants = constants if isinstance(constants, Mapping) else {}
         self.classes = class_labels(self.source.structure(), self.source.arrays)
         self._inputs = Inputs(self.source, name)
         self._started: tuple[SessionCache, Run] | None = None
@@ -130,7 +131,8 @@ class ModelTeacher:
     def _run(self, X: Any, target: Target, *, classifies: bool) -> dict[str, np.ndarray]:
         if is_by_name(X := _unnamed(X)):  # it may need fewer inputs than the student
             X = {name: X[name] for name in self._inputs.types if name in X}
-        rows, _ = self._inputs.read(self._inputs.text(None).read(X))
+        constants = {k: value for k, value in self._constants.items() if k in self._inputs.types}
+        rows, _ = self._inputs.read(self._inputs.text(None).read(X), constants)
         if self._started is None:
             network = Network(self.source, rows.fields, rows)
             reading: Any = _Reading(self._output(network), classifies)
@@ -165,22 +167,25 @@ class _Reading:
         found = Classification(self.output, LogLoss(), np.empty(0)).predictions(network)
         if find_scores(value).link is not None:
             return found
-        labels = [v for name, v in network.graph.outputs.items() if name.endswith("label")]
+        names = [name for name in network.graph.outputs if name.endswith("label")]
+        labels = [network.by_row(network.tensor(name), name) for name in names]
         return dict(zip(("logits", "label"), (found["logits"], *labels)))
 
 
 Teacher = EstimatorTeacher | ModelTeacher
 
 
-def read_teachers(teachers: Any) -> list[Teacher]:
-    """The ``teachers`` parameter: one, or a list."""
+def read_teachers(teachers: Any, constants: Any = None) -> list[Teacher]:
+    """The ``teachers`` parameter: one, or a list. Models share the student's `constants`."""
     named = {"the teacher": teachers}
     if isinstance(teachers, list | tuple):
         named = {f"teachers[{i}]": teacher for i, teacher in enumerate(teachers)}
     if teachers is None or not named:
         raise ValueError("teachers is empty. Give an ONNX model, a fitted estimator, or a list.")
     return [
-        (EstimatorTeacher if hasattr(teacher, "fit") else ModelTeacher)(teacher, name)
+        EstimatorTeacher(teacher, name)
+        if hasattr(teacher, "fit")
+        else ModelTeacher(teacher, name, constants)
         for name, teacher in named.items()
     ]
 
