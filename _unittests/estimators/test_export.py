@@ -1,5 +1,6 @@
 """Models written to the disk, and run from there by onnxruntime alone."""
 
+import json
 import os
 import pickle
 
@@ -9,7 +10,7 @@ import onnxruntime as ort
 import pytest
 from sklearn.exceptions import NotFittedError
 
-from onnxcustom import Head, LoRA, OnnxRegressor
+from onnxcustom import Head, LoRA, OnnxClassifier, OnnxRegressor
 from onnxcustom.frontend import exporting
 
 from support import normal
@@ -96,6 +97,17 @@ def test_a_failed_export_leaves_the_old_one(original, monkeypatch, path):
     with pytest.raises(OSError, match="No space"):
         learner.export(original / path)
     assert contents(original) == before
+
+
+def test_a_new_heads_classes_take_the_place_of_the_old_ones(tmp_path, original):
+    config = {"model_type": "bert", "id2label": {"0": "no", "1": "yes"}, "label2id": {"no": 0}}
+    (original / "config.json").write_text(json.dumps(config))
+    OnnxClassifier(Head(original), **QUICK).fit(X, list("cab") * 4).export(tmp_path / "new")
+    assert json.loads((tmp_path / "new/config.json").read_bytes()) == {
+        "model_type": "bert",
+        "id2label": {"0": "a", "1": "b", "2": "c"},
+        "label2id": {"a": 0, "b": 1, "c": 2},
+    }
 
 
 def test_what_cannot_be_exported_is_refused(tmp_path, fitted):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,8 +20,8 @@ from onnxcustom.graph.types import Type, widened
 from onnxcustom.messages import few, hint
 from onnxcustom.models.grafting import graft
 from onnxcustom.models.recipe import Problem, Recipe, glorot, source_of
+from onnxcustom.models.saved_head import WEIGHTS, recorded
 
-WEIGHTS = ("head.weight", "head.bias")
 _POOLINGS = (None, "mean", "first", "average")
 _AROUND_A_LAYER = ("Add", "Cast", "Flatten", "Reshape", "Squeeze")
 
@@ -67,7 +68,7 @@ class Head(Recipe):
     def build(self, problem: Problem) -> Source:
         if self.pooling not in _POOLINGS:
             raise ValueError(f"pooling must be in {list(_POOLINGS)}, not {self.pooling!r}.")
-        source = source_of(self.model, problem)
+        source = source_of(self.model, dataclasses.replace(problem, is_under_head=True))
         graph = trace(source)
         joints = {"features": _unzipped(self._features(graph), source)}
         inputs = {"features": Value(_type_of(joints["features"], graph, source))}
@@ -84,7 +85,9 @@ class Head(Recipe):
         weight, bias = map(constant, glorot(problem.rng, width, last.width, x.dtype))
         z = op.Gemm(x, weight, bias) if x.rank == 2 else x @ weight + bias
         layer = to_model(inputs, last.outputs(z), names=dict(zip(WEIGHTS, (weight, bias))))
-        return graft(source, layer, joints, "head")
+        settings = self.get_params(deep=False) | {"mask": mask or False}
+        del settings["model"]
+        return recorded(graft(source, layer, joints, "head"), settings, joints["features"], last)
 
     def _features(self, graph: Graph) -> str:
         """The name of the tensor that the layer reads."""

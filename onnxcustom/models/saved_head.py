@@ -15,11 +15,17 @@ from onnxcustom.frontend.source import Source
 from onnxcustom.messages import brief
 from onnxcustom.models.recipe import LastLayer
 
+WEIGHTS = ("head.weight", "head.bias")
+
 
 def recorded(source: Source, settings: Mapping[str, Any], features: str, last: LastLayer) -> Source:
     """A source that has just got a head, with the record of it, and any weights left for it."""
     labels = None if last.labels is None else last.labels.tolist()
-    record: dict[str, Any] = {"settings": dict(settings), "features": features}
+    record: dict[str, Any] = {
+        "settings": dict(settings),
+        "features": features,
+        "names": list(WEIGHTS),
+    }
     record |= {"width": last.width, "link": last.link, "labels": labels}
     saved, source = (
         source.head,
@@ -62,7 +68,11 @@ def _relabelled(source: Source, labels: list[Any] | None) -> dict[str, bytes]:
     """The companions, where a configuration that named the old classes names the new ones."""
     companions = dict(source.companions)
     for name in {"config.json", posixpath.join(posixpath.dirname(source.path), "config.json")}:
-        if "id2label" in (config := json.loads(companions.get(name, b"{}"))):
+        try:
+            config = json.loads(companions.get(name, b"{}"))
+        except ValueError:  # nothing else will read its labels either
+            continue
+        if "id2label" in config:
             config["id2label"] = {i: str(label) for i, label in enumerate(labels or ())}
             config["label2id"] = {label: i for i, label in config["id2label"].items()}
             if not labels:

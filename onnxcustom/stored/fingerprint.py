@@ -27,6 +27,7 @@ from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.data.text.kinds import as_rows, is_nested, is_uneven
 from onnxcustom.data.text.tokenizing import tokenizer_files
 from onnxcustom.frontend import storage
+from onnxcustom.frontend.adapters import peft
 from onnxcustom.frontend.loading import load
 
 _MODELS = ("model", "teachers")
@@ -102,6 +103,9 @@ def _plain(value: Any, name: str) -> Any:
     """The value of the parameter with this name, as JSON."""
     if name == "tokenizer" and value is not None:
         return {k: hashlib.sha256(file).hexdigest() for k, file in tokenizer_files(value).items()}
+    if name == "adapter" and value is not None:
+        files = filter(Path.exists, map(peft.locate(value).joinpath, peft.FILES))
+        return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
     if isinstance(value, onnx.ModelProto | bytes | os.PathLike) or (
         isinstance(value, str) and name in _MODELS
     ):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Mapping
 
 import numpy as np
@@ -37,7 +36,7 @@ def to_onnx(source: Source, weights: Arrays, adapters: str = "auto") -> onnx.Mod
     model = source.to_onnx(weights, merge=False)
     if adapters == "inputs":
         arrays = _swappable(source, weights)
-        ((name, seal),) = _seal(arrays).items()
+        ((name, seal),) = _seal(source, arrays).items()
         model.graph.initializer.append(numpy_helper.from_array(seal, name))
         _declare(model, source, arrays | {name: seal})
     return model
@@ -49,17 +48,16 @@ def swappable(source: Source, weights: Arrays) -> dict[str, np.ndarray]:
     They are the factors and the scale of each adapter, a new head, and all else that was trained.
     """
     arrays = _swappable(_unmerged(source, "inputs"), rounded_back(source, weights))
-    return arrays | _seal(arrays)
+    return arrays | _seal(source, arrays)
 
 
-def _seal(arrays: Arrays) -> dict[str, np.ndarray]:
-    """An input that nothing reads, named after the others, and after any labels that are text.
+def _seal(source: Source, arrays: Arrays) -> dict[str, np.ndarray]:
+    """An input that nothing reads, named after the others, and after a new head's labels.
 
     The runtime then refuses the adapter of a fit with fewer targets or other labels, which would
-    leave some of the exported fit's own in force: its files hold no text.
+    leave some of the exported fit's own in force.
     """
-    contents = sorted((k, x.tolist() if x.dtype == object else []) for k, x in arrays.items())
-    digest = hashlib.sha256(json.dumps(contents, default=bytes.decode).encode()).hexdigest()
+    digest = hashlib.sha256(repr((sorted(arrays), source.head.get("labels"))).encode()).hexdigest()
     return {f"same_targets_and_labels_{digest[:8]}": np.zeros(1, np.float32)}
 
 

@@ -37,7 +37,7 @@ def find_adapters(source: Source, graph: Graph | None = None) -> list[Adapter]:
     for matrix in ordered:
         matrix = replace(matrix, is_last=matrix.name in last)
         parts = modules.get(matrix.nodes[0], ())
-        found.append(Adapter(_name(source, matrix.name), matrix, _whole(parts, matrix.nodes[0])))
+        found.append(Adapter(_name(source, matrix.name), matrix, _whole(parts, matrix)))
         for part in parts if len(parts) > 1 and matrix.output_axis == 1 else ():
             name = _name(source, f"{matrix.name}.{part.name.rpartition('.')[2]}")
             columns = range(matrix.shape[1])[part.columns(matrix.shape[1])]
@@ -45,11 +45,13 @@ def find_adapters(source: Source, graph: Graph | None = None) -> list[Adapter]:
     return found
 
 
-def _whole(parts: Sequence[Module], node: str) -> str:
+def _whole(parts: Sequence[Module], matrix: Matrix) -> str:
     """The module of a whole layer. Some models were written with a fused one, such as qkv_proj."""
-    if len(parts) < 2:
-        return parts[0].name if parts else ""
-    steps = node.split("/")
+    if not parts:  # as for the tables of EmbedLayerNormalization
+        return matrix.name.removesuffix(".weight") if matrix.name.endswith(".weight") else ""
+    if len(parts) == 1:
+        return parts[0].name
+    steps = matrix.nodes[0].split("/")
     return f"{parts[0].name.rpartition('.')[0]}.{steps[-2]}" if len(steps) > 2 else ""
 
 

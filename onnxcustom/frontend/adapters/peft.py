@@ -28,7 +28,6 @@ FILES = CONFIG, WEIGHTS, EXTRAS = (
     "onnx_weights.safetensors",
 )
 FORMAT = 1
-HEAD = ("head.weight", "head.bias")
 _PREFIX = "base_model.model."
 _SUFFIXES = {
     False: ("lora_A.weight", "lora_B.weight"),
@@ -182,7 +181,7 @@ def _read(folder: Path) -> Saved:
         warnings.warn(message, stacklevel=2)
     head = ours["head"] if tensors else {}
     if head:
-        head["weights"] = {name: tensors.pop(name) for name in HEAD}
+        head["weights"] = {name: tensors.pop(name) for name in head["names"]}
     targets = config.get("target_modules")
     is_narrowed = config.get("exclude_modules") or config.get("layers_to_transform") is not None
     return Saved(

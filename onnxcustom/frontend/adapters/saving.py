@@ -32,9 +32,8 @@ def save(source: Source, weights: Mapping[str, np.ndarray], path: Path) -> None:
     if not source.adapted:
         raise ValueError("there is no adapter to save: the model is not from LoRA. Use export.")
     if path.suffix.lower() == adapter_files.SUFFIX:
-        numbers = {k: x for k, x in swappable(source, weights).items() if x.dtype != object}
         with writing_folder(path.parent, key=path.name) as draft:
-            adapter_files.write_adapter(numbers, draft / path.name)
+            adapter_files.write_adapter(swappable(source, weights), draft / path.name)
     elif path.suffix.lower() in (".onnx", ".safetensors"):
         raise ValueError(
             f"an adapter is saved as a folder or as a {adapter_files.SUFFIX} file, not as '{path}'."
@@ -72,14 +71,14 @@ def _collected(source: Source, weights: Mapping[str, np.ndarray]) -> Saved:
     tensors = {name: arrays[name] for name in _whole_tensors(source, weights)}
     head = dict(source.head)
     if head:
-        head["weights"] = {name: tensors.pop(name, arrays[name]) for name in peft.HEAD}
+        head["weights"] = {name: tensors.pop(name, arrays[name]) for name in head["names"]}
     if tensors:
         doubts["it has no place for the trained tensors"] = list(tensors)
     if doubts:
         reasons = "; ".join(f"{why} {few(what, 3)}" for why, what in doubts.items())
         message = f"LoRA(adapter=...) loads this adapter whole, but PEFT may not: {reasons}."
         warnings.warn(message, stacklevel=4)
-    updates = {name: _summed(several) for name, several in by_module.items()}
+    updates = {name: _summed(several) for name, several in sorted(by_module.items())}
     return Saved(updates, tensors=tensors, head=head)
 
 
