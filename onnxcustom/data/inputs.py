@@ -16,7 +16,7 @@ from onnxcustom.data.constants import Constants, fits, read_constant
 from onnxcustom.data.frames import column_names, is_missing, to_array
 from onnxcustom.data.images import read_pictures
 from onnxcustom.data.padding import Ragged
-from onnxcustom.data.ragged import check_even
+from onnxcustom.data.ragged import check_even, shape_of
 from onnxcustom.data.rows import WORDS, Field, Rows, input_key, target_key
 from onnxcustom.data.text.reader import TextReader, Tokens
 from onnxcustom.frontend.defaults import has_default
@@ -172,7 +172,7 @@ class Inputs:
         widths = {name: width for name, width in self._widths.items() if name not in fixed}
         if not self._optional:
             return widths
-        if all(widths.values()) and _shape(X)[1:] == (sum(widths.values()),):
+        if all(widths.values()) and shape_of(X)[1:] == (sum(widths.values()),):
             return widths
         absent = self._optional.difference(column_names(X) or ())
         return {name: width for name, width in widths.items() if name not in absent} or widths
@@ -188,10 +188,10 @@ class Inputs:
                 counts.append(len(part))
             elif known.shape == () or np.isscalar(part):
                 whole[name] = 0
-            elif isinstance(rows, int) and fits(_shape(part), known):
+            elif isinstance(rows, int) and fits(shape_of(part), known):
                 whole[name] = rows if axis is not None or rows == 1 else 0
             else:
-                counts += _shape(part)[axis or 0 :][:1]
+                counts += shape_of(part)[axis or 0 :][:1]
         counts += [rows for name, rows in whole.items() if rows and self._axes[name] is not None]
         return [name for name, rows in whole.items() if [rows] != counts[:1]]
 
@@ -257,15 +257,6 @@ def lacking(names: Iterable[str]) -> ValueError:
         f"X lacks the model's input(s) {few(names)}. Pass X as a dict by input name; one that is "
         "the same in every batch can go in constants=."
     )
-
-
-def _shape(part: Any) -> tuple[int, ...]:
-    """The shape of an array or a frame; of nested lists, that of their first items."""
-    if hasattr(part, "shape"):
-        return tuple(part.shape)
-    if isinstance(part, list | tuple):
-        return (len(part), *(_shape(part[0]) if part else ()))
-    return np.shape(part)
 
 
 def _check_rows(array: Any, count: int, label: str) -> None:

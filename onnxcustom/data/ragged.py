@@ -17,16 +17,19 @@ def check_even(rows: Any, name: str) -> None:
     first = next(iter(rows), None)
     if not isinstance(first, _NESTED):
         return
-    shape = _shape(first)
+    shape = shape_of(first)
     for number, row in enumerate(rows):
-        if (other := _shape(row)) != shape:
+        if (other := shape_of(row)) != shape:
             raise ValueError(
                 f"the rows of {name} differ in length: row 0 has the shape {shape}, but row "
                 f"{number} has {other}. Pad or cut them to one length."
             )
 
 
-def _shape(row: Any) -> tuple[int, ...]:
-    if isinstance(row, np.ndarray):
-        return row.shape
-    return (len(row), *(_shape(row[0]) if row else ())) if isinstance(row, list | tuple) else ()
+def shape_of(part: Any) -> tuple[int, ...]:
+    """The shape of an array or a frame; of nested lists, that of their first items."""
+    if hasattr(part, "shape"):
+        return tuple(part.shape)
+    if isinstance(part, list | tuple):
+        return (len(part), *(shape_of(part[0]) if part else ()))
+    return np.shape(part)
