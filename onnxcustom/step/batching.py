@@ -11,6 +11,7 @@ from onnxcustom.data.constants import Constants
 from onnxcustom.data.rows import Field
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.adapters import with_adapters
+from onnxcustom.frontend.copies import with_copies
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
 from onnxcustom.graph import Node, Value
@@ -66,7 +67,8 @@ class Batching:
             made = node if widened is None else widened[0].node
             return (lift(made) if lift and made else None) or widened
 
-        return with_adapters(trace(self._source, arguments.inputs, adjust), self._source)
+        graph = trace(self._source, arguments.inputs, adjust)
+        return with_copies(with_adapters(graph, self._source), self._source)
 
     def _checked(self, graph: Graph) -> Iterable[Value]:
         """The outputs, and the inner tensors that could be chosen as one."""

@@ -24,6 +24,7 @@ from onnxcustom.compiler.program import Program
 from onnxcustom.data.inputs import Inputs
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.adapters import with_adapters
+from onnxcustom.frontend.copies import with_copies
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
 from onnxcustom.graph import Function, Value, constant
@@ -99,7 +100,8 @@ def _traced(source: Source, constants: Mapping[str, np.ndarray]) -> Graph:
     # A flag may decide which branch runs, and so which weights are trained.
     flags = (name for name, array in constants.items() if inputs[name].type.shape == array.shape)
     inputs |= {name: constant(constants[name]) for name in flags}
-    return with_adapters(trace(replace(source, arrays=arrays), inputs, widen), source)
+    graph = trace(replace(source, arrays=arrays), inputs, widen)
+    return with_copies(with_adapters(graph, source), source)
 
 
 def _check_outputs(

@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import partial
 
 from onnxcustom.analysis.rows import signatures
-from onnxcustom.analysis.rows.facts import Facts
+from onnxcustom.analysis.rows.facts import FREE, Facts
 from onnxcustom.analysis.rows.signatures import (
     FIRST,
     SECOND,
@@ -70,7 +70,7 @@ def _integer_matmul(node: Node, facts: Facts) -> Signature | None:
 
 @signs("QGemm")
 def _gemm(node: Node, facts: Facts) -> Signature | None:
-    return general_product(node, 0, 3, 6) if node.inputs[3].const is not None else None
+    return general_product(node, 0, 3, 6) if facts[node.inputs[3]] is FREE else None
 
 
 @signs("GatherBlockQuantized")
