@@ -128,3 +128,14 @@ def test_errors_name_the_cause():
         describe(BLOCKED, frozen="frist")
     with pytest.raises(ValueError, match="sized from the data"):
         describe(Head(BLOCKED))
+
+
+def test_shows_what_the_last_dense_layer_reads():
+    text = """g (float[N,5] x) => (float[N,3] y) {
+        z = MatMul(x, w) hidden = Tanh(z) logits = Gemm(hidden, v) y = ENDING(logits) }"""
+    weights = {"w": normal(5, 4), "v": normal(4, 3)}
+    model = parse(text.replace("ENDING", "Softmax"), **weights)
+    for given in (model, LoRA(model)):
+        assert describe(given).features == {"hidden": "float32[N, 4]"}
+    assert "Input of the last dense layer\n  hidden  float32[N, 4]" in repr(describe(model))
+    assert describe(parse(text.replace("ENDING", "LpNormalization"), **weights)).features == {}

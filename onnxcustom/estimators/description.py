@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from onnxcustom.analysis.choice import NO_GRADIENT
+from onnxcustom.analysis.last_layer import last_layer_input
 from onnxcustom.analysis.weights import Patterns
 from onnxcustom.estimators.tables import Table
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
-from onnxcustom.frontend.tracing import declared_inputs
+from onnxcustom.frontend.tracing import declared_inputs, trace
 from onnxcustom.graph.types import Type
 from onnxcustom.models.recipe import Problem, Recipe, source_of
 from onnxcustom.step.rehearsal import Rehearsal, rehearse
@@ -55,9 +56,11 @@ class Description:
     """The other tensors that the outputs depend on, each with the reason why it is not trained."""
     notes: list[str] = field(default_factory=list)
     """What ``fit`` would warn of, or refuse in some estimators only."""
+    features: dict[str, str] = field(default_factory=dict)
+    """What the dense layer that an output ends in reads, with its type."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"fixed": {}, "notes": []} | state)  # release 0.1 had neither
+        vars(self).update({"fixed": {}, "notes": [], "features": {}} | state)  # not in 0.1
 
     def _tables(self) -> Iterator[Table]:
         yield Table("Inputs", list(self.inputs.items()))
@@ -70,6 +73,8 @@ class Description:
         )
         if self.fixed:
             yield Table(f"Left fixed: {fixed:,} of those values", list(self._fixed_rows()))
+        if inner := [item for item in self.features.items() if item[0] not in self.inputs]:
+            yield Table("Input of the last dense layer", [*inner])
         verdict = "Training is blocked" if self.blockers else "Nothing blocks training"
         yield Table(verdict, [(line,) for line in (*self.blockers, *self.notes)])
 
@@ -107,7 +112,7 @@ def describe(
 
     Parameters
     ----------
-    model : ModelProto, bytes, path or LoRA
+    model : ModelProto, bytes, path, LoRA or Images
         Other recipes are sized from the data: describe a fitted learner's ``to_onnx()`` instead.
     output, trainable, frozen, constants : optional
         As in `OnnxClassifier`.
@@ -116,7 +121,8 @@ def describe(
     -------
     Description
         It reads as a table, in a notebook too. Its attributes are ``inputs`` and ``outputs``, with
-        the type of each; ``weights``, each with ``shape``, ``size``, ``trainable`` and ``nodes``;
+        the type of each; ``features``, likewise, which is what ``Head(model, replace=True)`` would
+        read; ``weights``, each with ``shape``, ``size``, ``trainable`` and ``nodes``;
         ``fixed``, the other tensors, each with ``shape``, ``size`` and ``reason``; ``blockers``,
         the lines of the error that ``fit`` would raise; and ``notes``, such as its warnings.
 
@@ -146,7 +152,16 @@ def describe(
         if name not in declared or (declared[name].is_float and known.shape is not None):
             outputs[name] = _text(declared.get(name, known).with_shape(known.shape))
     weights, fixed = _tensors(source, rehearsal)
-    return Description(inputs, outputs, weights, rehearsal.blockers, fixed, rehearsal.notes)
+    blockers, features = rehearsal.blockers, _features(source, rehearsal)
+    return Description(inputs, outputs, weights, blockers, fixed, rehearsal.notes, features)
+
+
+def _features(source: Source, rehearsal: Rehearsal) -> dict[str, str]:
+    if rehearsal.graph is None:
+        return {}
+    graph = trace(source) if source.mergeable else rehearsal.graph  # an adapter splits its layer
+    names = (last_layer_input(graph, output) for output in rehearsal.outputs)
+    return {name: _text(graph.tensors[name].type) for name in names if name is not None}
 
 
 def _tensors(
