@@ -91,7 +91,7 @@ def choose(
     if known:
         outputs = substitute(outputs, known)
         graph = replace(graph, stored={name: known.get(v, v) for name, v in graph.stored.items()})
-    weights = find_weights(graph, outputs, source.structure().producer_name)
+    weights = find_weights(graph, outputs, source.structure().producer_name, source.kept)
     names = select(weights, trainable, frozen)
     if trainable is None:
         names = [name for name in names if name not in source.frozen]

@@ -47,6 +47,8 @@ class Source:
     """How `Head` made the last layer, if it did; see ``models.saved_head``."""
     augment: tuple[str, ...] = ()
     """The kinds of random change that its pictures get in training."""
+    kept: tuple[str, ...] = ()
+    """What a run of release 0.1 has trained. It goes on with those, which were chosen otherwise."""
 
     @classmethod
     def load(cls, model: ModelLike) -> Source:

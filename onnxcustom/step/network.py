@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxcustom.analysis.outputs import float_tensors
+from onnxcustom.analysis.outputs import float_tensors, only_output
 from onnxcustom.analysis.rows import Along
 from onnxcustom.compiler.opsets import check_opset
 from onnxcustom.data.inputs import lacking
@@ -36,7 +36,7 @@ class Network:
     def __init__(self, source: Source, fields: Mapping[str, Field], sample: Rows) -> None:
         structure = source.structure()
         check_opset(structure)
-        self.producer, self.constants = structure.producer_name, sample.constants
+        self.constants = sample.constants
         self.source = replace(
             source,
             arrays={k: a.astype(widened(a.dtype), copy=False) for k, a in source.arrays.items()},
@@ -60,15 +60,7 @@ class Network:
         """The names of the tensors that the user chose, or else of the float outputs."""
         return float_tensors(self.graph, chosen)
 
-    def only_output(self, names: Sequence[str]) -> str:
-        if len(names) == 1:
-            return names[0]
-        raise UnsupportedModelError(
-            f"the model has the float outputs {list(names)}. Choose one with output=, or train "
-            "several with OnnxLearner."
-            if names
-            else "the model has no float output. Choose an inner tensor to train on with output=."
-        )
+    only_output = staticmethod(only_output)
 
     def row_shape(self, value: Value) -> tuple[int, ...]:
         """The shape of one row of a value from `by_row`, on the sample."""

@@ -8,7 +8,7 @@ new `FORMAT`, a migration, and a fixture.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -114,6 +114,8 @@ def from_state(state: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], Ru
     if (stored := state.get("run")) is None:
         return dict(state["attributes"]), None
     source, (kind, task) = Source(**stored["source"]), stored["task"]
+    if state["format"] == 1:
+        source = replace(source, kept=tuple(stored["weights"]))
     columns = {key: Field(*field) for key, field in stored["fields"].items()}
     run = Run(source, TASKS[kind](**task), stored["seed"], columns, **read_progress(stored, source))
     return dict(state["attributes"]), run

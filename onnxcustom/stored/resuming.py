@@ -17,6 +17,7 @@ from onnxcustom.fitting.run import Patience, Run
 from onnxcustom.graph.types import widened
 from onnxcustom.step.state import Key
 from onnxcustom.stored import fingerprint, pickling
+from onnxcustom.stored.conformity import conforms
 from onnxcustom.stored.folder import Document, Folder
 from onnxcustom.stored.migrations import state_of
 from onnxcustom.training.base import check_format
@@ -54,6 +55,11 @@ class Checkpointer(Observer):
                 f"{self._folder.path} holds another run, which differs in "
                 f"{', '.join(differences)}. Choose another folder, or empty it to start again."
             )
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The `Source.kept` of the saved run."""
+        return () if self._saved is None else _kept(self._saved)
 
     def classes(self) -> Any:
         """The class of each column in the saved run, if it has any; by output if it has several."""
@@ -125,6 +131,7 @@ class Checkpointer(Observer):
             best = run.patience.best_state
             patience = vars(run.patience) | {"best_state": best and pickling.plain_state(best)}
             status = {"epoch": epoch, "patience": patience, "stopped": stopped}
+            status |= {"kept": run.source.kept} if run.source.kept else {}
             self._folder.write(epoch, self._label(run) | status | pickling.plain_progress(run))
             self._last_saved = epoch
 
@@ -194,7 +201,17 @@ def _continued(run: Run, saved: Document) -> Run:
         raise CheckpointError(
             f"the checkpoint's tensor {str(misfits[0])!r} does not fit the model."
         )
-    return replace(run, patience=patience, **progress)
+    source = replace(run.source, kept=_kept(saved))
+    return replace(run, source=source, patience=patience, **progress)
+
+
+def _kept(saved: Document) -> tuple[str, ...]:
+    """The weights of a run that release 0.1 began. Its state had plain names for keys."""
+    is_released = any(isinstance(key, str) for key in saved["state"])
+    kept = saved["weights"] if is_released else saved.get("kept", ())
+    if not conforms(kept, tuple[str, ...]):
+        raise CheckpointError("the checkpoint's list of weights is damaged.")
+    return tuple(kept)
 
 
 def _fits(key: Key, array: np.ndarray, arrays: Mapping[str, np.ndarray]) -> bool:
