@@ -64,7 +64,7 @@ class Inputs:
     def __init__(self, source: Source, owner: str) -> None:
         model = source.structure()
         self.types, self.owner = declared_inputs(model), owner
-        self._text = TextReader(source, None)
+        self._source, self._readers = source, dict[str, TextReader]()
         self.imputes = any(node.op_type in ("Imputer", "IsNaN") for node in model.graph.node)
         self.resizing = resizing_of(model)
         """Not None if an input takes raw pictures."""
@@ -87,9 +87,9 @@ class Inputs:
 
     def text(self, max_length: int | None) -> TextReader:
         """What makes `Tokens` of text. It is kept, since loading a tokenizer takes a while."""
-        if max_length != self._text.max_length:
-            self._text = TextReader(self._text.source, max_length)
-        return self._text
+        if (key := repr(max_length)) not in self._readers:
+            self._readers[key] = TextReader(self._source, max_length)
+        return self._readers[key]
 
     def read(self, X: Any, constants: Mapping[str, Any] | None = None) -> tuple[Rows, bool]:
         """The rows, and whether they hold a NaN, which only a model with an imputer is given."""

@@ -61,7 +61,11 @@ def _has_rows(X: Any, batch: Any) -> bool:
     """Nested lists are an array of their own; a tuple may hold anything that is not a number."""
     if isinstance(X, list):
         return isinstance(batch, tuple)
-    return isinstance(X, Mapping) or len(getattr(X, "shape", ())) > 0
+    if isinstance(X, Mapping):  # the inputs by name, unless it is a message of a conversation
+        return not isinstance(X.get("role"), str) and not all(
+            isinstance(x, str) for x in X.values()
+        )
+    return len(getattr(X, "shape", ())) > 0
 
 
 def parts(batch: Any) -> tuple[Any, Any, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.data.rows import Arrays, Field, Rows, generalise
+from onnxcustom.fitting.generation import Generator
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.validation import Validator
 from onnxcustom.frontend.copies import with_weights
@@ -77,6 +78,15 @@ class SessionCache:
         evaluator = self._cached("predictions", key, build)
         with blaming_long_rows(run.source, rows):
             return evaluator.concatenated(rows, run.served, name)
+
+    def generator(self, run: Run, target: Target) -> Generator:
+        """For a run whose task is that of a language model."""
+        task: Any = run.task
+
+        def build() -> tuple[Run, Generator]:  # the run is kept, so that no other gets its id
+            return run, Generator(run.to_onnx(), task.output, task.head_size, target)
+
+        return self._cached("generator", (id(run.state), target), build)[1]
 
     def check_imputed(self, run: Run, rows: Rows) -> None:
         """Raise if a NaN in the rows gets as far as a layer, where a Relu might hide it."""

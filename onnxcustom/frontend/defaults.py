@@ -18,10 +18,10 @@ _TOKENS = ("input_ids", "inputs_embeds")
 def has_default(name: str, known: Type) -> bool:
     if name in ("position_ids", "token_type_ids"):
         return known.shape is None or len(known.shape) == 2
-    return name == "use_cache_branch" or _is_cache(name, known)
+    return name == "use_cache_branch" or is_cache(name, known)
 
 
-def _is_cache(name: str, known: Type) -> bool:
+def is_cache(name: str, known: Type) -> bool:
     """Whether an input holds the keys or values of earlier tokens, and can be empty."""
     shape = known.shape or ()
     return bool(_CACHE.fullmatch(name)) and len(shape) >= 4 and isinstance(shape[-2], Symbol)
@@ -36,7 +36,7 @@ def default(
     dtype = widened(known.dtype)
     if name == "use_cache_branch":
         return constant(np.full([1] * len(known.shape or ()), bool(_caches(types, given)), dtype))
-    if _is_cache(name, known):
+    if is_cache(name, known):
         dims: list[Size] = [d if isinstance(d, int) else 0 for d in known.shape or ()]
         dims[axis] = rows
         return op.ConstantOfShape(vector(*dims), value=np.zeros(1, dtype))
@@ -57,4 +57,4 @@ def default(
 
 
 def _caches(types: Mapping[str, Type], given: Mapping[str, Value]) -> list[Value]:
-    return [x for name, x in given.items() if _is_cache(name, types[name]) and x.shape[-2] != 0]
+    return [x for name, x in given.items() if is_cache(name, types[name]) and x.shape[-2] != 0]

@@ -26,8 +26,13 @@ def _is_of_objects(X: Any) -> bool:
     if not hasattr(X, "__array__") or hasattr(X, "__dask_graph__"):
         return False
     if column_names(X) is not None or not isinstance(getattr(X, "dtype", None), np.dtype):
-        return np.asarray(X[:1]).dtype.kind in "OUT" or np.ndim(X) == 1
+        return to_array(X[:1]).dtype.kind in "OUT" or _is_column(X)
     return X.ndim > 0 and X.dtype.kind in "OUT"
+
+
+def _is_column(X: Any) -> bool:
+    """Whether X has one axis, which is told without converting it."""
+    return len(X.shape) == 1 if hasattr(X, "shape") else hasattr(X, "to_pylist")
 
 
 def holds_text(X: Any) -> bool:
@@ -41,9 +46,10 @@ def holds_text(X: Any) -> bool:
 
 def is_nested(X: Any) -> bool:
     """Whether X is a list, or a column, of lists."""
-    is_column = not isinstance(X, list | tuple) and _is_of_objects(X) and np.ndim(X) == 1
-    rows = X if isinstance(X, list | tuple) else as_rows(X) if is_column else []
-    return len(rows) > 0 and isinstance(rows[0], SEQUENCES) and np.iterable(rows[0])
+    if not isinstance(X, list | tuple) and not (_is_column(X) and _is_of_objects(X)):
+        return False
+    first = as_rows(X.iloc[:1] if hasattr(X, "iloc") else X[:1])
+    return bool(first) and isinstance(first[0], SEQUENCES) and np.iterable(first[0])
 
 
 def is_uneven(X: Any) -> bool:
@@ -59,3 +65,14 @@ def check_text(text: Any, row: int, name: str) -> str:
     if not isinstance(text, SEQUENCES) and is_missing(text):
         raise ValueError(f"{name} has a missing text in row {row}. Drop it, or fill it in with ''.")
     raise ValueError(f"{name} has {brief(repr(text), 60)} in row {row}, which is not a string.")
+
+
+def as_ids(row: Any, number: int, name: str) -> np.ndarray:
+    ids = np.asarray(row)
+    is_whole = ids.ndim == 1 and ids.dtype.kind in "iubf" and not (ids % 1).any()
+    if not is_whole or not ((ids >= 0) & (ids < 2**31)).all():
+        raise ValueError(
+            f"row {number} of {name!r} is {brief(repr(row), 60)}, but it has to be a list of whole "
+            "numbers, none of them negative."
+        )
+    return ids

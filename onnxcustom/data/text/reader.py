@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, chain, islice, repeat
 from numbers import Integral
 from typing import Any
 
@@ -14,13 +16,15 @@ import numpy as np
 from onnxcustom.data.padding import Ragged
 from onnxcustom.data.text.kinds import (
     SEQUENCES,
+    as_ids,
     as_rows,
     check_text,
     holds_text,
     is_nested,
     is_uneven,
 )
-from onnxcustom.data.text.tokenizing import longest_input, padding_id, tokenizer_of
+from onnxcustom.data.text.splitter import Splitter
+from onnxcustom.data.text.tokenizing import TOKENIZER, longest_input, padding_id
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph.types import Type
@@ -30,8 +34,6 @@ logger = logging.getLogger("onnxcustom")
 _IDS = ("input_ids", "input_word_ids")
 _MASKS = ("attention_mask", "input_mask")
 _SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
-_BLOCK = 1024
-"""Texts that are tokenized at a time. An encoding is some thirty times the size of its ids."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +84,18 @@ class TextReader:
         return int(min(self.max_length, self.width or self.max_length))
 
     @cached_property
-    def tokenizer(self) -> Any:
-        """A ``tokenizers.Tokenizer`` that truncates to the limit, and does not pad."""
-        tokenizer = tokenizer_of(self.source)
-        tokenizer.no_padding()
-        if self.limit is not None:
-            tokenizer.enable_truncation(self.limit)
-        return tokenizer
+    def splitter(self) -> Splitter:
+        if (file := self.source.companion(TOKENIZER)) is None:
+            raise ValueError(
+                "X is text, but no tokenizer.json came with the model. Pass tokenizer= with the "
+                "path of that file, or with a tokenizers.Tokenizer."
+            )
+        return Splitter(file)
+
+    @cached_property
+    def _cutter(self) -> Splitter:
+        assert self.limit is not None
+        return self.splitter.cutting_at(self.limit)
 
     @cached_property
     def _padding_id(self) -> int:
@@ -139,39 +146,48 @@ class TextReader:
         texts = [_text_or_pair(row, number, name) for number, row in enumerate(rows)]
         if len(kinds := {isinstance(text, tuple) for text in texts}) > 1:
             raise ValueError(f"{name} has both single texts and pairs. Give one kind.")
-        ids, segments = [], []
-        for encoding in self._encodings(texts, is_pair=True in kinds):
+        self._check_room(
+            len(next(self.splitter.encodings([("", "") if True in kinds else ""])).ids)
+        )
+        ids, segments, cut = [], [], 0
+        for text, encoding in zip(texts, self.splitter.encodings(texts)):
+            if len(encoding.ids) > (self.limit or math.inf):
+                (encoding,), cut = self._cutter.encodings([text]), cut + 1
             ids.append(np.array(encoding.ids, np.int32))
             segments.append(np.array(encoding.type_ids, np.int8))
+        self.log_cut(cut, len(texts))
         return self.of_ids(ids, segments)
 
     def of_words(self, rows: Sequence[Any], *, logs: bool = True) -> Tokens:
-        """The tokens of each row's words, as those of one text with spaces between them."""
+        """The tokens of each row's words, as those of one text with spaces between them.
+
+        A word that has no token, as an empty one has not, goes by the next token.
+        """
+        (before, after), words = self.splitter.frame, []
+        self._check_room(len(before + after))
         for number, row in enumerate(rows):
             if not isinstance(row, SEQUENCES):
                 raise ValueError(f"row {number} of X is {brief(repr(row), 60)}, not its words.")
-            for word in row:
-                check_text(word, number, "X")
-        ids, firsts = [], []
-        for encoding, row in zip(self._encodings([" ".join(row) for row in rows], logs=logs), rows):
-            ids.append(np.array(encoding.ids, np.int32))
-            firsts.append(_first_tokens(row, encoding))
+            spaces = chain([""], repeat(self.splitter.space))
+            words += [space + check_text(word, number, "X") for word, space in zip(row, spaces)]
+        pieces = (encoding.ids for encoding in self.splitter.encodings(words, special=False))
+        room = None if self.limit is None else self.limit - len(before + after)
+        ids, firsts, cut = [], [], 0
+        for row in rows:
+            own = list(islice(pieces, len(row)))
+            *starts, total = accumulate(map(len, own), initial=0)
+            if room is not None and total > room:
+                starts, cut = [start for start in starts if start < room], cut + 1
+            ids.append(before + list(islice(chain(*own), room)) + after)
+            firsts.append(np.minimum(len(before) + np.array(starts), max(len(ids[-1]) - 1, 0)))
+        self.log_cut(cut * logs, len(rows))
         return replace(self.of_ids(ids), words=Ragged.of(firsts, np.int64, -1))
 
-    def _encodings(
-        self, texts: list[Any], *, is_pair: bool = False, logs: bool = True
-    ) -> Iterator[Any]:
-        special = self.tokenizer.num_special_tokens_to_add(is_pair)
-        if self.limit is not None and self.limit <= special + is_pair:
+    def _check_room(self, special: int) -> None:
+        if self.limit is not None and self.limit <= special:
             raise ValueError(
                 f"max_length={self.limit} leaves no room beside the {special} special tokens."
             )
-        cut = 0
-        for start in range(0, len(texts), _BLOCK):
-            for encoding in self.tokenizer.encode_batch(texts[start : start + _BLOCK]):
-                cut += bool(encoding.overflowing)
-                yield encoding
-        self.log_cut(cut * logs, len(texts))
 
     def log_cut(self, cut: int, total: int) -> None:
         if cut:
@@ -180,7 +196,7 @@ class TextReader:
     def _of_lists(self, lists: Mapping[str, Any]) -> Tokens:
         """Lists of ids, and perhaps of what else a tokenizer gives for each token."""
         given = {
-            name: [_as_ids(row, number, name) for number, row in enumerate(as_rows(rows))]
+            name: [as_ids(row, number, name) for number, row in enumerate(as_rows(rows))]
             for name, rows in lists.items()
         }
         lengths = [len(row) for row in given[self.ids or ""]]
@@ -246,25 +262,3 @@ def _text_or_pair(row: Any, number: int, name: str) -> str | tuple[str, ...]:
         )
     texts = tuple(check_text(text, number, name) for text in row)
     return texts if len(texts) == 2 else texts[0]
-
-
-def _as_ids(row: Any, number: int, name: str) -> np.ndarray:
-    ids = np.asarray(row)
-    is_whole = ids.ndim == 1 and ids.dtype.kind in "iubf" and not (ids % 1).any()
-    if not is_whole or not ((ids >= 0) & (ids < 2**31)).all():
-        raise ValueError(
-            f"row {number} of {name!r} is {brief(repr(row), 60)}, but it has to be a list of whole "
-            "numbers, none of them negative."
-        )
-    return ids
-
-
-def _first_tokens(words: Sequence[str], encoding: Any) -> np.ndarray:
-    """Where each word starts among the tokens. A word that has none goes by the next token."""
-    sizes = np.array([len(word) + 1 for word in words], np.int64)
-    own = np.flatnonzero([number is not None for number in encoding.sequence_ids])
-    ends = np.array([end for _, end in encoding.offsets], np.int64)[own]
-    found = np.searchsorted(ends, sizes.cumsum() - sizes, side="right")
-    if encoding.overflowing:
-        return own[found[found < len(own)]]
-    return np.append(own, max(len(encoding.ids) - 1, 0))[found]

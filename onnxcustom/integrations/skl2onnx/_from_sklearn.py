@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from onnxcustom.data.columns import COLUMNS, INPUT_COLUMNS
 from onnxcustom.data.frames import column_names
 from onnxcustom.estimators import OnnxClassifier, OnnxRegressor
-from onnxcustom.estimators.splicing import tensor_type
+from onnxcustom.estimators.conversion.splicing import tensor_type
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.integrations.skl2onnx._comparison import difference
 from onnxcustom.integrations.skl2onnx._corrections import corrections

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.rows import BATCH, Rows, input_key
-from onnxcustom.estimators.registration import register
-from onnxcustom.estimators.splicing import dtype_of, splice, tensor_type
+from onnxcustom.estimators.conversion.registration import register
+from onnxcustom.estimators.conversion.splicing import dtype_of, splice, tensor_type
 from onnxcustom.fitting.run import Run
 from onnxcustom.frontend.copies import with_weights
 from onnxcustom.graph import Value, op, placeholder

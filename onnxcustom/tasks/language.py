@@ -1,0 +1,62 @@
+"""Training a decoder to predict each next token."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxcustom.data.rows import Arrays, target_key
+from onnxcustom.data.text.tokenizing import config
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph import Value, op
+from onnxcustom.graph.tensors import mask
+from onnxcustom.step.network import Network
+from onnxcustom.step.objective import Term
+from onnxcustom.stored.pickling import stored_task
+from onnxcustom.tasks.classification import label_loss
+from onnxcustom.training import BaseLearningLoss
+
+PRESENT = "present"
+"""How the names of the outputs begin that hold the keys and values of the tokens so far."""
+
+
+@stored_task
+@dataclass(frozen=True, eq=False)
+class Language:
+    output: str
+    loss: BaseLearningLoss
+    head_size: int = 0
+    """The last size of the cache, which some files leave open, though their kernels need it."""
+
+    @classmethod
+    def of(cls, network: Network, chosen: Any, loss: BaseLearningLoss) -> Language:
+        kinds = config(network.source, "config.json").get("architectures") or ()
+        if masked := [kind for kind in kinds if str(kind).endswith("ForMaskedLM")]:
+            raise UnsupportedModelError(
+                f"the model is a {masked[0]}, in which each token sees the next one, so it cannot "
+                "be trained to predict that. Use a decoder."
+            )
+        outputs = network.graph.outputs
+        names = [name for name in network.outputs(chosen) if not name.startswith(PRESENT)]
+        output = "logits" if "logits" in names else network.only_output(names)
+        sizes = [x.shape[-1] for k, x in outputs.items() if k.startswith(PRESENT) and x.type.shape]
+        return cls(output, loss, next((n for n in sizes if isinstance(n, int)), 0))
+
+    def encode(self, y: Any) -> Arrays:
+        return {}  # the targets are tokens, which were read together with X
+
+    def predictions(self, network: Network) -> dict[str, Value]:
+        logits = network.by_row(network.tensor(self.output), self.output)
+        if logits.rank != 3 or logits.shape[1] == 1:
+            raise UnsupportedModelError(
+                f"the model's {self.output!r} is {logits.type}, but a language model is trained on "
+                "the logits of every token. Use a decoder that takes a whole text and gives those."
+            )
+        return {"logits": logits}
+
+    def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
+        z = self.predictions(network)["logits"]
+        target = network.fitting(data[target_key()], z, z.shape[:-1], self.output)
+        losses = label_loss(self.loss, z, op.Max(target, 0))
+        return {self.output: Term(z, losses, mask=mask(target >= 0, z))}
