@@ -1,4 +1,4 @@
-"""Dropout and BatchNormalization, which do one thing in training and another in inference."""
+"""Dropout, BatchNormalization and augmentation, which differ between training and inference."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import onnx
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend import storage
+from onnxcustom.frontend.pictures import AUGMENT
 from onnxcustom.graph import Function, Next, op, placeholder
 from onnxcustom.graph.builder import Body, Node, Value, apply, constant, nodes_of, values_of
 from onnxcustom.graph.rewriting import rewrite, substitute
 from onnxcustom.graph.tensors import cast, expand_like, mask, mean, reshape, reshape_like
+from onnxcustom.passes.augmentation import augmented
 
 DROPOUT_KEY = "<dropout key>"
 """The input, an int64 scalar, that the masks of a function in training mode follow from."""
@@ -21,11 +23,13 @@ _PRIME = 2**31 - 1
 
 
 def for_inference(outputs: Iterable[Value]) -> list[Value]:
-    """The outputs with no dropout, normalised by running statistics."""
+    """The outputs with no dropout or augmentation, normalised by running statistics."""
 
     def switch(node: Node) -> Sequence[Value] | None:
         if node.op_type == "Dropout":
             return node.input, expand_like(constant(True), node.input)
+        if node.operator == AUGMENT:
+            return [node.input]
         if _uses_batch_statistics(node):
             y = op.BatchNormalization(*node.inputs, epsilon=node["epsilon"])
             return y, *node.inputs[3:]
@@ -54,17 +58,22 @@ def obey_flags(outputs: Iterable[Value]) -> list[Value]:
 def for_training(function: Function) -> Function:
     """The function in training mode. Each input that is a running statistic gets a `Next` output.
 
-    With dropout it takes `DROPOUT_KEY` too. The runtime's own Dropout would not do: its optimizer
-    removes the node, and its random state lives in the session, where no pickle could hold it.
-    Its BatchNormalization would write the new statistics over its inputs.
+    With dropout or augmentation it takes `DROPOUT_KEY` too. The runtime's own Dropout would not do:
+    its optimizer removes the node, and its random state lives in the session, where no pickle could
+    hold it. Its BatchNormalization would write the new statistics over its inputs.
     """
     key = placeholder(np.int64)
     streams = itertools.count(1)
     statistics: dict[Value, Value] = {}
 
+    def draw(like: Value) -> Value:
+        return cast(_uniform(like, key, next(streams)), np.float32) / _PRIME
+
     def switch(node: Node) -> Sequence[Value] | None:
         if node.op_type == "Dropout":
             return _dropout(node, key, next(streams))
+        if node.operator == AUGMENT:
+            return [augmented(node.input, node["kinds"], draw)]
         if node.op_type in ("Loop", "Scan") and key in node.captures:
             return _with_a_key_for_each_run(node, key)
         if not _uses_batch_statistics(node):

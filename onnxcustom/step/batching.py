@@ -12,6 +12,7 @@ from onnxcustom.data.rows import Field
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.adapters import with_adapters
 from onnxcustom.frontend.copies import with_copies
+from onnxcustom.frontend.pictures import with_augmentation
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
 from onnxcustom.graph import Node, Value
@@ -68,7 +69,8 @@ class Batching:
             return (lift(made) if lift and made else None) or widened
 
         graph = trace(self._source, arguments.inputs, adjust)
-        return with_copies(with_adapters(graph, self._source), self._source)
+        graph = with_copies(with_adapters(graph, self._source), self._source)
+        return with_augmentation(graph, self._source)
 
     def _checked(self, graph: Graph) -> Iterable[Value]:
         """The outputs, and the inner tensors that could be chosen as one."""

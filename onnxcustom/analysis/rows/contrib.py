@@ -1,4 +1,4 @@
-"""The signatures of onnxruntime's own operators.
+"""The signatures of onnxruntime's own operators, and of this package's one.
 
 Those named DynamicQuantize are not here: their scale is the range of the whole batch.
 """
@@ -21,11 +21,13 @@ from onnxcustom.analysis.rows.signatures import (
     product_of,
 )
 from onnxcustom.analysis.rows.standard import ELEMENTWISE, is_per_tensor, quantization
+from onnxcustom.frontend.pictures import AUGMENT
 from onnxcustom.graph.builder import Node
 
 signs = partial(signatures.signs, domain="com.microsoft")
 declare = partial(signatures.declare, domain="com.microsoft")
 
+signatures.declare(first_axes(0), AUGMENT.op_type, domain=AUGMENT.domain)
 declare(ELEMENTWISE, "MurmurHash3", "QLinearLeakyRelu", "QLinearSigmoid")
 declare(
     first_axes(0),
