@@ -5,6 +5,7 @@ from onnxcustom.estimators import (
     DistilledClassifier,
     DistilledRegressor,
     OnnxClassifier,
+    OnnxEmbedder,
     OnnxLearner,
     OnnxRegressor,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "Head",
     "LoRA",
     "OnnxClassifier",
+    "OnnxEmbedder",
     "OnnxLearner",
     "OnnxRegressor",
     "TrainingCurveDisplay",

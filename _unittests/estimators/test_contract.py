@@ -43,6 +43,14 @@ def with_oracle(kind, optimizer):
     return kind(model, shuffle=False, tol=None, **params), oracle
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
+def test_with_no_epochs_it_is_fitted_with_the_weights_as_they_are(optimizer):
+    fitted = OnnxRegressor(network(), optimizer=optimizer, max_iter=0).fit(X, NUMBERS)
+    assert fitted.history_ == [] and fitted.weights_
+    np.testing.assert_allclose(fitted.predict(X), run(network(), {"x": X})["y"], atol=1e-6)
+
+
 def assert_same(a, b):
     assert_close(a.weights_, b.weights_, atol=0)
 

@@ -95,7 +95,7 @@ def test_bad_labels(y, match):
         ({"loss": "poisson"}, "OnnxRegressor"),
         ({"learning_rate": -1}, "learning_rate must be"),
         ({"learning_rate": "constant"}, "learning_rate must be a number or"),
-        ({"max_iter": 0}, "max_iter must be an integer"),
+        ({"max_iter": -1}, "max_iter must be an integer"),
         ({"batch_size": 2.5}, "batch_size must be an integer"),
         ({"shuffle": "no"}, "True or False"),
         ({"precision": "half"}, "'full' or 'mixed'"),

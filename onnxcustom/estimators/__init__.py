@@ -2,6 +2,7 @@
 
 from onnxcustom.estimators.classifier import OnnxClassifier
 from onnxcustom.estimators.distillation import DistilledClassifier, DistilledRegressor
+from onnxcustom.estimators.embedder import OnnxEmbedder
 from onnxcustom.estimators.learner import OnnxLearner
 from onnxcustom.estimators.regressor import OnnxRegressor
 
@@ -9,6 +10,7 @@ __all__ = [
     "DistilledClassifier",
     "DistilledRegressor",
     "OnnxClassifier",
+    "OnnxEmbedder",
     "OnnxLearner",
     "OnnxRegressor",
 ]

@@ -128,7 +128,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         if checkpointer is not None and checkpointer.stopped:
             outcome = "stopped"
         logger.info("%s ended after %d epochs: %s", type(self).__name__, self.n_iter_, outcome)
-        if outcome in _UNCONVERGED and options.tol is not None:
+        if outcome in _UNCONVERGED and options.tol is not None and options.max_iter:
             message = _UNCONVERGED[outcome].format(options.max_iter)
             warnings.warn(f"{message}, or set tol=None.", ConvergenceWarning, 3)
         return self

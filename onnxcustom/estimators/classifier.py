@@ -31,7 +31,7 @@ from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.classification import Classification
 from onnxcustom.training import BaseLearningLoss, Poisson
-from onnxcustom.training.names import choose
+from onnxcustom.training.names import choose_loss
 
 
 class OnnxClassifier(ClassifierMixin, OnnxEstimator):
@@ -66,7 +66,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     precision : {"full", "mixed"}, default="full"
         "mixed" computes matrix products and convolutions in float16. It is for GPUs.
     max_iter : int, default=200
-        The largest number of epochs.
+        The largest number of epochs. With 0, ``fit`` leaves the weights as they are.
     batch_size : int or "auto", default="auto"
         "auto" is 200. The last batch of an epoch may be shorter.
     accumulate : int, default=1
@@ -318,7 +318,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 
     def _loss(self) -> BaseLearningLoss:
         given = self._options.loss
-        loss = choose("loss", "log_loss" if given == "auto" else given, BaseLearningLoss)
+        loss = choose_loss("loss", "log_loss" if given == "auto" else given)
         if isinstance(loss, Poisson):
             raise ValueError("the Poisson loss is for counts. Use it with OnnxRegressor.")
         return copy(loss)

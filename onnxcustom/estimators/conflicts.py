@@ -18,7 +18,7 @@ def _is_kinked(penalty: Any) -> bool:
 
 # fact: (the parameter that it is about, whether it holds)
 _FACTS: dict[str, tuple[str, Callable[[Params, Settings], Any]]] = {
-    "accumulation": ("accumulate", lambda p, s: s.accumulate > 1),
+    "accumulation": ("accumulate", lambda p, s: p["accumulate"] > 1),
     "average": ("average", lambda p, s: s.average is not None),
     "average by epoch": ("average", lambda p, s: s.average and s.average.start_epoch is not None),
     "balancing": ("class_weight", lambda p, s: isinstance(p.get("class_weight"), str)),
@@ -29,6 +29,7 @@ _FACTS: dict[str, tuple[str, Callable[[Params, Settings], Any]]] = {
     "kinked penalty": ("penalty", lambda p, s: _is_kinked(s.penalty)),
     "lbfgs": ("optimizer", lambda p, s: s.lbfgs),
     "mixed precision": ("precision", lambda p, s: s.mixed_precision),
+    "no epochs": ("max_iter", lambda p, s: p["max_iter"] == 0),
     "rate by epoch": ("learning_rate", lambda p, s: s.schedule.start()),
     "schedule": ("learning_rate", lambda p, s: not isinstance(p["learning_rate"], Real)),
     "warm start": ("warm_start", lambda p, s: p["warm_start"]),
@@ -61,7 +62,15 @@ _CONFLICTS = (
     ("training_step", "average by epoch", _BY_EPOCH),
     ("training_step", "rate by epoch", _BY_EPOCH),
     ("load_state", "lbfgs", _NO_STEPS),
+    ("a checkpoint", "no epochs", "there is no epoch to save. To open one, use load_checkpoint"),
     ("DataParallel", "lbfgs", _NO_STEPS),
+    ("DataParallel", "in-batch negatives", "each process would see only its own. Use accumulate"),
+    ("lbfgs", "in-batch negatives", "it has no batches. Choose another optimizer"),
+    (
+        "accumulation",
+        "in-batch negatives of a stream",
+        "each batch would see only its own. Pass the rows themselves, or larger batches",
+    ),
     (
         "a checkpoint",
         "warm start",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+import inspect
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 from onnxcustom.configurable import Configurable, snapshot_of
 from onnxcustom.models import MLP
@@ -14,6 +16,7 @@ from onnxcustom.training import (
 )
 from onnxcustom.training.names import choose
 
+Init = TypeVar("Init", bound=Callable[..., None])
 _NAMED: dict[str, Any] = {
     "loss": BaseLearningLoss,
     "optimizer": BaseLearningUpdate,
@@ -124,3 +127,15 @@ class Parameters(Configurable):
     def _snapshot(self) -> Any:
         """What is equal for as long as the compiled step still serves."""
         return snapshot_of({k: v for k, v in self._params().items() if k not in _NOT_COMPILED})
+
+
+def with_shared_parameters(init: Init) -> Init:
+    """Has the signature of an ``__init__`` list the shared parameters in place of its ``**shared``.
+
+    scikit-learn reads an estimator's parameters from there.
+    """
+    own = inspect.signature(init)
+    shared = inspect.signature(Parameters.__init__).parameters.values()
+    listed = [*own.parameters.values()][:-1] + [p for p in shared if p.name not in own.parameters]
+    vars(init)["__signature__"] = own.replace(parameters=listed)
+    return init

@@ -31,6 +31,7 @@ from onnxcustom.estimators.results import ResultsMixin
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
+from onnxcustom.frontend.source import Source
 from onnxcustom.models import MLP
 from onnxcustom.models.recipe import LastLayer, Problem, source_of
 from onnxcustom.step.lengths import blaming_long_rows
@@ -92,7 +93,7 @@ class Preparation(ResultsMixin, Parameters):
     def _checked_settings(self, *circumstances: str) -> Settings:
         """The present parameters as settings, seen not to conflict with how they will be used."""
         params = self._params()
-        check_number("max_iter", params["max_iter"], "[1, inf)", Integral)
+        check_number("max_iter", params["max_iter"], "[0, inf)", Integral)
         is_known = self.__sklearn_is_fitted__() and self._trainer.snapshot == self._snapshot()
         settings = self._trainer.settings if is_known else Settings.from_params(params)
         conflicts.check(params, settings, *circumstances)
@@ -122,7 +123,8 @@ class Preparation(ResultsMixin, Parameters):
             self.__dict__.pop("_trainer", None)  # so that the last task has no say in what y is
         y = self._target_for(X, y)
         if not self.__sklearn_is_fitted__():
-            rows = self._start(settings, X, y, classes, reducer.first(self._seed(seed)))
+            seed = reducer.first(self._seed(seed))
+            rows = self._start(settings, self._source_for(X, y, classes, seed), X, y, classes, seed)
         elif self._trainer.origin != self._origin():
             raise ValueError(
                 "the tokenizer, model or output has changed since the last fit, so training cannot "
@@ -137,12 +139,17 @@ class Preparation(ResultsMixin, Parameters):
         """What the task encodes for these rows."""
         return self._read_target(y)
 
+    def _targets(self, rows: Rows, y: Any) -> Arrays:
+        """The columns that such a target gives."""
+        targets: Arrays = self._task.encode(y)
+        return targets
+
     def _seed(self, given: int | None) -> int:
         if given is not None:
             return given
         return int(check_random_state(self._options.random_state).randint(2**31 - 1))
 
-    def _start(self, settings: Settings, X: Any, y: Any, classes: Any, seed: int) -> Rows:
+    def _source_for(self, X: Any, y: Any, classes: Any, seed: int) -> Source:
         problem = Problem(
             lambda: matrix_features(X),
             lambda rank: self._last_layer(y, classes, rank),
@@ -150,7 +157,11 @@ class Preparation(ResultsMixin, Parameters):
         )
         model = self._options.model
         source = source_of(MLP() if model is None else model, problem)
-        source = with_tokenizer(source, self._options.tokenizer)
+        return with_tokenizer(source, self._options.tokenizer)
+
+    def _start(
+        self, settings: Settings, source: Source, X: Any, y: Any, classes: Any, seed: int
+    ) -> Rows:
         inputs = Inputs(source, type(self).__name__)
         tokens = self._tokenized(X, inputs.text(self._options.max_length), y)
         self._check_names(X, tokens, reset=True)
@@ -193,7 +204,7 @@ class Preparation(ResultsMixin, Parameters):
         self, rows: Rows, y: Any, sample_weight: Any, reducer: Reducer = ALONE
     ) -> tuple[Rows, np.ndarray | None]:
         """The rows with their targets and weights, and the weight of each class, if any."""
-        targets = self._task.encode(y)
+        targets = self._targets(rows, y)
         weights = read_sample_weight(sample_weight, len(rows))
         balance = self._class_weights(targets, weights, reducer)
         return _labelled(rows, targets, weights, balance), balance
@@ -219,8 +230,8 @@ class Preparation(ResultsMixin, Parameters):
     ) -> tuple[Rows, Rows | None]:
         """The rows to train on, and those to validate on."""
         if X_val is not None:
-            targets = self._task.encode(self._target_for(X_val, y_val))
-            return rows, _labelled(self._read(X_val), targets, None, balance)
+            y_val, held = self._target_for(X_val, y_val), self._read(X_val)
+            return rows, _labelled(held, self._targets(held, y_val), None, balance)
         if y_val is not None:
             raise ValueError("y_val was given without X_val.")
         if not self._options.early_stopping:

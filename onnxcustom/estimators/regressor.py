@@ -22,7 +22,7 @@ from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.regression import Regression, read_numbers
 from onnxcustom.training import BaseLearningLoss, Poisson
-from onnxcustom.training.names import choose
+from onnxcustom.training.names import choose_loss
 
 
 class OnnxRegressor(RegressorMixin, OnnxEstimator):
@@ -81,7 +81,7 @@ class OnnxRegressor(RegressorMixin, OnnxEstimator):
 
     def _loss(self) -> BaseLearningLoss:
         given = self._options.loss
-        loss = choose("loss", "squared_error" if given == "auto" else given, BaseLearningLoss)
+        loss = choose_loss("loss", "squared_error" if given == "auto" else given)
         if loss.takes_labels:
             raise ValueError(f"{loss!r} is a loss for classes. Use it with OnnxClassifier.")
         return copy(loss)

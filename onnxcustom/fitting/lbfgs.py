@@ -127,6 +127,8 @@ class Lbfgs:
         return replace(self.run, state=self.run.state | self._point.weights)
 
     def advance(self, monitor: Monitor, epochs: int) -> Outcome:
+        if not epochs:  # SciPy would take one iteration
+            return "out of epochs"
         trial, began = self._point, time.perf_counter()
         outcome: Outcome | None = None
 

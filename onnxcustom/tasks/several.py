@@ -23,9 +23,9 @@ from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
 from onnxcustom.tasks.classification import Classification
 from onnxcustom.tasks.regression import Regression, read_numbers
-from onnxcustom.training import BaseLearningLoss, LogLoss, SquaredError
+from onnxcustom.training import LogLoss, SquaredError
 from onnxcustom.training.base import check_number
-from onnxcustom.training.names import choose
+from onnxcustom.training.names import choose_loss
 
 AUTO = "auto"
 Weighted = tuple[Any, float]
@@ -49,7 +49,7 @@ def _weighted(setting: str, item: Any) -> Weighted:
     loss, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, 1.0)
     check_number(f"the weight in {setting}", weight, "[0, inf)")
     if loss is not None and loss != AUTO:
-        loss = copy(choose(setting, loss, BaseLearningLoss))
+        loss = copy(choose_loss(setting, loss))
     return loss, float(weight)
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from onnxcustom.messages import hint
 from onnxcustom.training import averages, contrastive, losses, penalties, updates
 from onnxcustom.training.base import BaseLearningOnnx
+from onnxcustom.training.base_loss import BaseLearningLoss
 
 Component = TypeVar("Component", bound=BaseLearningOnnx)
 
@@ -51,3 +52,11 @@ def choose(setting: str, value: Any, base: type[Component]) -> Component:
         raise ValueError(f"{setting} must be a name or a {base.__name__} object, not {value!r}.")
     value.check()
     return value
+
+
+def choose_loss(setting: str, value: Any) -> BaseLearningLoss:
+    """A loss that compares a prediction with its target."""
+    loss = choose(setting, value, BaseLearningLoss)
+    if isinstance(loss, contrastive.EmbeddingLoss):
+        raise ValueError(f"{loss!r} is a loss for embeddings. Use it with OnnxEmbedder.")
+    return loss

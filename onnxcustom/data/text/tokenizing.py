@@ -116,6 +116,7 @@ def longest_input(source: Source, ids: str) -> int | None:
         model.get("max_position_embeddings", model.get("n_positions")),
         served.get("model", {}).get("context_length"),
         config(source, "tokenizer_config.json").get("model_max_length"),
+        config(source, "sentence_bert_config.json").get("max_seq_length"),
     ]
     limits = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < _UNLIMITED]
     if len(limits) < 2:  # one alone may be wrong: RoBERTa states two positions more than it takes

@@ -1,0 +1,179 @@
+"""OnnxEmbedder beside sentence-transformers and fastembed, on a tiny BERT."""
+
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+from fastembed import TextEmbedding
+from fastembed.common.model_description import ModelSource, PoolingType
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import evaluation, losses, modules
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from onnxcustom import LoRA, OnnxEmbedder
+from onnxcustom import training as t
+from onnxcustom.exceptions import UnsupportedModelError
+
+from support import deployed
+
+RNG = np.random.default_rng(0)
+WORDS = [f"w{i}" for i in range(1, deployed.WORDS)]
+# Each column has texts of other lengths, and the last batch is short.
+ROWS = [
+    tuple(" ".join(RNG.choice(WORDS, RNG.integers(2, longest))) for longest in (5, 12, 8, 6))
+    for _ in range(14)
+]
+TEXTS, PAIRS, TRIPLETS = [row[1] for row in ROWS], [r[:2] for r in ROWS], [r[:3] for r in ROWS]
+SIMILARITIES, LABELS = RNG.integers(5, size=14) / 4, np.arange(14) % 3
+ONCE = {"max_iter": 1, "tol": None, "shuffle": False, "random_state": 0}
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """A folder of transformers', with the model in ONNX too."""
+    folder = tmp_path_factory.mktemp("encoder")
+    deployed.bert().save_pretrained(folder)
+    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["_", *WORDS])}, "_"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    settings = {"tokenizer_object": tokenizer, "pad_token": "_", "model_max_length": 16}
+    transformers.PreTrainedTokenizerFast(**settings).save_pretrained(folder)
+    (folder / "onnx").mkdir()
+    onnx.save(deployed.exported_bert(), folder / "onnx/model.onnx")
+    return folder
+
+
+def peer_of(encoder, *following):
+    following = following or (modules.Pooling(32), modules.Normalize())
+    return SentenceTransformer(modules=[modules.Transformer(str(encoder)), *following]).eval()
+
+
+def saved(peer, encoder, folder):
+    peer.save(str(folder), create_model_card=False)
+    shutil.copytree(encoder / "onnx", folder / "onnx")
+    return folder
+
+
+def untrained(model, **params):
+    return OnnxEmbedder(model, max_iter=0, **params).fit(TEXTS)
+
+
+def same_weights(module):
+    """Each parameter by the name of the tensor that the export has for it, and in that layout."""
+    stored = deployed.exported_bert().graph.initializer
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in stored}
+    views = [v for p in module.parameters() for v in (p.data, p.data.t())]
+    return {k: v for k, array in arrays.items() for v in views if np.array_equal(array, v)}
+
+
+def supervised_contrastive(model):
+    """sentence-transformers has no such loss, so its model is trained on the paper's formula."""
+
+    def loss(columns, labels):
+        vectors = model(columns[0])["sentence_embedding"]
+        is_itself = torch.eye(len(labels), dtype=bool)
+        chances = (vectors @ vectors.T / 0.1).masked_fill(is_itself, -torch.inf).log_softmax(1)
+        positives = (labels[:, None] == labels) & ~is_itself
+        return -sum(c[p].sum() / max(p.sum(), 1) for c, p in zip(chances, positives)) / len(labels)
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("loss", "theirs", "X", "y", "sizes"),
+    [
+        ("auto", losses.MultipleNegativesRankingLoss, PAIRS, None, (6, 1)),
+        ("auto", losses.MultipleNegativesRankingLoss, TRIPLETS, None, (3, 2)),
+        ("auto", losses.CoSENTLoss, PAIRS, SIMILARITIES, (6, 1)),
+        (
+            t.Triplet(0.1),
+            lambda m: losses.TripletLoss(m, triplet_margin=0.1),
+            TRIPLETS,
+            None,
+            (6, 1),
+        ),
+        ("auto", supervised_contrastive, TEXTS, LABELS, (6, 1)),
+    ],
+    ids=["InfoNCE", "hard negatives, accumulated", "CoSENT", "Triplet", "SupervisedContrastive"],
+)
+def test_each_step_gives_the_weights_of_sentence_transformers(encoder, loss, theirs, X, y, sizes):
+    peer = peer_of(encoder)
+    peer_loss, weights = theirs(peer), same_weights(peer)
+    optimizer = torch.optim.SGD(peer.parameters(), 0.01, momentum=0.9)
+    ours = OnnxEmbedder(encoder, loss=loss, optimizer=t.SGD(0.9), learning_rate=0.01, **ONCE)
+    ours.set_params(batch_size=sizes[0], accumulate=sizes[1])
+    first = {name: weight.clone() for name, weight in weights.items()}
+    for part in (slice(6), slice(6, 12), slice(9, 14)):
+        columns = [X[part]] if X is TEXTS else zip(*X[part])
+        labels = None if y is None else torch.tensor(y[part])
+        optimizer.zero_grad()
+        expected = peer_loss([peer.preprocess(list(texts)) for texts in columns], labels)
+        expected.backward()
+        optimizer.step()
+        ours.partial_fit(X[part], None if y is None else y[part])
+        assert ours.loss_curve_[-1] == pytest.approx(expected.item(), rel=1e-4)
+        for name, weight in ours.weights_.items():
+            np.testing.assert_allclose(weight, weights[name], atol=2e-6, err_msg=name)
+    assert len(ours.weights_) == len(weights) == 37
+    assert max((weights[name] - first[name]).abs().max() for name in weights) > 1e-3
+    np.testing.assert_allclose(ours.transform(TEXTS), peer.encode(TEXTS), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "following",
+    [
+        lambda: [modules.Pooling(32, "cls")],
+        lambda: [modules.Pooling(32, ("lasttoken", "max", "weightedmean", "mean_sqrt_len_tokens"))],
+        lambda: [modules.Pooling(32), modules.Dense(32, 5), modules.Normalize()],
+    ],
+    ids=["cls", "four modes", "dense"],
+)
+def test_the_models_own_modules_are_followed(encoder, following, tmp_path):
+    peer = peer_of(encoder, *following())
+    peer.max_seq_length = 7
+    ours = untrained(saved(peer, encoder, tmp_path))
+    np.testing.assert_allclose(ours.transform(TEXTS), peer.encode(TEXTS), atol=1e-5)
+    assert len(ours.get_feature_names_out()) == peer.encode(TEXTS).shape[1]
+
+
+def test_a_module_that_is_not_known_is_refused_unless_pooling_is_given(encoder, tmp_path):
+    folder = saved(peer_of(encoder, modules.Pooling(32), modules.LayerNorm(32)), encoder, tmp_path)
+    with pytest.raises(UnsupportedModelError, match=r"LayerNorm.*Pass pooling="):
+        untrained(folder)
+    found = untrained(folder, pooling="mean", normalize=True).transform(TEXTS)
+    np.testing.assert_allclose(found, peer_of(encoder).encode(TEXTS), atol=1e-5)
+
+
+def test_an_exported_folder_tells_its_pooling(encoder, tmp_path):
+    ours = untrained(encoder, pooling="first", normalize=False)
+    ours.export(tmp_path)
+    np.testing.assert_array_equal(untrained(tmp_path).transform(TEXTS), ours.transform(TEXTS))
+    shutil.copy(encoder / "model.safetensors", tmp_path)
+    found = SentenceTransformer(str(tmp_path)).encode(TEXTS)
+    np.testing.assert_allclose(found, ours.transform(TEXTS), atol=1e-5)
+
+
+def test_the_scores_are_those_of_the_evaluators(encoder):
+    ours, peer = untrained(encoder), peer_of(encoder)
+    rows = [*TRIPLETS, (ROWS[0][0], ROWS[1][1], ROWS[0][3])]  # one query has two answers
+    queries = {query: query for query, *_ in rows}
+    corpus = {text: text for _, *texts in rows for text in texts}
+    relevant = {query: {row[1] for row in rows if row[0] == query} for query in queries}
+    retrieval = evaluation.InformationRetrievalEvaluator(queries, corpus, relevant)
+    assert ours.score(rows) == pytest.approx(retrieval(peer)["cosine_ndcg@10"])
+    similarity = evaluation.EmbeddingSimilarityEvaluator(*zip(*PAIRS), SIMILARITIES)
+    assert ours.score(PAIRS, SIMILARITIES) == pytest.approx(similarity(peer)["spearman_cosine"])
+
+
+def test_fastembed_serves_the_export(encoder, tmp_path):
+    ours = OnnxEmbedder(LoRA(encoder, rank=2), learning_rate=0.05, **ONCE).fit(PAIRS)
+    ours.export(tmp_path)
+    before, after = (onnx.load(folder / "onnx/model.onnx").graph for folder in (encoder, tmp_path))
+    assert (after.input, after.output) == (before.input, before.output)
+    TextEmbedding.add_custom_model("tuned", PoolingType.MEAN, True, ModelSource(hf="tuned"), 32)
+    served = TextEmbedding("tuned", tmp_path / "cache", specific_model_path=str(tmp_path))
+    found = np.array(list(served.embed(TEXTS)))
+    np.testing.assert_allclose(found, ours.transform(TEXTS), atol=1e-5)
+    assert abs(found - peer_of(encoder).encode(TEXTS)).max() > 0.01

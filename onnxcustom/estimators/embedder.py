@@ -1,0 +1,269 @@
+"""The estimator for embeddings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+
+from onnxcustom.data import items
+from onnxcustom.data.arrays import check_length, read_sample_weight
+from onnxcustom.data.batches import Batches, Stream
+from onnxcustom.data.rows import Arrays, Rows, target_key
+from onnxcustom.estimators.base import OnnxEstimator, arguments
+from onnxcustom.estimators.batches import features_of, is_batches, joined, streams_of
+from onnxcustom.estimators.parameters import with_shared_parameters
+from onnxcustom.fitting.monitor import Outcome
+from onnxcustom.frontend import exporting
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import declared_inputs
+from onnxcustom.graph import Value
+from onnxcustom.models.recipe import LastLayer
+from onnxcustom.step.network import Network
+from onnxcustom.step.reducer import ALONE, Reducer
+from onnxcustom.step.settings import Settings
+from onnxcustom.tasks import retrieval
+from onnxcustom.tasks.embedding import (
+    EMBEDDING,
+    Embedding,
+    check_contrast,
+    read_target,
+    supervision,
+)
+from onnxcustom.tasks.pooling import check_pooling
+from onnxcustom.training import BaseLearningLoss, TrainingStep
+from onnxcustom.training.base import check_number
+from onnxcustom.training.contrastive import EmbeddingLoss
+from onnxcustom.training.names import choose
+
+
+class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimator):
+    """Train an ONNX model to give near vectors to items that belong together.
+
+    An item is a text, or whatever else is one row for the model. `fit` takes rows of
+    ``(anchor, positive, negatives...)`` with no y; pairs with a similarity in y; or single items
+    with a class label in y. An array has a row's items along its second axis.
+
+    The parameters are those of `OnnxClassifier`, without ``class_weight``, and with these:
+
+    Parameters
+    ----------
+    pooling : str, default="auto"
+        How the tokens become one vector: "mean", "first" or "cls", "last" or "lasttoken", "max",
+        "weightedmean" or "mean_sqrt_len_tokens". "auto" follows the sentence-transformers modules
+        beside the model, and is otherwise the mean. An output that is one vector stays as it is.
+    normalize : bool or "auto", default="auto"
+        Whether vectors are scaled to length 1. "auto" follows those modules, and is otherwise True.
+    n_components : int, default=64
+        The length of the vectors, where the model is a recipe that adds a last layer.
+    loss : str or loss, default="auto"
+        "auto" is `InfoNCE` with no y, `CoSENT` for similarities and `SupervisedContrastive` for
+        labels. `Triplet` takes the rows of `InfoNCE`.
+    accumulate : int, default=1
+        The number of batches that make one update. The loss sees them as one batch, with all its
+        negatives, in the memory of a small one. That costs a second forward pass.
+
+    Notes
+    -----
+    The attributes are those of `OnnxClassifier`, without ``classes_``.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from onnxcustom import MLP, OnnxEmbedder
+    >>> X, y = load_digits(return_X_y=True)
+    >>> embedder = OnnxEmbedder(MLP(), n_components=8, max_iter=30, tol=None, random_state=0)
+    >>> embedder.fit(X, y).transform(X).shape
+    (1797, 8)
+    >>> embedder.score(X, y) > 0.95
+    True
+    """
+
+    @with_shared_parameters
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        pooling: str = "auto",
+        normalize: bool | str = "auto",
+        n_components: int = 64,
+        **shared: Any,
+    ) -> None:
+        OnnxEstimator.__init__(self, model, **shared)
+        self.pooling = pooling
+        self.normalize = normalize
+        self.n_components = n_components
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`.
+
+        Returns
+        -------
+        self
+        """
+        return self._partial_fit(arguments(items.as_table(X), y, sample_weight))
+
+    def training_step(self, X: Any, y: Any = None) -> TrainingStep:
+        """One whole step as a plain ONNX model. A second item's inputs are ``item1.<input>``."""
+        return super().training_step(X, y)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """A vector for each item: (rows, features), or for pairs (rows, 2, features)."""
+        self._require_fit()
+        if not is_batches(X := items.as_table(X)):
+            return self._vectors(self._items(X))
+        with streams_of({"X": X}, ["X"]) as streams:
+            found = (self._vectors(self._items(features_of(batch))) for batch in streams["X"])
+            return joined([{EMBEDDING: vectors} for vectors in found])[EMBEDDING]
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """How well cosines rank these rows, which have one of the forms of `fit`. 1 is the best.
+
+        With no y, it is nDCG@10 as each anchor searches all the positives and negatives in X. With
+        labels, it is nDCG@10 as each item searches the others for its class. With similarities, it
+        is Spearman's correlation.
+        """
+        with self._scored(items.as_table(X), y, sample_weight) as batches:
+            whole = joined([self._beside_truth(*batch) for batch in batches])
+        vectors, truth, weights = whole[EMBEDDING], whole["truth"], whole["weight"]
+        if vectors.ndim == 2:
+            return retrieval.score_labels(vectors, _numbered(truth), weights)
+        measure = retrieval.score_matches if truth.ndim == 2 else retrieval.score_similarities
+        return measure(vectors, truth, weights)
+
+    def export(self, path: str | os.PathLike[str], adapters: str = "auto") -> None:
+        """Write the model as `OnnxClassifier.export` does, with its own inputs and outputs.
+
+        The pooling is no part of it. A folder gets sentence-transformers' configuration for any
+        ``pooling`` or ``normalize`` that you set.
+        """
+        place, source = exporting.destination(path), self._require_fit().source
+        exporting.export(self.to_onnx(adapters), self._task.described_in(source), place)
+
+    def _items(self, X: Any) -> list[Any]:
+        return items.split(X, self._trainer.inputs.types)
+
+    def _vectors(self, given: list[Any]) -> np.ndarray:
+        vectors = [self._predict_rows(X, EMBEDDING)[EMBEDDING] for X in given]
+        return np.stack(vectors, axis=1) if len(vectors) > 1 else vectors[0]
+
+    def _beside_truth(self, X: Any, y: Any, sample_weight: Any) -> Arrays:
+        given = self._items(X)
+        is_matches = supervision(len(given), has_target=y is not None) == "matches"
+        truth = (
+            self._read(X).columns[items.IDENTITIES] if is_matches else read_target(y, len(given))
+        )
+        vectors = self._vectors(given)
+        check_length(truth, len(vectors), "y")
+        weights = read_sample_weight(sample_weight, len(vectors))
+        weights = np.ones(len(vectors)) if weights is None else weights
+        return {EMBEDDING: vectors, "truth": truth, "weight": weights}
+
+    @property
+    def _n_features_out(self) -> int:
+        return int(self._task.width)
+
+    def _fit(self, data: dict[str, Any], reducer: Reducer = ALONE) -> Self:
+        return super()._fit(data | {k: items.as_table(data[k]) for k in ("X", "X_val")}, reducer)
+
+    def _checked_settings(self, *circumstances: str) -> Settings:
+        check_pooling(self.pooling, self.normalize)
+        check_number("n_components", self.n_components, "[1, inf)", Integral)
+        if not self._compares_rows():
+            return super()._checked_settings(*circumstances)
+        negatives = ["in-batch negatives"]
+        negatives += ["in-batch negatives of a stream"] * ("batches" in circumstances)
+        settings = super()._checked_settings(*circumstances, *negatives)
+        # The loop takes the large batch as one, and the task runs it a part at a time.
+        return replace(settings, batch_size=settings.batch_size * settings.accumulate, accumulate=1)
+
+    def _compares_rows(self) -> bool:
+        return (loss := self._loss()) is None or loss.compares_rows
+
+    def _loss(self) -> EmbeddingLoss | None:
+        if self.loss == "auto":
+            return None
+        if not isinstance(loss := choose("loss", self.loss, BaseLearningLoss), EmbeddingLoss):
+            raise ValueError(
+                f"loss must be InfoNCE, CoSENT, Triplet or SupervisedContrastive, not {loss!r}."
+            )
+        return copy(loss)
+
+    def _task_settings(self) -> dict[str, Any]:
+        is_large = self.accumulate > 1 and self._compares_rows()
+        return {
+            "loss": self._loss(),
+            "pooling": self.pooling,
+            "normalize": "auto" if self.normalize == "auto" else bool(self.normalize),
+            "at_once": Settings.from_params(self._params()).batch_size if is_large else None,
+        }
+
+    def _source_for(self, X: Any, y: Any, classes: Any, seed: int) -> Source:
+        return super()._source_for(items.first_vectors(X), y, classes, seed)
+
+    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        return LastLayer(int(self.n_components))
+
+    def _start(
+        self, settings: Settings, source: Source, X: Any, y: Any, classes: Any, seed: int
+    ) -> Rows:
+        given = items.split(X, declared_inputs(source.structure()))
+        first = super()._start(settings, source, given[0], y, classes, seed)
+        return items.joined_items([first, *map(super()._read, given[1:])], given)
+
+    def _read(self, X: Any) -> Rows:
+        given = self._items(X)
+        return items.joined_items(list(map(super()._read, given)), given)
+
+    def _new_task(self, network: Network, y: Any, classes: Any) -> Embedding:
+        return Embedding.of(network, self.output, **self._task_settings())
+
+    def _read_target(self, y: Any) -> Any:
+        return y  # only the number of items in a row tells labels from similarities
+
+    def _targets(self, rows: Rows, y: Any) -> Arrays:
+        count = items.count_items(rows)
+        if self.max_iter or y is not None:
+            self._task.loss_for(count, has_target=y is not None)
+        if y is None:
+            return {}
+        target = read_target(y, count)
+        return {target_key(): _numbered(target) if count == 1 else target}
+
+    def _classes_in(self, stream: Stream[Any] | None, y: Any, reducer: Reducer) -> None:
+        return None
+
+    def _strata(self, rows: Rows) -> np.ndarray | None:
+        return rows.columns.get(target_key()) if items.count_items(rows) == 1 else None
+
+    def _batches(self, rows: Rows, stream: Stream[Any] | None) -> Batches[Rows]:
+        if stream is None and self.max_iter and self._compares_rows():
+            check_contrast(rows, self._trainer.settings.batch_size)
+        return super()._batches(rows, stream)
+
+    def _train(
+        self, method: str, data: dict[str, Any], batches: Batches[Rows], epochs: int, *rest: Any
+    ) -> Outcome:
+        if epochs or {target_key(), items.IDENTITIES} & (fields := batches.first().fields).keys():
+            return super()._train(method, data, batches, epochs, *rest)
+        # Items alone have no loss to compile, but they show what the model is to be given.
+        self._trainer.continue_from(replace(self._trainer.run, fields=dict(fields)))
+        return "out of epochs"
+
+    def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
+        return {"variable": predictions[EMBEDDING]}
+
+
+def _numbered(labels: np.ndarray) -> np.ndarray:
+    return np.unique(labels, return_inverse=True)[1].astype(np.int64)

@@ -1,0 +1,157 @@
+"""From a model's output to one vector for each row, as sentence-transformers' modules say."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.data.text.tokenizing import config
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.source import Source
+from onnxcustom.graph import Value, constant, op
+from onnxcustom.graph.tensors import cast, mask, total
+from onnxcustom.messages import hint
+from onnxcustom.training.contrastive import unit
+
+_MODULES, _POOLING_FOLDER = "modules.json", "1_Pooling"
+_OVERRIDE = "Pass pooling= to do without the modules, or export the model together with them."
+_ALIASES = {"first": "cls", "last": "lasttoken"}
+# In the order in which their vectors are joined.
+_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "Identity": lambda x: x,
+    "ReLU": op.Relu,
+    "Sigmoid": op.Sigmoid,
+    "Tanh": op.Tanh,
+}
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """What follows the model."""
+
+    modes: tuple[str, ...]
+    """Their vectors are joined. There are none if the model gives one vector itself."""
+    layers: tuple[str, ...]
+    """The folders of the dense layers that come next."""
+    normalize: bool
+
+    @classmethod
+    def of(cls, source: Source, pooling: str, normalize: Any, *, is_pooled: bool) -> Pooling:
+        """From the parameters, where "auto" stands for the model's own configuration."""
+        modules = _modules(source)
+        kinds = [kind for kind, _ in modules]
+        is_unit = ("Normalize" in kinds or not kinds) if normalize == "auto" else bool(normalize)
+        if pooling != "auto" or is_pooled:
+            return cls(() if is_pooled else (_ALIASES.get(pooling, pooling),), (), is_unit)
+        usual = ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense"), "Normalize"]
+        if kinds not in ([], usual, usual[:-1]):
+            raise UnsupportedModelError(
+                f"{_MODULES} lists {kinds}, but only a pooling, dense layers and a normalisation "
+                f"can follow the model, in that order. {_OVERRIDE}"
+            )
+        path = f"{dict(modules).get('Pooling', _POOLING_FOLDER)}/config.json"
+        if kinds and source.companion(path) is None:
+            raise UnsupportedModelError(f"{_MODULES} is there, but not {path}. {_OVERRIDE}")
+        layers = tuple(folder for kind, folder in modules if kind == "Dense")
+        return cls(_modes(config(source, path), path), layers, is_unit)
+
+    def __call__(self, x: Value, is_token: Value | None, source: Source) -> Value:
+        """`x` is pooled already, or is (rows, positions, features) with `is_token` 0 at padding."""
+        if self.modes:
+            ones = op.Expand(constant(1, x.dtype), op.Shape(x, end=2))
+            shares = op.Unsqueeze(ones if is_token is None else cast(is_token, x.dtype), [2])
+            vectors = [_pooled(mode, x, shares) for mode in self.modes]
+            x = op.Concat(*vectors, axis=1) if len(vectors) > 1 else vectors[0]
+        for folder in self.layers:
+            x = _dense(x, source, folder)
+        return unit(x) if self.normalize else x
+
+    def described_in(self, source: Source, width: int) -> Source:
+        """The source with a configuration that says this, for vectors of this width."""
+        kept = [(kind, folder) for kind, folder in _modules(source) if folder in self.layers]
+        path = f"{dict(_modules(source)).get('Pooling', _POOLING_FOLDER)}/config.json"
+        modules = [("Transformer", ""), ("Pooling", path.removesuffix("/config.json")), *kept]
+        modules += [("Normalize", f"{len(modules)}_Normalize")] * self.normalize
+        files: dict[str, Any] = {
+            _MODULES: [
+                {"idx": i, "name": str(i), "path": p, "type": f"sentence_transformers.models.{k}"}
+                for i, (k, p) in enumerate(modules)
+            ]
+        }
+        if self.modes and self.modes != _modes(config(source, path), path, ()):
+            flags = {flag: mode in self.modes for mode, flag in _FLAGS.items()}
+            files[path] = {"word_embedding_dimension": width, **flags}
+        written = {name: json.dumps(data, indent=2).encode() for name, data in files.items()}
+        return replace(source, companions={**source.companions, **written})
+
+
+def check_pooling(pooling: Any, normalize: Any) -> None:
+    """Raise unless the parameters may have these values."""
+    known = ["auto", *_FLAGS, *_ALIASES]
+    if not isinstance(pooling, str) or pooling not in known:
+        raise ValueError(f"pooling={pooling!r} is not known. {hint(str(pooling), known)}")
+    if not isinstance(normalize, bool | np.bool_) and normalize != "auto":
+        raise ValueError(f"normalize must be True, False or 'auto', not {normalize!r}.")
+
+
+def _modules(source: Source) -> list[tuple[str, str]]:
+    """The kind and the folder of each."""
+    try:
+        listed = json.loads(source.companion(_MODULES) or b"[]")
+        return [(module["type"].rpartition(".")[2], module["path"]) for module in listed]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"the model's {_MODULES} cannot be read ({error!r}). Mend it, or remove it."
+        ) from None
+
+
+def _modes(
+    settings: Mapping[str, Any], path: str, default: tuple[str, ...] = ("mean",)
+) -> tuple[str, ...]:
+    named = settings.get("pooling_mode") or [m for m, flag in _FLAGS.items() if settings.get(flag)]
+    modes = (named,) if isinstance(named, str) else tuple(named)
+    if not {*modes} <= _FLAGS.keys():
+        raise UnsupportedModelError(f"{path} has the unknown pooling {named!r}. {_OVERRIDE}")
+    return modes or default
+
+
+def _pooled(mode: str, x: Value, shares: Value) -> Value:
+    if mode == "max":
+        return op.ReduceMax(x - (1 - shares) * np.finfo(np.float32).max / 2, [1], keepdims=0)
+    count = op.Max(total(shares, [1], keepdims=True), 1)
+    if mode in ("cls", "lasttoken", "weightedmean"):
+        places = op.CumSum(shares, 1) * shares  # from 1, whichever side the padding is on
+        if mode == "weightedmean":
+            shares, count = places, count * (count + 1) / 2
+        else:
+            return total(x * mask(op.Equal(places, 1 if mode == "cls" else count), x), [1])
+    return total(x * (shares / (op.Sqrt(count) if mode == "mean_sqrt_len_tokens" else count)), [1])
+
+
+def _dense(x: Value, source: Source, folder: str) -> Value:
+    """A layer that is stored beside the model. It is not trained."""
+    settings = config(source, f"{folder}/config.json")
+    activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
+    stored = source.companion(f"{folder}/model.safetensors")
+    if stored is None or activation not in _ACTIVATIONS or settings.get("use_residual"):
+        raise UnsupportedModelError(
+            f"the module {folder} has to be a plain dense layer in model.safetensors, with one of "
+            f"the activations {list(_ACTIVATIONS)}. {_OVERRIDE}"
+        )
+    from safetensors.numpy import load
+
+    arrays = {name: array.astype(x.dtype) for name, array in load(stored).items()}
+    weight = np.ascontiguousarray(arrays["linear.weight"].T)
+    return _ACTIVATIONS[activation](x @ weight + arrays.get("linear.bias", 0))
