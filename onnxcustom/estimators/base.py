@@ -23,6 +23,7 @@ from onnxcustom.estimators.batches import circumstances, parts, streamed, stream
 from onnxcustom.estimators.callbacks import Callbacks, callbacks_of
 from onnxcustom.estimators.conversion import ConvertibleMixin
 from onnxcustom.estimators.prediction import Prediction
+from onnxcustom.exceptions import CheckpointError, UnsupportedModelError
 from onnxcustom.fitting.exchange import classes_by_output, portable_step, read_step, with_state
 from onnxcustom.fitting.monitor import Observer, Outcome
 from onnxcustom.fitting.progress import ProgressBar
@@ -103,6 +104,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
                 *_first_batch(data, stream),
                 resume=options.warm_start,
                 seed=checkpointer.seed if checkpointer and options.random_state is None else None,
+                kept=reducer.first(checkpointer.kept if checkpointer else ()),
                 reducer=reducer,
             )
             rows, balance = prepare(classes=classes)
@@ -278,11 +280,25 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         with self._all_or_nothing():
             rows, _ = self._prepare(settings, X, y, None, resume=True)
             own = self._column_classes()
-            if is_new and (settled := reordered(own, classes_by_output(step, own))) is not None:
+            settled = reordered(own, classes_by_output(step, own)) if is_new else None
+            if settled is not None:
                 again = {"classes": settled, "seed": self._trainer.run.seed}
                 rows, _ = self._prepare(settings, X, y, None, resume=False, **again)
             run, classes = self._trainer.run, self._column_classes()
-            self._trainer.continue_from(with_state(step, run, settings, rows, classes))
+            try:
+                run = with_state(step, run, settings, rows, classes)
+            except (CheckpointError, UnsupportedModelError) as error:
+                if not is_new:
+                    raise
+                # A step does not say which release made it, and 0.1 chose other weights.
+                kept = tuple(name for name in step.state if name in run.source.arrays)
+                again = {"classes": settled, "seed": run.seed, "kept": kept}
+                try:
+                    rows, _ = self._prepare(settings, X, y, None, resume=False, **again)
+                    run = with_state(step, self._trainer.run, settings, rows, classes)
+                except (CheckpointError, ValueError):
+                    raise error from None
+            self._trainer.continue_from(run)
         return self
 
     def __sklearn_tags__(self) -> Any:

@@ -116,6 +116,7 @@ class Preparation(ResultsMixin, Parameters):
         resume: bool,
         classes: Any = None,
         seed: int | None = None,
+        kept: tuple[str, ...] = (),
         reducer: Reducer = ALONE,
     ) -> tuple[Rows, np.ndarray | None]:
         """Make the trainer ready to train. Gives the rows, and the weight of each class, if any."""
@@ -124,7 +125,8 @@ class Preparation(ResultsMixin, Parameters):
         y = self._target_for(X, y)
         if not self.__sklearn_is_fitted__():
             seed = reducer.first(self._seed(seed))
-            rows = self._start(settings, self._source_for(X, y, classes, seed), X, y, classes, seed)
+            source = self._source_for(X, y, classes, seed, kept)
+            rows = self._start(settings, source, X, y, classes, seed)
         elif self._trainer.origin != self._origin():
             raise ValueError(
                 "the tokenizer, model or output has changed since the last fit, so training cannot "
@@ -149,11 +151,12 @@ class Preparation(ResultsMixin, Parameters):
             return given
         return int(check_random_state(self._options.random_state).randint(2**31 - 1))
 
-    def _source_for(self, X: Any, y: Any, classes: Any, seed: int) -> Source:
+    def _source_for(self, X: Any, y: Any, classes: Any, seed: int, kept: tuple[str, ...]) -> Source:
         problem = Problem(
             lambda: matrix_features(X),
             lambda rank: self._last_layer(y, classes, rank),
             np.random.default_rng(seed),
+            kept=kept,
         )
         model = self._options.model
         source = source_of(MLP() if model is None else model, problem)

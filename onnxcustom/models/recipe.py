@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from onnxcustom.configurable import Configurable
 from onnxcustom.frontend.loading import ModelLike
+from onnxcustom.frontend.merged import unmerged
 from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.tensors import cast
@@ -55,6 +56,8 @@ class Problem:
     """Whether `LoRA` adapts the output layer when it has no targets. Not so in a language model."""
     is_under_head: bool = False
     """Whether a `Head` will be put on the model, so that an adapter need not bring its own."""
+    kept: tuple[str, ...] = ()
+    """The `Source.kept` of a stored run that is taken up again."""
 
 
 class Recipe(Configurable):
@@ -65,7 +68,11 @@ class Recipe(Configurable):
 
 
 def source_of(model: Recipe | ModelLike, problem: Problem) -> Source:
-    return model.build(problem) if isinstance(model, Recipe) else Source.load(model)
+    if isinstance(model, Recipe):
+        return model.build(problem)
+    source = Source.load(model)
+    # Release 0.1 trained merged tensors as one.
+    return replace(source, kept=problem.kept) if problem.kept else unmerged(source)
 
 
 def glorot(
