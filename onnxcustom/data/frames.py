@@ -47,5 +47,10 @@ def is_missing(value: Any) -> bool:
     return bool(differs) if isinstance(differs, bool | np.bool_) else differs is value
 
 
+def has_masked(data: Any) -> bool:
+    """Whether an array, or a list of rows, has masked values, which NumPy would unmask."""
+    return any(map(np.ma.is_masked, data if isinstance(data, list | tuple) else [data]))
+
+
 def _is_arrow(data: Any) -> bool:
     return hasattr(type(data), "column_names")

@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import type_of_target
 
 from onnxcustom.data.arrays import check_cast
 from onnxcustom.data.deferred import blocks
-from onnxcustom.data.frames import is_missing, to_array
+from onnxcustom.data.frames import has_masked, is_missing, to_array
 from onnxcustom.messages import few
 
 IGNORED = -100
@@ -55,7 +55,7 @@ def read_labels(y: Any) -> Any:
 
 def _as_array(y: Any) -> np.ndarray:
     """An array in which NumPy has dropped no mask, and has made no word of NaN or `IGNORED`."""
-    if any(map(np.ma.is_masked, y if isinstance(y, list | tuple) else [y])):
+    if has_masked(y):
         raise ValueError(
             "y has masked labels. Drop those rows; or, for tokens and pixels, mark them with "
             f"y.filled({IGNORED})."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from onnxcustom.data.frames import column_names, to_array
+from onnxcustom.data.frames import column_names, has_masked, to_array
 from onnxcustom.data.text.kinds import is_uneven
 from onnxcustom.messages import few
 
@@ -56,7 +56,7 @@ def read_soft(y: Any, *, may_be_certain: bool = False) -> SoftLabels | None:
 
     Zeros and ones alone mark several labels, except to a model that is known to choose one.
     """
-    if sparse.issparse(y) or np.ma.is_masked(y):
+    if sparse.issparse(y) or has_masked(y):
         return None
     if is_uneven(y):
         return None
