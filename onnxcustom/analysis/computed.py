@@ -97,6 +97,8 @@ class _Surroundings:
 
     def computed(self, candidates: Sequence[Use]) -> dict[Use, str]:
         candidates = [use for use in candidates if not self._belongs_to_a_layer(use)]
+        # What is both first and last has no layer to scale for: it is all that its path learns.
+        candidates = [u for u in candidates if not (self._is_first(u) and self._is_last(u))]
         found = {use: reason for use in candidates if (reason := self._reason(use))}
         # The shift that goes with a fixed scale is fixed too, whatever its numbers.
         scalings = {use.node for use, reason in found.items() if reason == SCALING}

@@ -113,7 +113,7 @@ def counted_words(node: Node, facts: Facts) -> Fact | None:
         return None
     while (move := tokens.made_by("Flatten", "Identity")) and move["axis"] in (None, 1):
         tokens = move.input
-    if (tokenizer := tokens.made_by("Tokenizer")) and tokenizer.input.rank == 1:
+    if (tokenizer := tokens.made_by("Tokenizer")) and tokenizer.input.shape[1:] in ((), (1,)):
         is_counted = tokenizer["pad_value"] in (node["pool_strings"] or ())
         fact = FREE if is_counted else facts[tokenizer.input]
     else:
