@@ -17,31 +17,35 @@ ROWS, IMAGES = normal(24, 32), normal(24, 2, 8, 8)
 def mlp(opset=21):
     """Its nodes are named as PyTorch names them."""
     text = """g (float[N, 32] x) => (float[N, 3] y) {
-        ["/body/first/MatMul"] m = MatMul(x, w1)  ["/body/first/Add"] a = Add(m, b1)  h = Relu(a)
-        ["/body/second/Gemm"] s = Gemm <transB = 1> (h, w2, b2)  t = Sigmoid(s)
-        ["/last/MatMul"] y = MatMul(t, w3) }"""
+        m = MatMul(x, w1)  a = Add(m, b1)  h = Relu(a)
+        s = Gemm <transB = 1> (h, w2, b2)  t = Sigmoid(s)
+        y = MatMul(t, w3) }"""
     weights = {"w1": normal(32, 48) / 6, "w2": normal(32, 48) / 7, "w3": normal(32, 3) / 2}
-    return _named(parse(text, opset, b1=normal(48) / 4, b2=normal(32) / 4, **weights))
+    model = parse(text, opset, b1=normal(48) / 4, b2=normal(32) / 4, **weights)
+    return _named(model, m="body/first", a="body/first", s="body/second", y="last")
 
 
-def cnn():
+def cnn(opset=21):
     text = """g (float[N, 2, 8, 8] x) => (float[N, 3] y) {
-        ["/stem/Conv"] c = Conv <pads = [1, 1, 1, 1], kernel_shape = [3, 3]> (x, k1, b1)
+        c = Conv <pads = [1, 1, 1, 1], kernel_shape = [3, 3]> (x, k1, b1)
         r = Relu(c)  p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (r)
-        ["/block/Conv"] d = Conv <pads = [1, 1, 1, 1], kernel_shape = [3, 3]> (p, k2, b2)
+        d = Conv <pads = [1, 1, 1, 1], kernel_shape = [3, 3]> (p, k2, b2)
         l = LeakyRelu <alpha = 0.1> (d)  s = Sigmoid(l)  m = Mul(l, s)  a = Add(m, p)
         j = Concat <axis = 1> (a, p)
         v = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (j)
         u = GlobalAveragePool(v)  f = Flatten(u)
-        ["/last/Gemm"] y = Gemm <transB = 1> (f, w, b) }"""
+        y = Gemm <transB = 1> (f, w, b) }"""
     kernels = {"k1": normal(8, 2, 3, 3) / 4, "k2": normal(8, 8, 3, 3) / 8}
     biases = {"b1": normal(8) / 4, "b2": normal(8, seed=1) / 4, "b": normal(3) / 4}
-    return _named(parse(text, w=normal(3, 16) / 2, **kernels, **biases))
+    model = parse(text, opset, w=normal(3, 16) / 2, **kernels, **biases)
+    return _named(model, c="stem", d="block", y="last")
 
 
-def _named(model):
+def _named(model, **scopes):
+    """With the nodes that give these tensors in these modules."""
     for node in model.graph.node:
-        node.name = node.name or node.output[0]
+        made = node.output[0]
+        node.name = f"/{scopes[made]}/{node.op_type}" if made in scopes else made
     del model.opset_import[1:]
     return model
 

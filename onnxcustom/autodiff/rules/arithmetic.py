@@ -126,7 +126,14 @@ def extremum(node: Node, g: Value) -> Gradients:
 @rule("Clip")
 def clip(node: Node, g: Value) -> Gradients:
     x, low, high = node.input, node.optional(1), node.optional(2)
-    y, passed = node.output, op.Equal(node.output, x)
+    y = node.output
+    if not x.type.is_float:  # quantized codes, which older runtimes cannot compare
+        x, y, high = (
+            cast(x, "int32"),
+            cast(y, "int32"),
+            high if high is None else cast(high, "int32"),
+        )
+    passed = op.Equal(y, x)
     # The upper bound wins when the two cross.
     at_high = ~passed if high is None else ~passed & op.Equal(y, high)
     at_low = ~passed if high is None else ~passed & ~at_high
