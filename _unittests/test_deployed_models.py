@@ -12,7 +12,6 @@ from support import deployed, normal, run
 
 TEXTS = np.array([[1, 5, 9, 13, 17, 21], [1, 6, 30, 8, 0, 0], [1, 7, 40, 41, 3, 0]])
 TOKENS = {"input_ids": TEXTS, "attention_mask": (TEXTS > 0).astype(np.int64)}
-UNTRAINED = {"max_iter": 1, "learning_rate": 1e-12, "tol": None}
 NEXT = np.where(np.roll(TEXTS, -1, 1) > 1, np.roll(TEXTS, -1, 1), -100)
 
 
@@ -56,7 +55,7 @@ def test_genai_generates_what_the_4_bit_llama_was_taught(reciter, tmp_path):
 
 
 def test_genai_switches_an_adapter_on(reciter, tmp_path):
-    untrained = OnnxClassifier(reciter.model, output="logits", **UNTRAINED).fit(TOKENS, NEXT)
+    untrained = OnnxClassifier(reciter.model, output="logits", max_iter=0).fit(TOKENS, NEXT)
     untrained.export(tmp_path, adapters="inputs")
     reciter.save_adapter(tmp_path / "texts.onnx_adapter")
     adapters = genai.Adapters(model := genai.Model(str(tmp_path)))

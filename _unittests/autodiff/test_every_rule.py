@@ -9,6 +9,7 @@ import pytest
 from onnxcustom import gradient
 from onnxcustom.autodiff import registry
 from onnxcustom.frontend.lowerings.quantized import MEANINGS
+from onnxcustom.frontend.lowerings.transformer import LAYERS
 
 from support import parse, run
 
@@ -156,6 +157,7 @@ CASES = {
 
 def test_no_rule_is_left_out():
     covered = {("", op_type) for op_type in CASES} | MEANINGS.keys()  # test_quantized_layers.py
+    covered |= {("com.microsoft", op_type) for op_type in LAYERS}  # test_transformer.py
     assert covered == {*registry.RULES, *registry.LOWERINGS}
 
 

@@ -1,7 +1,9 @@
 """Models given as a folder or on a hub, and the files that come with them."""
 
+import shutil
 import sys
 
+import huggingface_hub
 import numpy as np
 import onnx
 import pytest
@@ -97,3 +99,25 @@ def test_the_hubs_client_is_asked_for_by_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ImportError, match="pip install huggingface_hub"):
         Source.load("hf://owner/name/model.onnx")
+
+
+def test_external_data_is_downloaded_with_its_model(tmp_path, model, monkeypatch):
+    """The hub is a folder here, from which only what is asked for is copied."""
+    remote = lay_out(tmp_path / "remote", model, "int4/genai_config.json", "fp32/model.onnx")
+    copy = onnx.load_from_string(model.SerializeToString())
+    onnx.save(copy, remote / "int4/model.onnx", save_as_external_data=True, location="m[1].data")
+    names = [path.relative_to(remote).as_posix() for path in remote.rglob("*.*")]
+
+    def download(repository, revision, allow_patterns):
+        assert (repository, revision) == ("owner/name", "v1")
+        for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
+            (tmp_path / "cache" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(remote / name, tmp_path / "cache" / name)
+        return str(tmp_path / "cache")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: names)
+    source = Source.load("hf://owner/name@v1/int4")
+    assert (source.data_path, list(source.companions)) == ("m[1].data", ["genai_config.json"])
+    assert source.to_onnx({}).graph.initializer == Source.load(model).to_onnx({}).graph.initializer
+    assert not (tmp_path / "cache/fp32").exists()

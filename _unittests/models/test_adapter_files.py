@@ -24,7 +24,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # PEFT warns of k
 X = deployed.bert_inputs(12, 6)
 TOKENS = deployed.padded_tokens(12, 6)
 LABELS = np.array(list("abc") * 4)
-UNTRAINED = {"max_iter": 1, "learning_rate": 1e-12, "tol": None}
 QUICK = {"max_iter": 3, "learning_rate": 0.02, "tol": None, "random_state": 0}
 BERTS = {"float": deployed.exported_bert, "optimized": deployed.optimized_bert}
 
@@ -38,7 +37,7 @@ def from_torch(module, inputs=X):
 
 def as_loaded(model, adapter, **options):
     """The hidden states at the tokens, from the export of a BERT with this adapter."""
-    learner = OnnxRegressor(LoRA(model, adapter=adapter, **options), **UNTRAINED)
+    learner = OnnxRegressor(LoRA(model, adapter=adapter, **options), max_iter=0)
     exported = learner.fit(X, normal(12, 6, 32)).to_onnx()
     return run(exported, X)["hidden"][X["attention_mask"] > 0]
 
@@ -129,7 +128,7 @@ def test_kernels_and_replaced_modules_go_there_and_back(tmp_path):
 
     def loaded(name):
         recipe = LoRA(tmp_path / "model.onnx", adapter=tmp_path / name)
-        return OnnxRegressor(recipe, **UNTRAINED).fit(x, expected)
+        return OnnxRegressor(recipe, max_iter=0).fit(x, expected)
 
     np.testing.assert_allclose((learner := loaded("theirs")).predict(x), expected, atol=1e-5)
     with pytest.warns(UserWarning, match=r"PEFT may not.*classifier\.weight"):
@@ -152,7 +151,7 @@ def test_kernels_and_replaced_modules_go_there_and_back(tmp_path):
 )
 def test_a_head_comes_back_with_its_adapter(classifier, recipe, tmp_path):
     learner, folder = classifier
-    again = OnnxClassifier(recipe(deployed.optimized_bert(), folder), **UNTRAINED).fit(X, LABELS)
+    again = OnnxClassifier(recipe(deployed.optimized_bert(), folder), max_iter=0).fit(X, LABELS)
     np.testing.assert_allclose(again.predict_proba(X), learner.predict_proba(X), atol=1e-5)
     assert (again.predict(X) == learner.predict(X)).all()
     pickle.loads(pickle.dumps(again)).save_adapter(tmp_path)
@@ -188,7 +187,7 @@ def test_an_adapter_goes_from_the_float_file_to_a_quantized_one_and_back(tmp_pat
     error = abs(as_loaded(small, tmp_path / "theirs") - expected).mean()
     assert error < 2 * rounding < abs(expected - plain).mean()
 
-    learner = OnnxRegressor(LoRA(small, adapter=tmp_path / "theirs"), **UNTRAINED)
+    learner = OnnxRegressor(LoRA(small, adapter=tmp_path / "theirs"), max_iter=0)
     learner.fit(X, normal(12, 6, 32)).save_adapter(tmp_path / "ours")
     found = from_torch(peft.PeftModel.from_pretrained(deployed.bert(), tmp_path / "ours"))
     np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -198,7 +197,7 @@ def test_the_builders_llama_exchanges_adapters_with_peft(tmp_path):
     targets = ["q_proj", "v_proj", "o_proj", "down_proj"]
     adapted = by_peft(deployed.llama(), tmp_path, target_modules=targets, task_type="CAUSAL_LM")
     recipe = LoRA(deployed.llama_by_genai("fp32"), adapter=tmp_path)
-    learner = OnnxRegressor(recipe, output="logits", **UNTRAINED)
+    learner = OnnxRegressor(recipe, output="logits", max_iter=0)
     y, mask = normal(12, 6, deployed.WORDS), TOKENS["attention_mask"] > 0
     found = learner.fit(TOKENS, y).predict(TOKENS)[mask]
     np.testing.assert_allclose(found, from_torch(adapted, TOKENS), atol=1e-4)
@@ -229,7 +228,7 @@ def test_a_model_without_modules_still_keeps_its_adapter(tmp_path):
     learner = OnnxRegressor(LoRA(model, rank=2), **QUICK).fit(x, -y)
     with pytest.warns(UserWarning, match="does not tell the modules"):
         learner.save_adapter(tmp_path)
-    again = OnnxRegressor(LoRA(model, adapter=tmp_path), **UNTRAINED).fit(x, y)
+    again = OnnxRegressor(LoRA(model, adapter=tmp_path), max_iter=0).fit(x, y)
     np.testing.assert_allclose(again.predict(x), learner.predict(x), atol=1e-6)
 
 
@@ -334,7 +333,7 @@ def test_a_session_refuses_an_adapter_with_other_targets_or_labels(
 ):
     """Some of the exported fit's own updates, or its labels, would stay in force."""
     recipe = Head(LoRA(deployed.exported_bert(), targets=targets), pooling="mean")
-    OnnxClassifier(recipe, **UNTRAINED).fit(X, y).save_adapter(path := tmp_path / "a.onnx_adapter")
+    OnnxClassifier(recipe, max_iter=0).fit(X, y).save_adapter(path := tmp_path / "a.onnx_adapter")
     (adapter := ort.LoraAdapter()).Load(str(path))
     (options := ort.RunOptions()).add_active_adapter(adapter)
     with pytest.raises(Exception, match="same_targets_and_labels"):

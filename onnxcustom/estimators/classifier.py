@@ -42,7 +42,8 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     Parameters
     ----------
     model : ModelProto, bytes, path or recipe, default=None
-        The model, with the weights to start from. It is never changed. None is ``MLP()``.
+        The model, with the weights to start from. It is never changed. A path may be a folder
+        with one model in it, or ``hf://owner/name/onnx/model.onnx``. None is ``MLP()``.
     output : str, optional
         The tensor to train on, which may be an inner one. Needed if there is no obvious one.
     trainable, frozen : list of str, optional
