@@ -242,6 +242,11 @@ def test_bad_input_is_explained(params, X, y, message):
         embedder(**params).fit(X, y)
 
 
+def test_columns_are_not_scored_as_rows():
+    with pytest.raises(ValueError, match="2 rows of 5 items"):
+        of_text(max_iter=0).fit(["good"]).score(list(zip(*TEXT_PAIRS)))
+
+
 def test_a_missing_text_is_found():
     with pytest.raises(ValueError, match="missing text in row 5"):
         of_text().fit([*TEXT_PAIRS, ("good", None)])

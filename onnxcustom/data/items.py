@@ -22,8 +22,6 @@ from onnxcustom.messages import brief
 
 IDENTITIES = target_key("identities")
 """The column with a number for each item of a row, which is the same for equal items."""
-_MANY = 16
-"""Items in a row. With more than these, and than there are rows, X is taken to be transposed."""
 
 
 def item_key(key: str, position: int) -> str:
@@ -84,6 +82,15 @@ def joined_items(parts: Sequence[Rows], given: Sequence[Any]) -> Rows:
     return replace(parts[0], columns=columns, fields=fields) | {IDENTITIES: identities}
 
 
+def check_orientation(rows: int, items: int) -> None:
+    """Raise if X looks like ``(anchors, positives)``, which would pass for two long rows."""
+    if rows in (2, 3) and items > rows + 1:
+        raise ValueError(
+            f"X has {rows} rows of {items} items. If those are its columns, pass "
+            "list(zip(anchors, positives)); otherwise give more rows."
+        )
+
+
 def _nesting(X: Any) -> tuple[int, bool]:
     """How many axes lead to the first thing in X, and whether that is a number."""
     if column_names(X):
@@ -114,20 +121,12 @@ def _has_items(X: Any, types: Sequence[Type]) -> bool:
 
 def _columns(X: Any, name: str) -> list[Any]:
     if column_names(X) is not None:
-        rows, columns = len(X), [_unboxed(column) for _, column in columns_of(X)]
-    else:
-        X = X if isinstance(X, list | tuple) or hasattr(X, "__dask_graph__") else to_array(X)
-        if isinstance(X, list | tuple) or X.ndim == 1:
-            _check_even(X, name)
-            rows, columns = len(X), [list(column) for column in zip(*X)]
-        else:
-            rows, columns = X.shape[0], [_unboxed(X[:, i]) for i in range(X.shape[1])]
-    if len(columns) > max(rows, _MANY):
-        raise ValueError(
-            f"{name} has {rows} row(s) of {len(columns)} items. If those are its columns, pass "
-            "list(zip(anchors, positives)); otherwise give more rows, or fewer negatives."
-        )
-    return columns
+        return [_unboxed(column) for _, column in columns_of(X)]
+    X = X if isinstance(X, list | tuple) or hasattr(X, "__dask_graph__") else to_array(X)
+    if isinstance(X, list | tuple) or X.ndim == 1:
+        _check_even(X, name)
+        return [list(column) for column in zip(*X)]
+    return [_unboxed(X[:, i]) for i in range(X.shape[1])]
 
 
 def _unboxed(column: Any) -> Any:

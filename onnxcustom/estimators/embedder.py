@@ -25,6 +25,7 @@ from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph import Value
 from onnxcustom.models.recipe import LastLayer
+from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import Settings
@@ -122,9 +123,9 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         """A vector for each item: (rows, features), or for pairs (rows, 2, features)."""
         self._require_fit()
         if not is_batches(X := items.as_table(X)):
-            return self._vectors(self._items(X))
+            return self._vectors(X)[0]
         with streams_of({"X": X}, ["X"]) as streams:
-            found = (self._vectors(self._items(features_of(batch))) for batch in streams["X"])
+            found = (self._vectors(features_of(batch))[0] for batch in streams["X"])
             return joined([{EMBEDDING: vectors} for vectors in found])[EMBEDDING]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -139,6 +140,7 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         vectors, truth, weights = whole[EMBEDDING], whole["truth"], whole["weight"]
         if vectors.ndim == 2:
             return retrieval.score_labels(vectors, _numbered(truth), weights)
+        items.check_orientation(*vectors.shape[:2])
         measure = retrieval.score_matches if truth.ndim == 2 else retrieval.score_similarities
         return measure(vectors, truth, weights)
 
@@ -151,20 +153,20 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         place, source = exporting.destination(path), self._require_fit().source
         exporting.export(self.to_onnx(adapters), self._task.described_in(source), place)
 
-    def _items(self, X: Any) -> list[Any]:
-        return items.split(X, self._trainer.inputs.types)
-
-    def _vectors(self, given: list[Any]) -> np.ndarray:
-        vectors = [self._predict_rows(X, EMBEDDING)[EMBEDDING] for X in given]
-        return np.stack(vectors, axis=1) if len(vectors) > 1 else vectors[0]
+    def _vectors(self, X: Any) -> tuple[np.ndarray, Rows]:
+        """The vectors of X, and the rows that it was read as."""
+        given, target = items.split(X, self._trainer.inputs.types), self._target()
+        with memory_advice():
+            parts = list(map(super()._read, given))
+            vectors = [self._trainer.predict(rows, EMBEDDING, target)[EMBEDDING] for rows in parts]
+        stacked = np.stack(vectors, axis=1) if len(vectors) > 1 else vectors[0]
+        return stacked, items.joined_items(parts, given)
 
     def _beside_truth(self, X: Any, y: Any, sample_weight: Any) -> Arrays:
-        given = self._items(X)
-        is_matches = supervision(len(given), has_target=y is not None) == "matches"
-        truth = (
-            self._read(X).columns[items.IDENTITIES] if is_matches else read_target(y, len(given))
-        )
-        vectors = self._vectors(given)
+        vectors, rows = self._vectors(X)
+        count = items.count_items(rows)
+        is_matches = supervision(count, has_target=y is not None) == "matches"
+        truth = rows.columns[items.IDENTITIES] if is_matches else read_target(y, count)
         check_length(truth, len(vectors), "y")
         weights = read_sample_weight(sample_weight, len(vectors))
         weights = np.ones(len(vectors)) if weights is None else weights
@@ -220,10 +222,11 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
     ) -> Rows:
         given = items.split(X, declared_inputs(source.structure()))
         first = super()._start(settings, source, given[0], y, classes, seed)
+        items.check_orientation(len(first), len(given))
         return items.joined_items([first, *map(super()._read, given[1:])], given)
 
     def _read(self, X: Any) -> Rows:
-        given = self._items(X)
+        given = items.split(X, self._trainer.inputs.types)
         return items.joined_items(list(map(super()._read, given)), given)
 
     def _new_task(self, network: Network, y: Any, classes: Any) -> Embedding:

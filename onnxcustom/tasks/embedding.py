@@ -106,7 +106,8 @@ class Embedding:
         """The source, with a configuration that makes other libraries pool as this does."""
         if (self.pooling, self.normalize) == ("auto", "auto"):
             return source
-        return self._pooling(source).described_in(source, self.features)
+        is_chosen = self.pooling != "auto"
+        return self._pooling(source).described_in(source, self.features, is_chosen=is_chosen)
 
     def _pooling(self, source: Source) -> Pooling:
         return Pooling.of(source, self.pooling, self.normalize, is_pooled=self.is_pooled)
@@ -133,7 +134,8 @@ class Embedding:
         part = op.Min(rows, self.at_once)
 
         def encode(start: Value) -> list[Value]:
-            # Of a size that is only known in here, the gradient cannot stack activations to save.
+            # The size is left unknown outside the body. Otherwise the gradient would stack the
+            # activations of all the parts, to make one large product of them.
             picks = op.Mod(start + arange(part), rows)
             taken = {key: op.Gather(column, picks) for key, column in columns.items()}
             return [encoder.resized(taken)[EMBEDDING]]

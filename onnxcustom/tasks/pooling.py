@@ -78,21 +78,20 @@ class Pooling:
             x = _dense(x, source, folder)
         return unit(x) if self.normalize else x
 
-    def described_in(self, source: Source, width: int) -> Source:
-        """The source with a configuration that says this, for vectors of this width."""
-        kept = [(kind, folder) for kind, folder in _modules(source) if folder in self.layers]
-        path = f"{dict(_modules(source)).get('Pooling', _POOLING_FOLDER)}/config.json"
-        modules = [("Transformer", ""), ("Pooling", path.removesuffix("/config.json")), *kept]
-        modules += [("Normalize", f"{len(modules)}_Normalize")] * self.normalize
-        files: dict[str, Any] = {
-            _MODULES: [
+    def described_in(self, source: Source, width: int, *, is_chosen: bool) -> Source:
+        """The source with modules that say this. `is_chosen` modes replace those that it has."""
+        modules, files = _modules(source), dict[str, Any]()
+        if self.modes and (is_chosen or not modules):
+            folder = dict(modules).get("Pooling", _POOLING_FOLDER)
+            modules = [("Transformer", ""), ("Pooling", folder)]
+            flags = {flag: mode in self.modes for mode, flag in _FLAGS.items()}
+            files[f"{folder}/config.json"] = {"word_embedding_dimension": width, **flags}
+        if modules := [module for module in modules if module[0] != "Normalize"]:
+            modules += [("Normalize", f"{len(modules)}_Normalize")] * self.normalize
+            files[_MODULES] = [
                 {"idx": i, "name": str(i), "path": p, "type": f"sentence_transformers.models.{k}"}
                 for i, (k, p) in enumerate(modules)
             ]
-        }
-        if self.modes and self.modes != _modes(config(source, path), path, ()):
-            flags = {flag: mode in self.modes for mode, flag in _FLAGS.items()}
-            files[path] = {"word_embedding_dimension": width, **flags}
         written = {name: json.dumps(data, indent=2).encode() for name, data in files.items()}
         return replace(source, companions={**source.companions, **written})
 
@@ -117,14 +116,12 @@ def _modules(source: Source) -> list[tuple[str, str]]:
         ) from None
 
 
-def _modes(
-    settings: Mapping[str, Any], path: str, default: tuple[str, ...] = ("mean",)
-) -> tuple[str, ...]:
+def _modes(settings: Mapping[str, Any], path: str) -> tuple[str, ...]:
     named = settings.get("pooling_mode") or [m for m, flag in _FLAGS.items() if settings.get(flag)]
     modes = (named,) if isinstance(named, str) else tuple(named)
     if not {*modes} <= _FLAGS.keys():
         raise UnsupportedModelError(f"{path} has the unknown pooling {named!r}. {_OVERRIDE}")
-    return modes or default
+    return modes or ("mean",)
 
 
 def _pooled(mode: str, x: Value, shares: Value) -> Value:
