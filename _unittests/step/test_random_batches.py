@@ -1,14 +1,18 @@
-"""Random graphs: what is proved of their rows is true, and `predict` equals their export."""
+"""Random graphs: what is proved of their rows is true, `predict` equals their export, and
+`describe` says what `fit` does.
+"""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import assume, event, given, reject, settings
 from hypothesis import strategies as st
 
-from onnxcustom import OnnxRegressor
+from onnxcustom import OnnxRegressor, describe
 from onnxcustom.analysis.rows import signatures, standard
+from onnxcustom.exceptions import UnsupportedModelError
 
 from support import untraced
 from support.apart import check_facts, in_groups
@@ -55,7 +59,7 @@ def test_what_is_proved_is_true(data):
 
 @settings(max_examples=EXAMPLES // 2)
 @given(st.data(), st.sampled_from([(1, 1, 1), (2, 2, 2), (3, 3, 3), (3, 2, 1)]))
-def test_predict_equals_the_export(data, rows):
+def test_predict_equals_the_export_and_describe_agrees_with_fit(data, rows):
     g, x = started(data, rows)
     try:
         y = prediction(g, x, grown(g), by_row=True)
@@ -65,12 +69,18 @@ def test_predict_equals_the_export(data, rows):
     is_fixed = len(set(rows)) == 1
     X = np.concatenate(x.arrays) if is_fixed else x.arrays[0]
     learner = OnnxRegressor(g.model([y]), trainable=g.variables[0].name, max_iter=1, tol=None)
+    described = partial(describe, learner.model, trainable=learner.trainable)
     try:
         learner.fit(X, np.zeros(len(X)))
     except ValueError as error:
-        assert re.search("is not known|no gradient reaches|no weight matches", str(error))
+        assert re.search("is not known|No gradient reaches|no weight matches", str(error))
+        if isinstance(error, UnsupportedModelError):
+            assert described().blockers == str(error).splitlines()
         event("refused")
         reject()
+    description = described()
+    assert description.blockers == []
+    assert {k for k, w in description.weights.items() if w.trainable} == learner.weights_.keys()
     expected = in_groups(learner.to_onnx(), {x.name: X}, rows[0])
     assume(np.isfinite(expected).all())
     np.testing.assert_allclose(learner.predict(X), expected, 1e-3, 1e-3)
