@@ -13,7 +13,7 @@ from onnxcustom.estimators.description import describe
 from onnxcustom.estimators.display import TrainingCurveDisplay
 from onnxcustom.graph import op
 from onnxcustom.integrations.skl2onnx import from_sklearn
-from onnxcustom.models import MLP, Head, LoRA
+from onnxcustom.models import MLP, Head, Images, LoRA
 from onnxcustom.training.forward_backward import ForwardBackward
 
 __version__ = "0.1.0"
@@ -23,6 +23,7 @@ __all__ = [
     "DistilledRegressor",
     "ForwardBackward",
     "Head",
+    "Images",
     "LoRA",
     "OnnxClassifier",
     "OnnxEmbedder",

@@ -11,10 +11,10 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from onnxcustom import MLP, Head
+from onnxcustom import MLP, Head, LoRA
 from onnxcustom.exceptions import UnsupportedModelError
 
-from support import normal, parse, run, zoo
+from support import normal, parse, quantized, run, zoo
 from support.fitting import classifier, close, labels, regressor, same_weights, stored, torch_fit
 
 W, WORDS, KERNEL = normal(5, 4), normal(9, 4), normal(4, 2, 1, 1)
@@ -161,6 +161,51 @@ def test_replaces_the_last_layer_of_a_converted_classifier(old, width, classes):
     assert read.issuperset(stored(exported))
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "y = Gemm(h, old, bias)",
+        "m = MatMul(h, old) y = Add(bias, m)",
+        "m = MatMul(h, old) s = Div(m, bias) y = Sigmoid(s)",
+        "m = Gemm(h, old) y = Softmax(m)",
+        "y = com.microsoft.FusedMatMul <alpha = 2.0> (h, old)",
+    ],
+)
+@pytest.mark.parametrize("inner", [lambda model: model, LoRA], ids=["plain", "lora"])
+def test_replace_reads_what_the_last_dense_layer_read(ending, inner):
+    model = dense(21, f"h = Tanh(z) {ending}", "float[N,7] y", old=normal(4, 7), bias=normal(7))
+    fitted = classifier(Head(inner(model), replace=True), trainable="head.*").fit(X, Y)
+    weight, bias = fitted.weights_.values()
+    close(fitted.predict_proba(X), torch.tensor(np.tanh(X @ W) @ weight + bias).softmax(1))
+    assert "old" not in stored(check_export(fitted, {"x": X}))
+
+
+def test_replace_takes_a_convolution_of_one_pixel_for_a_dense_layer():
+    model = convolution(ending="p = GlobalAveragePool(z) c = Conv(p, old) h = Flatten(c)")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(7, 4, 1, 1), "old"))
+    fitted = classifier(Head(model, replace=True)).fit(IMAGES, Y)
+    assert fitted.weights_["head.weight"].shape == (4, 3)
+
+
+@pytest.mark.parametrize("form", ["dynamic", "nbits", "static"])
+def test_replace_finds_a_quantized_layer(form):
+    rows = normal(12, 32)
+    model = getattr(quantized, form)(quantized.mlp(), *[rows] * (form == "static"))
+    fitted = classifier(Head(model, replace=True), trainable="head.*").fit(rows, Y)
+    assert fitted.weights_["head.weight"].shape == (32, 3)
+    nodes = " ".join(node.name for node in fitted.to_onnx().graph.node)
+    assert "/body/second" in nodes and "/last" not in nodes
+
+
+def test_replace_chooses_among_endings_by_output():
+    model = dense(21, "h = Tanh(z) y = MatMul(h, v)", "float[N,4] h, float[N,7] y", v=normal(4, 7))
+    with pytest.raises(ValueError, match=r"\['h', 'y'\] end in different dense layers"):
+        classifier(Head(model, replace=True)).fit(X, Y)
+    for output, width in (("h", 5), ("y", 4)):
+        fitted = classifier(Head(model, output, replace=True)).fit(X, Y)
+        assert fitted.weights_["head.weight"].shape == (width, 3)
+
+
 def test_prunes_functions_and_keeps_what_a_branch_reads():
     model = parse(
         """g (float[N,5] x, float[4,4] old) => (float[N,4] y) {
@@ -212,6 +257,7 @@ def test_is_searched_cloned_and_pickled_without_changing_the_model():
 
 
 TWO = dense(ending="h = Tanh(z) g = Relu(z)", outputs="float[N,4] h, float[N,4] g")
+RESIDUAL = dense(ending="m = MatMul(z, v) h = Add(m, z)", v=normal(4, 4))
 LABEL = dense(ending="h = ArgMax <axis = 1> (z)", outputs="int64[N,1] h")
 
 
@@ -231,6 +277,9 @@ LABEL = dense(ending="h = ArgMax <axis = 1> (z)", outputs="int64[N,1] h")
         (Head(convolution(), pooling="mean", mask="x"), "one value for each position"),
         (Head(TWO), r"2 float outputs.*\['h', 'g'\]"),
         (Head(LABEL), r"0 float outputs.*\['x'\]"),
+        (Head(encoder(), replace=True), r"none of \['h'\] is the result of a dense layer"),
+        (Head(RESIDUAL, replace=True), "Leave out replace"),
+        (Head(dense(), replace="yes"), "True or False"),
         (Head(dense(8)), "opset 9 or later"),
         (Head(parse("g (float[] x) => (float[] h) { h = Tanh(x) }")), "shape of 'h' is not known"),
         (Head(parse("g (float[N,5] label) => (float[] h) { h = Tanh(label) }")), "Rename those"),

@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
+from onnxcustom.analysis.last_layer import last_layer_input
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import feature_axis, float_tensors
 from onnxcustom.exceptions import UnsupportedModelError
@@ -48,6 +49,9 @@ class Head(Recipe):
     mask : str or False, optional
         For the mean, the input that is 1 at tokens and 0 at padding. By default it is
         ``attention_mask``, if the model has that. False says that there is no padding.
+    replace : bool, default=False
+        Whether the layer takes the place of the dense layer that the model ends in, as it should
+        for a model that gives plain logits. `output` then chooses among several endings.
 
     Examples
     --------
@@ -64,6 +68,7 @@ class Head(Recipe):
     output: str | None = None
     pooling: str | None = None
     mask: str | Literal[False] | None = None
+    replace: bool = False
 
     def build(self, problem: Problem) -> Source:
         if self.pooling not in _POOLINGS:
@@ -91,10 +96,14 @@ class Head(Recipe):
 
     def _features(self, graph: Graph) -> str:
         """The name of the tensor that the layer reads."""
+        if not isinstance(self.output, str | None):
+            raise ValueError(f"Head: output is the name of one tensor, not {self.output!r}.")
+        if self.replace not in (True, False):
+            raise ValueError(f"Head: replace must be True or False, not {self.replace!r}.")
+        if self.replace:
+            return _replaced_features(graph, float_tensors(graph, self.output))
         if self.output is None:
             return _default_features(graph)
-        if not isinstance(self.output, str):
-            raise ValueError(f"Head: output is the name of one tensor, not {self.output!r}.")
         return float_tensors(graph, self.output)[0]
 
     def _check_shape(self, x: Value, name: str, known: Type) -> None:
@@ -181,6 +190,23 @@ def _default_features(graph: Graph) -> str:
         f"Head: the model has {len(found)} float outputs. Choose the tensor to read with output="
         + (f", such as one of {few(choices)}." if choices else ".")
     )
+
+
+def _replaced_features(graph: Graph, outputs: list[str]) -> str:
+    """What the one dense layer behind these outputs reads."""
+    found = {name: x for name in outputs if (x := last_layer_input(graph, name)) is not None}
+    if len({*found.values()}) > 1:
+        raise ValueError(
+            f"Head: the outputs {few(found)} end in different dense layers. Choose the one to "
+            "replace with output=."
+        )
+    if not found:
+        raise UnsupportedModelError(
+            f"Head: replace=True, but none of {few(outputs)} is the result of a dense layer that "
+            "reads floats. Leave out replace to add the layer on top, or to read the tensor that "
+            "output= names."
+        )
+    return next(iter(found.values()))
 
 
 def _unzipped(name: str, source: Source) -> str:
