@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxcustom.analysis.roles import is_quantized
-from onnxcustom.analysis.uses import with_bodies
 from onnxcustom.analysis.weights import Patterns, Weight, find_weights, select
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph
-from onnxcustom.graph.builder import Node, Value, constant, nodes_of
+from onnxcustom.graph.builder import Node, Value, constant, nodes_of, with_bodies
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.types import product
 from onnxcustom.messages import few

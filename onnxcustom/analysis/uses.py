@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
 
-from onnxcustom.graph.builder import Node, Value, nodes_of, values_of
+from onnxcustom.graph.builder import Node, Value, nodes_of, values_of, with_bodies
 
 LOOKUPS = ("Gather", "GatherElements", "GatherND")
 ARITHMETIC = ("Add", "Sub", "Sum", "Mul", "Div")
@@ -16,14 +16,6 @@ _CARRIERS = frozenset({
     "Abs", "Concat", "DequantizeLinear", "Exp", "Expand", "Neg", "QuantizeLinear", "Sigmoid",
     "Slice", "Softmax", "Softplus", "Split", "Tanh", "Tile", *RESHAPES, *LOOKUPS, *ARITHMETIC,
 })  # fmt: skip
-
-
-def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
-    """The nodes, each after those in its bodies."""
-    for node in nodes:
-        for body in node.bodies:
-            yield from with_bodies(body.nodes)
-        yield node
 
 
 def _may_be_codes(value: Value) -> bool:

@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 
 from onnxcustom.analysis.computed import find_computed
 from onnxcustom.analysis.roles import LAYERS, LONE_NUMBER, Role, Roles, Use, is_quantized
-from onnxcustom.analysis.uses import Uses, with_bodies
+from onnxcustom.analysis.uses import Uses
 from onnxcustom.frontend.lowerings.quantized import INTEGER_PRODUCTS, PACKED, with_floats
 from onnxcustom.frontend.tracing import Graph
-from onnxcustom.graph.builder import Node, Value, nodes_of, values_of
+from onnxcustom.graph.builder import Node, Value, nodes_of, values_of, with_bodies
 from onnxcustom.messages import hint
 
 Patterns = str | Sequence[str] | None

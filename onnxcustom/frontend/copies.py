@@ -6,7 +6,7 @@ again. Training puts a variable in its place. Otherwise the two steps cancel, an
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from onnxcustom.frontend.lowerings.quantized import with_floats
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import op
-from onnxcustom.graph.builder import Node, Value, apply, constant, nodes_of
+from onnxcustom.graph.builder import Node, Value, apply, constant, nodes_of, with_bodies
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import earliest
 
@@ -61,7 +61,8 @@ def find_grids(graph: Graph) -> dict[str, Grid]:
     names = {v: name for name, v in graph.stored.items() if v.dtype in _CODES}
     found: dict[str, list[Grid | None]] = {}
     if any(value.dtype != np.int32 for value in names):
-        for node in _dequantizers(nodes_of(with_floats(graph.outputs.values(), packed=False))):
+        nodes = with_bodies(nodes_of(with_floats(graph.outputs.values(), packed=False)))
+        for node in (node for node in nodes if node.op_type == "DequantizeLinear"):
             codes = node.input
             while carrier := codes.made_by(*_REARRANGING):
                 codes = carrier.input
@@ -72,14 +73,6 @@ def find_grids(graph: Graph) -> dict[str, Grid]:
         for name, (first, *others) in found.items()
         if first is not None and all(_is_same(first, other) for other in others)
     }
-
-
-def _dequantizers(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        if node.op_type == "DequantizeLinear":
-            yield node
-        for body in node.bodies:
-            yield from _dequantizers(body.nodes)
 
 
 def _grid(node: Node, codes: Value) -> Grid | None:
@@ -113,8 +106,8 @@ def with_copies(graph: Graph, source: Source) -> Graph:
             (new,) = apply(
                 earliest("QuantizeLinear"), operands, axis, [codes.type.without_content()]
             )
-            is_narrow = grid.limits[1] < np.iinfo(codes.dtype).max or grid.limits[0] == -127
-            rounded[codes] = op.Clip(new, *grid.limits) if is_narrow else new
+            limits, kind = grid.limits, np.iinfo(codes.dtype)
+            rounded[codes] = new if limits == (kind.min, kind.max) else op.Clip(new, *limits)
     if not rounded:
         return graph
     tensors = dict(zip(graph.tensors, substitute(graph.tensors.values(), rounded)))

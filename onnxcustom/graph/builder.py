@@ -8,7 +8,7 @@ costs nothing at run time.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -256,3 +256,11 @@ def nodes_of(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Node
     """The nodes that compute the outputs from `stop` and the graph's inputs, in order."""
     values = values_of(outputs, stop)
     return list(dict.fromkeys(v.node for v in values if v.node is not None and v not in stop))
+
+
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each after those in its bodies."""
+    for node in nodes:
+        for body in node.bodies:
+            yield from with_bodies(body.nodes)
+        yield node

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxcustom.frontend.adapters.adapter import Adapter, Matrix
@@ -13,7 +13,7 @@ from onnxcustom.frontend.adapters.layers import layers_in
 from onnxcustom.frontend.modules import Module, modules_of
 from onnxcustom.frontend.source import Source, factors
 from onnxcustom.frontend.tracing import Graph, trace
-from onnxcustom.graph.builder import Node, nodes_of, values_of
+from onnxcustom.graph.builder import nodes_of, values_of, with_bodies
 from onnxcustom.graph.types import widened
 
 
@@ -69,16 +69,9 @@ def _name(source: Source, name: str) -> str:
 def _output_layers(matrices: list[Matrix], graph: Graph) -> set[str]:
     """The matrices that are as wide as an output, and on whose results no other layer depends."""
     owners = {node: matrix.name for matrix in matrices for node in matrix.nodes}
-    nodes = [node for node in _with_bodies(nodes_of(graph.outputs.values())) if node.name in owners]
+    nodes = [node for node in with_bodies(nodes_of(graph.outputs.values())) if node.name in owners]
     # A layer may be several nodes of one name.
     inner = [x for node in nodes for x in node.inputs if x.node and x.node.name != node.name]
     behind = {owners.get(value.node.name) for value in values_of(inner) if value.node is not None}
     widths = {y.type.shape[-1] for y in graph.outputs.values() if y.type.shape}
     return {m.name for m in matrices if m.name not in behind and m.shape[m.output_axis] in widths}
-
-
-def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for body in node.bodies:
-            yield from _with_bodies(body.nodes)
