@@ -46,6 +46,13 @@ def test_resnet50_learns_digits(output_of):
     assert min(before, after) > 0.3
 
 
+def test_resnet18_trains_in_int8_and_keeps_its_nodes_and_size(output_of):
+    output = output_of("examples/resnet18_int8.py", "--rows=40")
+    assert min(scores(output)) > 0.25
+    _, quantized, trained = re.findall(r"\d+ nodes, .*", output)
+    assert trained == quantized
+
+
 @pytest.mark.parametrize("options", [(), ("--full",)], ids=["lora", "full"])
 def test_external_data_trains_pickles_and_exports(output_of, options):
     output = output_of("bench/large_model.py", "--layers=3", "--width=200", *options)
