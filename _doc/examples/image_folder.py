@@ -20,7 +20,9 @@ from transformers import AutoModelForImageClassification, ConvNextImageProcessor
 
 from onnxcustom import Head, Images, OnnxClassifier
 
-BATCH, HEAD_EPOCHS, HEAD_RATE, RATE = 16, 30, 1e-3, 3e-5
+BATCH, HEAD_EPOCHS, HEAD_RATE = 16, 30, 1e-3
+# The export has each batch normalisation folded into its kernel, so Adam's steps are not the same.
+RATE, TORCH_RATE = 3e-6, 3e-5
 
 
 def faces():
@@ -85,7 +87,7 @@ def with_pytorch(name, size, epochs, train, y, test, y_test):
         features = torch.cat([network.resnet(read([path])).pooler_output for path in train])
     head = network.classifier
     before = fit(head, lambda rows: head(features[rows]), HEAD_RATE, HEAD_EPOCHS)
-    return before, fit(network, lambda rows: network(flipped(rows)).logits, RATE, epochs)
+    return before, fit(network, lambda rows: network(flipped(rows)).logits, TORCH_RATE, epochs)
 
 
 def main():

@@ -1,7 +1,10 @@
 import io
 import json
 import pickle
+import re
+import runpy
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,9 +17,10 @@ from sklearn.model_selection import cross_val_score
 from onnxcustom import Head, Images, LoRA, OnnxClassifier, OnnxEmbedder, OnnxRegressor, describe
 from onnxcustom.exceptions import CheckpointError, UnsupportedModelError
 
-from support import normal, parse, run
+from support import normal, parse, run, untraced
 from support.fitting import classifier, close, labels, regressor, same_weights, stored, torch_fit
 
+EXAMPLE = Path(__file__).parents[2] / "_doc/examples/image_folder.py"
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 SCALING = {"mean": MEAN, "std": STD}
 WEIGHTS = {"k": normal(4, 3, 3, 3) / 4, "w": normal(4, 5), "old": normal(5, 7)}
@@ -458,3 +462,19 @@ def test_errors_name_the_cause(recipe, message):
 def test_a_configuration_that_is_not_understood_is_refused(config, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         describe(Images(with_config(tmp_path, config, network())))
+
+
+def test_the_example_learns_faces_as_pytorch_does(tmp_path, monkeypatch, capsys):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"embedding_size": 16, "hidden_sizes": [256], "depths": [1], "layer_type": "basic"}
+    config = transformers.ResNetConfig(**sizes)
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    transformers.ConvNextImageProcessorPil().save_pretrained(tmp_path)
+    options = [f"--model={tmp_path}", "--classes=2", "--size=24", "--epochs=1"]
+    monkeypatch.setattr(sys, "argv", ["image_folder.py", *options])
+    with untraced():
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    scores = re.findall(r"(\d\.\d+) (?:before|after)", capsys.readouterr().out)
+    assert len(scores) == 4 and min(map(float, scores)) > 0.5
