@@ -21,6 +21,10 @@ REFERENCE = re.findall(r"^   ~(\S+)$", (ROOT / "_doc/reference.rst").read_text()
 )
 def test_code_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "language-models.md":  # a tiny Llama stands in for the one that it builds
+        from support.decoders import save_built
+
+        save_built(tmp_path / "smollm2-int4", "int4")
     (script := tmp_path / "page.py").write_text("\n".join(CODE.findall(page.read_text())))
     runpy.run_path(str(script), run_name="__main__")
 

@@ -6,6 +6,7 @@ from onnxcustom.estimators import (
     DistilledRegressor,
     OnnxClassifier,
     OnnxEmbedder,
+    OnnxLanguageModel,
     OnnxLearner,
     OnnxRegressor,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "LoRA",
     "OnnxClassifier",
     "OnnxEmbedder",
+    "OnnxLanguageModel",
     "OnnxLearner",
     "OnnxRegressor",
     "TrainingCurveDisplay",

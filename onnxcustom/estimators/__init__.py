@@ -3,6 +3,7 @@
 from onnxcustom.estimators.classifier import OnnxClassifier
 from onnxcustom.estimators.distillation import DistilledClassifier, DistilledRegressor
 from onnxcustom.estimators.embedder import OnnxEmbedder
+from onnxcustom.estimators.language import OnnxLanguageModel
 from onnxcustom.estimators.learner import OnnxLearner
 from onnxcustom.estimators.regressor import OnnxRegressor
 
@@ -11,6 +12,7 @@ __all__ = [
     "DistilledRegressor",
     "OnnxClassifier",
     "OnnxEmbedder",
+    "OnnxLanguageModel",
     "OnnxLearner",
     "OnnxRegressor",
 ]

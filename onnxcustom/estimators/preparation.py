@@ -44,6 +44,9 @@ from onnxcustom.training.base import check_number
 class Preparation(ResultsMixin, Parameters):
     """The part of an estimator that reads X and y. A subclass says what y is."""
 
+    _adapts_output = True
+    """Whether `LoRA` takes the output layer among its default targets."""
+
     def _read_target(self, y: Any) -> Any:
         """y as arrays, checked as far as that is possible without the model."""
         raise NotImplementedError
@@ -134,7 +137,7 @@ class Preparation(ResultsMixin, Parameters):
             )
         else:
             self._configure(settings)
-            rows = self._read(X)
+            rows = self._read_beside(X, y)
         return self._weighted(rows, y, sample_weight, reducer)
 
     def _target_for(self, X: Any, y: Any) -> Any:
@@ -156,6 +159,7 @@ class Preparation(ResultsMixin, Parameters):
             lambda: matrix_features(X),
             lambda rank: self._last_layer(y, classes, rank),
             np.random.default_rng(seed),
+            adapts_output=self._adapts_output,
             kept=kept,
         )
         model = self._options.model
@@ -197,6 +201,10 @@ class Preparation(ResultsMixin, Parameters):
             self._check_names(X, tokens, reset=False)
         return self._trainer.read(tokens, constants)
 
+    def _read_beside(self, X: Any, y: Any) -> Rows:
+        """`_read` for rows that have a target, which may add to their tokens."""
+        return self._read(X)
+
     def _reader(self) -> TextReader:
         return self._trainer.inputs.text(self._options.max_length)
 
@@ -220,7 +228,7 @@ class Preparation(ResultsMixin, Parameters):
             nonlocal is_weighted
             X, y, sample_weight = parts(batch)
             y = self._target_for(X, y)
-            rows, _ = self._weighted(self._read(X), y, sample_weight)
+            rows, _ = self._weighted(self._read_beside(X, y), y, sample_weight)
             if is_weighted and WEIGHT not in rows.fields:  # so that one graph serves both kinds
                 return rows | {WEIGHT: np.ones(len(rows))}
             is_weighted = WEIGHT in rows.fields
@@ -233,7 +241,7 @@ class Preparation(ResultsMixin, Parameters):
     ) -> tuple[Rows, Rows | None]:
         """The rows to train on, and those to validate on."""
         if X_val is not None:
-            y_val, held = self._target_for(X_val, y_val), self._read(X_val)
+            held = self._read_beside(X_val, y_val := self._target_for(X_val, y_val))
             return rows, _labelled(held, self._targets(held, y_val), None, balance)
         if y_val is not None:
             raise ValueError("y_val was given without X_val.")

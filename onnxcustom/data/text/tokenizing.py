@@ -12,6 +12,7 @@ from typing import Any
 from onnxcustom.analysis.positions import longest_rows
 from onnxcustom.data.padding import TOKENS
 from onnxcustom.data.rows import Field
+from onnxcustom.data.text.splitter import library
 from onnxcustom.frontend.defaults import default, has_default
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs, trace
@@ -31,7 +32,7 @@ _UNLIMITED = 10**9
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """What the ``tokenizer`` parameter stands for: a tokenizer, and the settings beside it."""
     if not isinstance(tokenizer, str | os.PathLike):
-        if not isinstance(tokenizer, _tokenizers().Tokenizer):
+        if not isinstance(tokenizer, library().Tokenizer):
             raise ValueError(
                 "tokenizer must be the path of a tokenizer.json or a tokenizers.Tokenizer, not "
                 f"{brief(repr(tokenizer), 60)}. Of one from transformers, pass its "
@@ -55,28 +56,6 @@ def with_tokenizer(source: Source, tokenizer: Any) -> Source:
         if (beside := posixpath.join(posixpath.dirname(source.path), name)) in companions:
             companions[beside] = data
     return replace(source, companions=companions)
-
-
-def tokenizer_of(source: Source) -> Any:
-    """A ``tokenizers.Tokenizer`` of the caller's own."""
-    if (data := source.companion(TOKENIZER)) is None:
-        raise ValueError(
-            "X is text, but no tokenizer.json came with the model. Pass tokenizer= with the path "
-            "of that file, or with a tokenizers.Tokenizer."
-        )
-    load = _tokenizers().Tokenizer.from_buffer
-    try:
-        return load(data)
-    except Exception as error:  # the library has no class of its own
-        raise ValueError(f"the tokenizer cannot be read: {brief(str(error))}") from error
-
-
-def _tokenizers() -> Any:
-    try:
-        import tokenizers
-    except ImportError as error:
-        raise ImportError("Text needs tokenizers: pip install 'onnxcustom[text]'.") from error
-    return tokenizers
 
 
 def config(source: Source, name: str) -> dict[str, Any]:
