@@ -171,7 +171,7 @@ class Preparation(ResultsMixin, Parameters):
     ) -> Rows:
         inputs = Inputs(source, type(self).__name__)
         tokens = self._tokenized(X, inputs.text(self._options.max_length), y)
-        self._check_names(X, tokens, reset=True)
+        self._check_names(X, tokens, inputs, reset=True)
         rows, has_nan = inputs.read(tokens, self._options.constants)
         network = Network(source, rows.fields, rows)
         with blaming_long_rows(source, rows):
@@ -182,11 +182,12 @@ class Preparation(ResultsMixin, Parameters):
             self._trainer.sessions.check_imputed(run, rows)
         return rows
 
-    def _check_names(self, X: Any, tokens: Any, *, reset: bool) -> None:
+    def _check_names(self, X: Any, tokens: Any, inputs: Inputs, *, reset: bool) -> None:
         if reset:
             self.__dict__.pop("n_features_in_", None)
             self.__dict__.pop("feature_names_in_", None)
-        if is_by_name(X) or (tokens is not X and column_names(X) is None):
+        is_text_or_pictures = tokens is not X or inputs.resizing is not None
+        if is_by_name(X) or (is_text_or_pictures and column_names(X) is None):
             return
         check_even(X, "X")
         if type(X) is not np.ndarray or "feature_names_in_" in vars(self):
@@ -198,7 +199,7 @@ class Preparation(ResultsMixin, Parameters):
         tokens = self._tokenized(X, self._reader())
         inputs, constants = self._trainer.inputs, self._options.constants
         if tokens is not X or column_names(X) is None or not inputs.picks_by_name(X, constants):
-            self._check_names(X, tokens, reset=False)
+            self._check_names(X, tokens, inputs, reset=False)
         return self._trainer.read(tokens, constants)
 
     def _read_beside(self, X: Any, y: Any) -> Rows:
