@@ -41,6 +41,12 @@ def test_minilm_learns_word_order_without_pytorch(output_of, monkeypatch):
     assert 0.5 < before < after - 0.05
 
 
+def test_minilm_is_tuned_for_retrieval_without_pytorch(output_of, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    before, after = scores(output_of("examples/minilm_retrieval.py", "--rows=32"))
+    assert min(before, after) > 0.5 and before != after
+
+
 def test_resnet50_learns_digits(output_of):
     before, after = scores(output_of("examples/resnet50_head.py", "--rows=60"))
     assert min(before, after) > 0.3
