@@ -1,4 +1,4 @@
-"""An adapter's folder, as each version wrote it, loads with its head.
+"""An adapter's folder, as each version wrote it, loads with its head, and holds no more.
 
 To write the folder of a new version: PYTHONPATH=_unittests python <this file> <folder>
 """
@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxcustom import Head, LoRA, OnnxClassifier
+from onnxcustom import Head, Images, LoRA, OnnxClassifier
 
-from support import parse
+from support import normal, parse
 
 DATA = Path(__file__).parents[1] / "data"
 X = np.sin(np.arange(36, dtype=np.float32) ** 2).reshape(9, 4)
@@ -29,6 +29,22 @@ def test_version_1():
     learner = OnnxClassifier(recipe, max_iter=0).fit(X, Y)
     expected = np.load(DATA / "adapter_1/probabilities.npy")
     np.testing.assert_allclose(learner.predict_proba(X), expected, atol=1e-5)
+
+
+def test_the_constants_of_an_outer_recipe_are_not_saved(tmp_path):
+    text = """g (float[N, 3, 2, 2] x) => (float[N, 5] h) {
+        f = Flatten(x)  m = MatMul(f, w)  h = Tanh(m) }"""
+    model = parse(text, w=normal(12, 5))
+    model.graph.node[1].name = "/dense/MatMul"
+    images = np.random.default_rng(0).integers(0, 256, (9, 2, 2, 3), np.uint8)
+
+    def fitted(epochs, adapter=None):
+        recipe = Images(Head(LoRA(model, adapter=adapter)), mean=[0.5] * 3, std=[0.2] * 3)
+        return OnnxClassifier(recipe, max_iter=epochs, tol=None).fit(images, Y)
+
+    (learner := fitted(3)).save_adapter(tmp_path)
+    found = fitted(0, tmp_path).predict_proba(images)
+    np.testing.assert_allclose(found, learner.predict_proba(images), atol=1e-6)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,8 @@ class Source:
     """For the adapters that do not have their matrix's name, that name and their first column."""
     head: Mapping[str, Any] = field(default_factory=dict)
     """How `Head` made the last layer, if it did; see ``models.saved_head``."""
+    replaced: tuple[str, ...] = ()
+    """Arrays that came whole with an adapter, and are saved with it again."""
     augment: tuple[str, ...] = ()
     """The kinds of random change that its pictures get in training."""
     kept: tuple[str, ...] = ()

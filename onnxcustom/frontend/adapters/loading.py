@@ -104,4 +104,4 @@ def _overwritten(source: Source, tensors: Mapping[str, np.ndarray]) -> Source:
             raise _misfit(f"its {name!r} is {array.shape}, and the model's {arrays[name].shape}.")
         arrays[name] = np.array(array, arrays[name].dtype, order="C")
     frozen = tuple(name for name in source.frozen if name not in tensors)
-    return replace(source, arrays=arrays, frozen=frozen)
+    return replace(source, arrays=arrays, frozen=frozen, replaced=(*source.replaced, *tensors))

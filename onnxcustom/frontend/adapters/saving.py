@@ -83,14 +83,9 @@ def _collected(source: Source, weights: Mapping[str, np.ndarray]) -> Saved:
 
 
 def _whole_tensors(source: Source, weights: Mapping[str, np.ndarray]) -> list[str]:
-    """What was trained, loaded or added, other than the adapters."""
+    """What was trained or loaded, other than the adapters."""
     adapters = {key for name in source.adapted for key in (*factors(name), scale_of(name))}
-    new = {
-        name
-        for name in source.arrays.keys() - source.frozen
-        if not (source.is_quantized(name) or name.startswith("head/"))
-    }
-    return sorted({*weights, *new} - adapters)
+    return sorted({*weights, *(source.arrays.keys() & source.replaced)} - adapters)
 
 
 def _updates(
