@@ -474,7 +474,9 @@ def test_the_example_learns_faces_as_pytorch_does(tmp_path, monkeypatch, capsys)
     transformers.ConvNextImageProcessorPil().save_pretrained(tmp_path)
     options = [f"--model={tmp_path}", "--classes=2", "--size=24", "--epochs=1"]
     monkeypatch.setattr(sys, "argv", ["image_folder.py", *options])
+    main = runpy.run_path(str(EXAMPLE))["main"]
+    main.__globals__.update(HEAD_EPOCHS=400, HEAD_RATE=1e-2)  # random features are slow to learn
     with untraced():
-        runpy.run_path(str(EXAMPLE), run_name="__main__")
+        main()
     scores = re.findall(r"(\d\.\d+) (?:before|after)", capsys.readouterr().out)
     assert len(scores) == 4 and min(map(float, scores)) > 0.5
