@@ -245,7 +245,7 @@ def _kinds(augment: Any) -> tuple[str, ...]:
 
 
 def _is_count(number: Any) -> bool:
-    return isinstance(number, int | np.integer) and not isinstance(number, bool) and number > 0
+    return isinstance(number, int | np.integer) and not isinstance(number, bool) and int(number) > 0
 
 
 def _numbers(name: str, given: Any) -> np.ndarray:
