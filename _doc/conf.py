@@ -13,6 +13,7 @@ extensions = ["sphinx.ext.autodoc", "sphinx.ext.autosummary", "numpydoc", "myst_
 exclude_patterns = ["_sphinx", "bench", "examples", "**/.ipynb_checkpoints"]
 templates_path = ["_sphinx/templates"]
 nitpicky = True
+nitpick_ignore = [("py:class", "onnxcustom.training.contrastive.EmbeddingLoss")]  # a private base
 default_role = "py:obj"
 smartquotes = False  # quotes in docstrings are those of Python strings
 

@@ -59,6 +59,7 @@ class TensorBoard(FitCallback):
         self.per_step = per_step
 
     def setup(self, estimator: Any, context: Any) -> None:
+        """Refuse an estimator that has no ``history_``."""
         if not hasattr(type(estimator), "history_"):
             raise TypeError(
                 f"{type(estimator).__name__} has no training curves. Set the TensorBoard callback "
@@ -66,16 +67,18 @@ class TensorBoard(FitCallback):
             )
 
     def teardown(self, estimator: Any, context: Any) -> None:
-        pass
+        """Do nothing: no file is held open."""
 
     def on_fit_task_begin(self, estimator: Any, context: Any) -> None:
-        pass
+        """Do nothing: an epoch is written when it ends."""
 
     def on_fit_task_end(self, estimator: Any, context: Any) -> None:
+        """Write the epoch's record."""
         if hasattr(context, "record"):
             self._write("epoch", context.record, estimator, context.parent)
 
     def on_step_end(self, estimator: Any, context: Any, record: Record) -> None:
+        """Write the batch's record."""
         self._write("step", record, estimator, context.parent)
 
     def _write(self, axis: str, record: Record, estimator: Any, fit: Any) -> None:
