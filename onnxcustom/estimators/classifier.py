@@ -11,9 +11,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
-from sklearn.utils.class_weight import compute_class_weight
 
-from onnxcustom.data import labels
+from onnxcustom.data import class_weights, labels
 from onnxcustom.data.arrays import require_target
 from onnxcustom.data.batches import Stream
 from onnxcustom.data.rows import Arrays, Rows, target_key
@@ -362,31 +361,11 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         if self._task.multilabel or targets[target_key()].dtype.kind == "f":
             kind = "multilabel y" if self._task.multilabel else "soft labels"
             raise ValueError(f"class_weight cannot be combined with {kind}. Use sample_weight.")
-        classes = self._task.classes.tolist()
-        balance = np.ones(len(classes))
+        classes, y = self._task.classes, targets[target_key()]
         if isinstance(class_weight, dict):
-            columns = {label: i for i, label in enumerate(classes)}
-            for label, weight in class_weight.items():
-                if label not in columns:
-                    raise ValueError(
-                        f"class_weight has {label!r}, which is not among the classes "
-                        f"{few(self.classes_)}."
-                    )
-                balance[columns[label]] = weight
-        else:
-            y = targets[target_key()]
-            spread = np.broadcast_to(1.0 if weights is None else weights, y.T.shape).T
-            totals = np.sum(reducer.gather(np.bincount(y[y >= 0], spread[y >= 0], len(classes))), 0)
-            present = np.flatnonzero(totals)  # each as one row, with the weight of all its rows
-            balance[present] = compute_class_weight(
-                class_weight, classes=present, y=present, sample_weight=totals[present]
-            )
-        if len(odd := np.flatnonzero(~(np.isfinite(balance) & (balance >= 0)))):
-            raise ValueError(
-                f"class_weight must be finite and not negative, but is {balance[odd[0]]} for "
-                f"{classes[odd[0]]!r}."
-            )
-        return balance
+            return class_weights.from_dict(class_weight, classes)
+        own = class_weights.totals(y, weights, len(classes))
+        return class_weights.from_totals(class_weight, np.sum(reducer.gather(own), 0), classes)
 
     def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
         return label_outputs(predictions, None if self._task.multilabel else self._task.classes)
