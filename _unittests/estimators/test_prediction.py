@@ -97,3 +97,22 @@ def test_a_set_of_patterns_that_is_changed_in_place():
     before = learner.weights_["layer1.weight"]
     learner.frozen.add("layer1*")
     np.testing.assert_array_equal(learner.partial_fit(X, Y).weights_["layer1.weight"], before)
+
+
+def test_nested_lists_stay_rows_after_loading_a_checkpoint(tmp_path):
+    model = parse("g (float[N,2,4] x) => (float[N,2,3] y) { y = MatMul(x, w) }", w=normal(4, 3))
+    x = normal(5, 2, 4)
+    fitted = OnnxRegressor(model, checkpoint=tmp_path, **QUICK).fit(x, normal(5, 2, 3))
+    loaded = OnnxRegressor().load_checkpoint(tmp_path)
+    np.testing.assert_array_equal(loaded.predict([list(row) for row in x]), fitted.predict(x))
+
+
+def test_an_input_of_the_loss_may_be_absent_after_loading_a_checkpoint(tmp_path):
+    text = """g (float[N,4] x, float[N,3] wanted) => (float[N,3] y, float cost) {
+        y = MatMul(x, w)  miss = Sub(y, wanted)  cost = ReduceSumSquare<keepdims=0>(miss)
+    }"""
+    model = parse(text, w=normal(4, 3))
+    fitted = OnnxLearner(model, loss={"cost": None}, checkpoint=tmp_path, **QUICK)
+    fitted.fit({"x": X, "wanted": Y})
+    loaded = OnnxLearner(model, loss={"cost": None}).load_checkpoint(tmp_path)
+    np.testing.assert_array_equal(loaded.transform(X), fitted.transform(X))

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+
+
+def is_by_name(X: Any) -> bool:
+    """Whether X is a dict of arrays. Some sparse matrices are dicts too."""
+    return isinstance(X, Mapping) and not sparse.issparse(X)
 
 
 def column_names(data: Any) -> list[Any] | None:

@@ -13,7 +13,7 @@ from onnxcustom.analysis.inputs import row_axes, rows_first
 from onnxcustom.data.arrays import as_numbers, check_cast, check_length
 from onnxcustom.data.columns import MISSING, Columns
 from onnxcustom.data.constants import Constants, fits, read_constant
-from onnxcustom.data.frames import column_names, is_missing, to_array
+from onnxcustom.data.frames import column_names, is_by_name, is_missing, to_array
 from onnxcustom.data.images import read_pictures
 from onnxcustom.data.padding import Ragged
 from onnxcustom.data.ragged import check_even, shape_of
@@ -30,11 +30,6 @@ _RESHAPE = (
     "Reshape your data with X.reshape(-1, 1) if it has a single feature, "
     "or with X.reshape(1, -1) if it is a single sample."
 )
-
-
-def is_by_name(X: Any) -> bool:
-    """Whether X is a dict of arrays. Some sparse matrices are dicts too."""
-    return isinstance(X, Mapping) and not sparse.issparse(X)
 
 
 def matrix_features(X: Any) -> tuple[int, np.dtype[Any]]:
@@ -131,6 +126,15 @@ class Inputs:
         """Whether X is a frame with a column for each input. Its other columns play no part."""
         widths = self._wanted(X, constants or ())
         return len(self._columns.named(X, widths)) == len(widths)
+
+    def required_ranks(self, fixed: Container[str]) -> dict[str, int | None]:
+        """The declared rank of each input that X has to fill."""
+        types = {k: self._row_types[k] for k in self._widths if k not in self._optional}
+        return {
+            name: None if known.shape is None else len(known.shape)
+            for name, known in types.items()
+            if name not in fixed
+        }
 
     def constants(self, constants: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
         """The ``constants`` parameter, checked and cast."""

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from onnxcustom.data.deferred import blocks
-from onnxcustom.data.frames import column_names, columns_of, is_missing, to_array
+from onnxcustom.data.frames import column_names, columns_of, is_by_name, is_missing, to_array
 from onnxcustom.data.padding import Ragged
 from onnxcustom.data.rows import Field, Rows, input_key, target_key
 from onnxcustom.frontend.defaults import has_default
@@ -54,7 +54,7 @@ def as_table(X: Any) -> Any:
 
 def split(X: Any, types: Mapping[str, Type]) -> list[Any]:
     """An X for each item of a row, for a model with these inputs. Single items give just X."""
-    if not isinstance(X, Mapping) or sparse.issparse(X):
+    if not is_by_name(X):
         given = [known for name, known in types.items() if not has_default(name, known)]
         return _columns(X, "X") if _has_items(X, given) else [X]
     parts = {
@@ -147,7 +147,7 @@ def _check_even(rows: Any, name: str) -> None:
 def _identities(rows: Rows, X: Any) -> np.ndarray:
     """Digests, so that those of several batches agree. Texts with the same tokens are equal."""
     parts = [column.unpadded() for column in rows.columns.values() if isinstance(column, Ragged)]
-    if isinstance(X, Mapping):
+    if is_by_name(X):
         parts += [column for column in rows.columns.values() if not isinstance(column, Ragged)]
     digests = (
         blake2b(b"".join(item), digest_size=8).digest()

@@ -24,7 +24,7 @@ def is_batches(X: Any, y: Any = None) -> bool:
     )
 
 
-def is_batches_to_predict(X: Any, ranks: Container[int]) -> bool:
+def is_batches_to_predict(X: Any, ranks: Container[int | None]) -> bool:
     """`is_batches`, for a call with no y to tell by, on a model whose inputs have these ranks.
 
     A list is rows after all if each of its items is a stack of like arrays, as deep as a row.

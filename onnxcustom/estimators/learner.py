@@ -10,8 +10,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from onnxcustom.data.inputs import is_by_name
-from onnxcustom.data.rows import Arrays, input_key
+from onnxcustom.data.frames import is_by_name
+from onnxcustom.data.rows import Arrays
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.classifier import OnnxClassifier
 from onnxcustom.estimators.regressor import OnnxRegressor
@@ -158,15 +158,14 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
 
     def _completed(self, X: Any) -> Any:
         """X in a form that may lack the inputs that only a loss reads."""
-        absent, fields = self._task.loss_inputs, self._trainer.run.fields
+        absent = self._task.loss_inputs
         if not absent or is_by_name(X):
             return X
         if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
             names = self.feature_names_in_.tolist()
             lacks_them = list(X.columns) == [name for name in names if name not in absent]
             return X.reindex(columns=names, fill_value=0) if lacks_them else X
-        types = self._trainer.inputs.types
-        needed = [name for name in types if input_key(name) in fields and name not in absent]
+        needed = [name for name in self._input_ranks() if name not in absent]
         if len(needed) > 1 or np.shape(X)[1:] == (vars(self).get("n_features_in_"),):
             return X
         return dict.fromkeys(needed, X)

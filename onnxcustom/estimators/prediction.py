@@ -30,11 +30,17 @@ class Prediction(Preparation):
         """X with whatever the model needs that a prediction does not."""
         return X
 
+    def _input_ranks(self) -> dict[str, int | None]:
+        """The inputs that X filled in training. A loaded checkpoint has only the model to go by."""
+        fields, inputs = self._require_fit().fields, self._trainer.inputs
+        seen = {name: fields[key] for name in inputs.types if (key := input_key(name)) in fields}
+        if seen:
+            return {name: 1 + len(field.shape) for name, field in seen.items()}
+        return inputs.required_ranks(self._options.constants or ())
+
     def _predict(self, X: Any, name: str | None = None) -> Arrays:
         """The task's predictions, or just the one with this name."""
-        fields = self._require_fit().fields
-        ranks = {1 + len(f.shape) for key, f in fields.items() if key.startswith(input_key(""))}
-        if not is_batches_to_predict(X, ranks):
+        if not is_batches_to_predict(X, self._input_ranks().values()):
             return self._predict_rows(X, name)
         with streams_of({"X": X}, ["X"]) as streams:
             return joined([self._predict_rows(features_of(b), name) for b in streams["X"]])

@@ -16,8 +16,8 @@ from onnxcustom.configurable import snapshot_of
 from onnxcustom.data.arrays import check_length, read_sample_weight
 from onnxcustom.data.batches import Batches
 from onnxcustom.data.constants import Constants
-from onnxcustom.data.frames import column_names
-from onnxcustom.data.inputs import Inputs, is_by_name, matrix_features
+from onnxcustom.data.frames import column_names, is_by_name
+from onnxcustom.data.inputs import Inputs, matrix_features
 from onnxcustom.data.ragged import check_even
 from onnxcustom.data.rows import WEIGHT, Arrays, Rows
 from onnxcustom.data.splitting import hold_out

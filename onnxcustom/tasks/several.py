@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from onnxcustom.analysis.logits import find_scores
-from onnxcustom.data.frames import column_names
+from onnxcustom.data.frames import column_names, is_by_name
 from onnxcustom.data.labels import dense, read_labels
 from onnxcustom.data.rows import Arrays, target_key
 from onnxcustom.graph import Value
@@ -59,7 +59,7 @@ def loss_of(losses: Losses, name: str) -> Weighted:
 
 def named_targets(y: Any, names: Any) -> dict[str, Any] | None:
     """y by name, if it is a dict, a structured array, or a DataFrame of columns among `names`."""
-    if isinstance(y, Mapping) and not hasattr(y, "toarray"):
+    if is_by_name(y):
         return dict(y)
     if isinstance(y, np.ndarray) and y.dtype.names:
         return {name: y[name] for name in y.dtype.names}

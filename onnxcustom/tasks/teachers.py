@@ -15,7 +15,8 @@ from sklearn.utils.validation import check_is_fitted
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.classes import configured_labels
-from onnxcustom.data.inputs import Inputs, is_by_name
+from onnxcustom.data.frames import is_by_name
+from onnxcustom.data.inputs import Inputs
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.frontend.lowerings.ml import class_labels

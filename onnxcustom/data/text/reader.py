@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.padding import Ragged
 from onnxcustom.data.text.kinds import (
     SEQUENCES,
@@ -108,7 +109,7 @@ class TextReader:
         """
         if self.ids is None or isinstance(X, Tokens):
             return X
-        if isinstance(X, Mapping):
+        if is_by_name(X):
             return self._by_name(X, words)
         if isinstance(X, str):
             raise ValueError("X is one string, but it has to be a list of them. Pass [text].")

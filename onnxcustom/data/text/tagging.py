@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.labels import IGNORED, read_labels
 from onnxcustom.data.padding import Ragged
 from onnxcustom.data.rows import WEIGHT, WORDS, Arrays, Rows
@@ -28,7 +29,7 @@ def read_tags(X: Any, y: Any, *, is_tagger: bool) -> Tags | None:
 
     Two strings with two numbers are a pair with several labels, except to a fitted tagger.
     """
-    if isinstance(X, Mapping):
+    if is_by_name(X):
         X = X.get("input_ids")
     if not is_nested(X) or not (is_nested(y) or len(getattr(y, "shape", ())) == 2):
         return None
