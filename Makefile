@@ -2,6 +2,10 @@
 PYTHON ?= python3
 METADATA := pyproject.toml requirements.txt
 
+# Packages are compiled as they are first imported. Without that cache, which many containers turn
+# off, each process that a test starts would compile scikit-learn and PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs bench
 
 demo: .venv-demo/ready
