@@ -360,3 +360,11 @@ def test_example(tmp_path, monkeypatch, capsys):
     table = {name: [float(number) for number in numbers] for name, *numbers in lines}
     (accuracy, size, latency), forest = table["distilled"], table["forest"]
     assert accuracy > forest[0] - 0.04 and size < forest[1] / 10 and latency > 0
+
+
+def test_the_settings_of_the_student_can_be_read_but_not_shadowed():
+    distilled = DistilledClassifier(OnnxClassifier(max_iter=7, class_weight="balanced"), [])
+    assert (distilled.max_iter, distilled.class_weight) == (7, "balanced")
+    assert distilled.set_params(student__max_iter=9).max_iter == 9
+    with pytest.raises(AttributeError):
+        distilled.max_iter = 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import fields, replace
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -106,6 +107,11 @@ class _Distilled(OnnxEstimator):
         state = super().__getstate__()
         state["attributes"].pop("_loaded", None)
         return state
+
+
+# The student's settings can be read here too, as ``distilled.max_iter``. They are set on it alone.
+for _name in OnnxClassifier._get_param_names():
+    setattr(_Distilled, _name, property(attrgetter(f"_options.{_name}")))
 
 
 class DistilledClassifier(_Distilled, OnnxClassifier):
