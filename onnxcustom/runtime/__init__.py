@@ -5,7 +5,7 @@ from onnxruntime import OrtValue
 from onnxcustom.runtime.bindings import Binding, Tensor
 from onnxcustom.runtime.devices import Device, DeviceLike, resolve_device
 from onnxcustom.runtime.inference import output_types
-from onnxcustom.runtime.sessions import Session
+from onnxcustom.runtime.sessions import Session, runtime_version
 from onnxcustom.runtime.threads import available_threads
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "available_threads",
     "output_types",
     "resolve_device",
+    "runtime_version",
 ]

@@ -34,6 +34,11 @@ _OUT_OF_MEMORY = re.compile(
 _alive: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
+def runtime_version() -> tuple[int, ...]:
+    """The major and minor number of the installed onnxruntime."""
+    return tuple(int(part) for part in ort.__version__.split(".")[:2])
+
+
 class Session:
     """A compiled model.
 

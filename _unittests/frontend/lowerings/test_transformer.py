@@ -264,6 +264,25 @@ def test_a_setting_that_is_not_covered_is_refused_by_name(op_type, given, settin
         gradient(model, floats_of(model)[0])
 
 
+@pytest.mark.parametrize(
+    ("op_type", "given", "installed", "needed"),
+    [
+        ("MultiHeadAttention", MULTI_HEAD, "1.20.1", "1.21"),
+        ("GroupQueryAttention", GROUPED["plain"], "1.19.2", "1.20"),
+    ],
+)
+def test_a_runtime_whose_kernel_differs_is_refused(op_type, given, installed, needed, monkeypatch):
+    monkeypatch.setattr("onnxruntime.__version__", installed)
+    with pytest.raises(UnsupportedModelError, match=rf"{op_type}.*onnxruntime {needed} or later"):
+        gradient(single(op_type, given, ["y"])[0], "q")
+
+
+def test_a_bias_that_the_oldest_kernel_gets_wrong_is_refused(monkeypatch):
+    monkeypatch.setattr("onnxruntime.__version__", "1.19.2")
+    with pytest.raises(UnsupportedModelError, match="SkipSimplifiedLayerNormalization"):
+        gradient(single("SkipSimplifiedLayerNormalization", SKIP, ["y"])[0], "x")
+
+
 def test_tables_of_angles_are_not_trained():
     """These are scaled, as for a longer context, so their numbers do not give them away."""
     model = parse(

@@ -14,6 +14,7 @@ from onnxcustom.frontend.lowerings.transformer import LAYERS
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.tensors import cast, mean, swap_axes, transpose
+from onnxcustom.runtime import runtime_version
 
 MICROSOFT = "com.microsoft"
 Inputs = Sequence[Any]
@@ -101,8 +102,10 @@ def _rms_norm(inputs: Inputs, attributes: Attributes) -> list[Value]:
     return [cast(x * inverse, scale.dtype) * scale, cast(inverse, np.float32)]
 
 
-def _skip_rms_norm(inputs: Inputs, attributes: Attributes) -> list[Value]:
+def _skip_rms_norm(inputs: Inputs, attributes: Attributes) -> list[Value] | None:
     x, skip, scale, bias = _padded(inputs, 4)
+    if bias is not None and runtime_version() < (1, 20):  # that kernel gives other numbers
+        return None
     summed = _plus(x, bias) + skip
     y, inverse = _rms_norm([summed, scale], {"epsilon": attributes.get("epsilon", 1e-12)})
     return [y, 0 * inverse, inverse, summed]

@@ -157,4 +157,5 @@ MULTI_HEAD_ATTENTION = Layer(
     ),
     attributes=_SETTINGS,
     refused_inputs=("past_sequence_length", "cache_indirection"),
+    since=(1, 21),
 )

@@ -186,4 +186,5 @@ GROUP_QUERY_ATTENTION = Layer(
         "sliding_window_cache": 0,
     },
     ignored=("kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+    since=(1, 20),
 )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxcustom.graph.builder import UnknownShapeError, Value
+from onnxcustom.runtime import runtime_version
 
 
 class NotCovered(Exception):
@@ -29,9 +30,16 @@ class Layer:
     """Attributes that are covered at one value only."""
     ignored: Sequence[str] = ()
     """Attributes that have no effect on what is covered."""
+    since: tuple[int, int] = (1, 19)
+    """The first onnxruntime whose kernel gives what the formula does."""
 
     def lower(self, operands: Sequence[Value | None], attributes: Mapping[str, Any]) -> list[Value]:
         """The node's outputs. Raises `NotCovered`."""
+        if runtime_version() < self.since:
+            raise NotCovered(
+                "its kernel in this onnxruntime departs from the operator's definition; install "
+                "onnxruntime {}.{} or later".format(*self.since)
+            )
         names = dict(enumerate([*self.inputs, *self.refused_inputs]))
         for position in range(len(self.inputs), len(operands)):
             if operands[position] is not None:
