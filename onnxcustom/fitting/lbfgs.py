@@ -24,7 +24,7 @@ from onnxcustom.step.gradient import differentiate
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import LOSS, Objective, mass_of, mean_of
 from onnxcustom.step.settings import Settings
-from onnxcustom.step.state import GRADIENT, Key, State
+from onnxcustom.step.state import GRADIENT, START, Key, State
 
 _AIM = 0.01
 """Training ends early at a gradient of this share of ``tol``. At ``tol`` itself, which is enough
@@ -78,6 +78,8 @@ class _FullBatch:
             self._batches = [rows.select(part) for part in np.split(np.arange(len(rows)), edges)]
         penalty = gradient.penalty()
         self._penalty = None if penalty is None else Program(penalty, replace(target, n_threads=1))
+        keys = (key for key in (penalty.inputs if penalty else ()) if key.role == START)
+        self.starts = {key: self.start[Key(key.weight)] for key in keys} | run.starts(settings)
 
     def __call__(self, vector: np.ndarray) -> _Point:
         weights, rest = {}, vector
@@ -86,7 +88,9 @@ class _FullBatch:
                 weights[key] = rest[: like.size].reshape(like.shape).astype(like.dtype)
                 rest = rest[like.size :]
             sums = _sums(self._loss, self._batches, weights)
-            for key, array in (self._penalty(weights) if self._penalty else {}).items():
+            for key, array in (
+                self._penalty(weights | self.starts) if self._penalty else {}
+            ).items():
                 sums[key] = sums[key] + array
         terms = {name: float(sums[mean_of(name)]) for name in self._terms}
         gradient = _flat([sums[Key(name, GRADIENT)] for name, _ in weights])
@@ -114,7 +118,8 @@ class Lbfgs:
         self._evaluate, self._settings = _FullBatch(network, run, settings, rows), settings
         weights = self._evaluate.start
         trained = tuple(dict.fromkeys((*run.weights, *(key.weight for key in weights))))
-        self.run = replace(run, state=run.tensors, weights=trained, optimizer=Optimizer("lbfgs"))
+        state = run.tensors | self._evaluate.starts
+        self.run = replace(run, state=state, weights=trained, optimizer=Optimizer("lbfgs"))
         self.learned_keys = list(weights)
         self._first = self._point = self._evaluate(_flat(list(weights.values())))
         if not self._first.is_finite:

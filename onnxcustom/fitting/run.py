@@ -17,7 +17,8 @@ from onnxcustom.frontend.source import Source
 from onnxcustom.passes.modes import switch_to_inference
 from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.objective import Task
-from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, MASK_KEY, Key, State
+from onnxcustom.step.settings import Settings
+from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, MASK_KEY, START, Key, State
 
 Record = dict[str, Any]
 
@@ -97,6 +98,12 @@ class Run:
         """`raw` by key: the state without anything of the optimizer's."""
         return {key: array for key, array in self.state.items() if not key.role}
 
+    def starts(self, settings: Settings) -> State:
+        """What the penalty has measured the weights from so far, if it still does so."""
+        if settings.penalty is None or not settings.penalty.from_start:
+            return {}
+        return {key: array for key, array in self.state.items() if key.role == START}
+
     def prepared_for(self, step: StepGraph) -> Run:
         """The run with the whole of a step's state."""
         settings, weights = step.settings, tuple(key.weight for key in step.gradient.weights)
@@ -107,7 +114,8 @@ class Run:
         elif new.average != old.average:
             kept = {k: a for k, a in kept.items() if k.role != AVERAGE and k != AVERAGE_COUNT}
         trained = tuple(dict.fromkeys(self.weights + weights))
-        state = self.tensors | step.start(kept) | _converted_slots(kept, step)
+        starts = self.starts(settings)
+        state = self.tensors | starts | step.start(kept | starts) | _converted_slots(kept, step)
         return replace(self, state=state, weights=trained, optimizer=new)
 
     def ended(self, best: State | None) -> Run:

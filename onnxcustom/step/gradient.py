@@ -19,7 +19,7 @@ from onnxcustom.messages import few
 from onnxcustom.passes.modes import DROPOUT_KEY, running_statistics
 from onnxcustom.step.objective import LOSS, Objective, add_up
 from onnxcustom.step.settings import Settings
-from onnxcustom.step.state import GRADIENT, LOSS_SCALE, Key, State
+from onnxcustom.step.state import GRADIENT, LOSS_SCALE, START, Key, State
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,26 @@ class Gradient:
         return {key: self.function.outputs[Key(key.weight, GRADIENT)] for key in self.weights}
 
     def penalty(self) -> Function | None:
-        """From the penalised weights, if any, to the penalty as `LOSS`, and to its gradients."""
-        penalty, inputs = self.settings.penalty, self.function.inputs
-        weights = {key: inputs[key] for key in self.weights if key.weight not in self.biases}
-        if penalty is None or not weights:
+        """From the penalised weights, if any, to the penalty as `LOSS`, and to its gradients.
+
+        A penalty that is measured from the start also takes each weight's `START`.
+        """
+        if (penalty := self.settings.penalty) is None:
             return None
-        parts = {key: penalty.graph(weight=weight) for key, weight in weights.items()}
+        inputs: Values = {}
+        parts = {}
+        for key in self.weights:
+            weight = self.function.inputs[key]
+            if penalty.from_start:
+                start = placeholder(weight.dtype, weight.shape)
+                inputs |= {key: weight, Key(key.weight, START): start}
+                parts[key] = penalty.graph(weight=weight, start=start)
+            elif key.weight not in self.biases:
+                inputs[key], parts[key] = weight, penalty.graph(weight=weight)
+        if not parts:
+            return None
         outputs: Values = {Key(k.weight, GRADIENT): part["gradient"] for k, part in parts.items()}
-        return Function(weights, outputs | {LOSS: add_up(p["penalty"] for p in parts.values())})
+        return Function(inputs, outputs | {LOSS: add_up(p["penalty"] for p in parts.values())})
 
 
 def differentiate(

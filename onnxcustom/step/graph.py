@@ -16,7 +16,7 @@ from onnxcustom.step.buffers import Buffer, packed
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.objective import LOSS, add_up, mass_of, mean_of
 from onnxcustom.step.settings import WeightGroup
-from onnxcustom.step.state import GRADIENT, LOSS_SCALE, MASK_KEY, Key, State
+from onnxcustom.step.state import GRADIENT, LOSS_SCALE, MASK_KEY, START, Key, State
 from onnxcustom.training import BaseLearningUpdate
 
 IS_LAST = "is_last"
@@ -42,6 +42,10 @@ class StepGraph:
         self.average = None if average is None else transforms.Average(average, self._tensors)
         self._flags = {IS_LAST: placeholder(bool)} if self.settings.accumulate > 1 else {}
         penalty = gradient.penalty()
+        inputs = gradient.function.inputs | self._flags | (penalty.inputs if penalty else {})
+        self._starts = [
+            b.for_role(START) for b in self._weights if Key(b.key.weight, START) in inputs
+        ]
         chain = list(self._transforms(penalty))
 
         buffers = [*self._tensors, *(buffer for link in chain for buffer in link.declare())]
@@ -49,7 +53,7 @@ class StepGraph:
         self.buffers = {buffer.key: buffer for buffer in buffers}
         self._state = {key: buffer.placeholder() for key, buffer in self.buffers.items()}
         outputs = self._next_state(chain) | self._metrics(penalty)
-        self.function = self.on_state(Function(gradient.function.inputs | self._flags, outputs))
+        self.function = self.on_state(Function(inputs, outputs))
         """From each buffer and the batch to each `Next` buffer, `LOSS`, and the terms' outputs."""
 
     @property
@@ -61,7 +65,7 @@ class StepGraph:
     def on_state(self, function: Function) -> Function:
         """A function that takes the gradient's inputs, as one that takes the state's buffers."""
         parts = {LOSS_SCALE: self._state.get(LOSS_SCALE), DROPOUT_KEY: self._state.get(MASK_KEY)}
-        for buffer in self._tensors:
+        for buffer in (*self._tensors, *self._starts):
             parts |= buffer.split(self._state[buffer.key])
         given = {name: x for name, x in parts.items() if x is not None and name in function.inputs}
         others = {name: x for name, x in function.inputs.items() if name not in given}
@@ -69,10 +73,11 @@ class StepGraph:
 
     def start(self, known: State) -> State:
         """The state by tensor: what is `known` of it, and first values for the rest."""
-        state = {}
+        state: State = {}
         for buffer in self.buffers.values():
             for key, shape in buffer.shapes.items():
-                array = known.get(key, buffer.first.get(key))
+                first = state[Key(key.weight)] if key.role == START else buffer.first.get(key)
+                array = known.get(key, first)
                 state[key] = np.zeros(shape, buffer.dtype) if array is None else array
         return state
 
@@ -82,7 +87,7 @@ class StepGraph:
             mass = gradient.objective.common_mass(gradient.function.outputs, "accumulate")
             yield transforms.Accumulate(self._weights, mass, self._flags[IS_LAST])
         if penalty is not None:
-            yield transforms.Penalise(self._pulls(penalty))
+            yield transforms.Penalise(self._pulls(penalty), self._starts)
         if settings.mixed_precision:
             yield transforms.OverflowGuard()
         if settings.clip_norm is not None:

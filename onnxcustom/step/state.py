@@ -23,6 +23,8 @@ State = dict[Key, np.ndarray]
 
 # Roles. An update may not have a slot of one of these names.
 AVERAGE, ACCUMULATED, GRADIENT = "average", "accumulated", "gradient"
+START = "penalty.start"
+"""What a penalty measures a weight from. Where a state lacks it, that is the weight as it is."""
 
 UPDATES = Key("", "optimizer.step")
 AVERAGE_COUNT = Key("", "average.count")

@@ -87,6 +87,11 @@ class Penalise(Transform):
     """Adds the gradient of the penalty, for the buffers that have one."""
 
     pulls: Values
+    starts: Sequence[Buffer] = ()
+    """What the penalty measures the weights from, if not zero. No step changes them."""
+
+    def declare(self) -> list[Buffer]:
+        return list(self.starts)
 
     def apply(self, state: Values, gradients: Values, rest: Rest) -> Values:
         return rest(state, gradients | {k: gradients[k] + pull for k, pull in self.pulls.items()})

@@ -18,7 +18,7 @@ from onnxcustom.training.losses import (
     Quantile,
     SquaredError,
 )
-from onnxcustom.training.penalties import L1, L2, BaseLearningPenalty, ElasticNet
+from onnxcustom.training.penalties import L1, L2, BaseLearningPenalty, ElasticNet, Proximal
 from onnxcustom.training.portable import TrainingStep
 from onnxcustom.training.schedules import (
     BaseLearningRate,
@@ -38,7 +38,7 @@ __all__ = [
     "BaseLearningAverage", "BaseLearningLoss", "BaseLearningOnnx", "BaseLearningPenalty",
     "BaseLearningRate", "BaseLearningUpdate", "Checkpoint", "CoSENT", "Constant", "Cosine",
     "CosineDecay", "ElasticError", "ElasticNet", "Exponential", "Hinge", "Huber", "InfoNCE",
-    "InverseScaling", "KLDivergence", "LogLoss", "OnnxLoss", "Optimal", "Poisson", "Quantile",
-    "RMSprop", "ReduceOnPlateau", "SquaredError", "Step", "SupervisedContrastive", "TrainingStep",
-    "Triplet", "Warmup",
+    "InverseScaling", "KLDivergence", "LogLoss", "OnnxLoss", "Optimal", "Poisson", "Proximal",
+    "Quantile", "RMSprop", "ReduceOnPlateau", "SquaredError", "Step", "SupervisedContrastive",
+    "TrainingStep", "Triplet", "Warmup",
 ]  # fmt: skip

@@ -35,6 +35,7 @@ BY_NAME: dict[str, type[BaseLearningOnnx]] = {
     "elasticnet": penalties.ElasticNet,
     "l1": penalties.L1,
     "l2": penalties.L2,
+    "proximal": penalties.Proximal,
     "ema": averages.EMA,
     "swa": averages.SWA,
 }

@@ -1,4 +1,4 @@
-"""Penalties on the weights, scaled as in ``SGDRegressor``. Biases are not penalised."""
+"""Penalties on the weights, scaled as in ``SGDRegressor``."""
 
 from __future__ import annotations
 
@@ -29,6 +29,9 @@ class BaseLearningPenalty(BaseLearningOnnx):
     (4.0, -1.0)
     """
 
+    from_start: ClassVar[bool] = False
+    """If set, `penalty` is given each weight less its starting value, and biases are not spared."""
+
     def penalty(self, weight: Value) -> Value:
         """What one weight tensor adds to the objective: a scalar, or elements to add up."""
         raise NotImplementedError
@@ -39,6 +42,7 @@ class BaseLearningPenalty(BaseLearningOnnx):
         gradient: Tensor | None = None,
         *,
         out: tuple[OrtValue, OrtValue] | None = None,
+        start: Tensor | None = None,
     ) -> tuple[OrtValue, OrtValue]:
         """The penalty on one weight, and its gradient.
 
@@ -50,12 +54,18 @@ class BaseLearningPenalty(BaseLearningOnnx):
             The loss's gradient by the weight, which is added to the penalty's.
         out : pair of OrtValue, optional
             The buffers to write the results into.
+        start : array or OrtValue, optional
+            The weight's starting value, for a penalty that is `from_start`.
 
         Returns
         -------
         penalty, gradient : OrtValue
         """
         inputs = {"weight": as_floats("weight", weight)}
+        if self.from_start != (start is not None):
+            raise TypeError(f"{self!r} {'needs' if self.from_start else 'does not take'} start=.")
+        if start is not None:
+            inputs["start"] = like_weight("start", start, inputs["weight"])
         if gradient is not None:
             inputs["loss_gradient"] = like_weight("gradient", gradient, inputs["weight"])
         results = self._run(self.graph, inputs, dict(zip(("penalty", "gradient"), out or ())))
@@ -63,7 +73,7 @@ class BaseLearningPenalty(BaseLearningOnnx):
 
     def graph(self, **inputs: Value) -> Mapping[str, Value]:
         weight = inputs["weight"]
-        value = self.penalty(weight)
+        value = self.penalty(weight - inputs["start"] if self.from_start else weight)
         (value,) = lower([value if value.type.shape == () else total(value)], [weight])
         (g,) = backward([(value, constant(1, value.dtype))], [weight])
         g = zeros_like(weight) if g is None else g
@@ -72,7 +82,8 @@ class BaseLearningPenalty(BaseLearningOnnx):
         return {"penalty": value, "gradient": g}
 
     def example_inputs(self, dtype: Any) -> dict[str, Value]:
-        return {"weight": placeholder(dtype, ["N"])}
+        names = ("weight", "start") if self.from_start else ("weight",)
+        return {name: placeholder(dtype, ["N"]) for name in names}
 
 
 @dataclass(repr=False, eq=False)
@@ -151,3 +162,33 @@ class ElasticNet(BaseLearningPenalty):
     def penalty(self, weight: Value) -> Value:
         l1, l2 = L1(self.alpha * self.l1_ratio), L2(self.alpha * (1 - self.l1_ratio))
         return l1.penalty(weight) + l2.penalty(weight)
+
+
+@dataclass(repr=False, eq=False)
+class Proximal(BaseLearningPenalty):
+    """``alpha`` times half the squared distance from the starting weights, biases included.
+
+    It keeps a model near what it knew, as L2-SP does in fine-tuning and FedProx in federated
+    learning. A weight starts from the value that it has when the penalty first acts on it: in
+    ``fit``, that in the model. That start holds through ``partial_fit``, warm starts, pickles and
+    checkpoints. ``set_weights`` makes the given values the start.
+
+    Parameters
+    ----------
+    alpha : float, default=0.01
+        The strength of the penalty.
+
+    Examples
+    --------
+    >>> from onnxcustom.training import Proximal
+    >>> penalty, gradient = Proximal(alpha=0.5)([2.0, -4.0], start=[2.0, -2.0])
+    >>> penalty.numpy().item(), gradient.numpy().tolist()
+    (1.0, [0.0, -1.0])
+    """
+
+    alpha: float = 0.01
+    limits: ClassVar = {"alpha": "[0, inf)"}
+    from_start: ClassVar = True
+
+    def penalty(self, weight: Value) -> Value:
+        return L2(self.alpha).penalty(weight)
