@@ -5,68 +5,98 @@ It prints a table and draws a chart. Run it on a quiet Linux machine, with ``mak
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from cases import CASES, Case
+import texts
+from cases import CASES, COMPILED, EAGER, OURS, Case
+from entrants import ENTRANTS, FIRST_STEP, MISSING
+from files import files_for
 
 HERE = Path(__file__).parent
-OURS = "onnxcustom"
-Results = dict[str, dict[str, float]]
+COLUMNS = "whole fit, s", "over ours", "step, ms", "over ours", "start, s", "peak MB", "loss"
+Figures = dict[str, float]
+Results = dict[str, Figures]
 
 
-def output_of(*command: object) -> str:
-    job = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if job.returncode:
-        raise SystemExit(f"{command} failed:\n{job.stderr}")
-    return job.stdout
+class Benchmark:
+    """Runs the entrants. One that is missing, too slow or failing does not stop the others."""
 
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.notes: list[str] = []
+        self.failures: list[str] = []
 
-def files_for(case: Case, folder: str) -> tuple[str, str]:
-    """The ONNX model, and what PyTorch loads."""
-    if case.kind != "text":
-        output_of(sys.executable, HERE / "networks.py", case.name, file := f"{folder}/model.onnx")
-        return file, file
-    from huggingface_hub import hf_hub_download
+    def measure(self, case: Case) -> Results:
+        """The median over the rounds of each figure of each entrant."""
+        options, files = self.options, files_for(case, self.options.cache)
+        if case.has_text:
+            self.notes.append(texts.describe(case, options.cache, files[1]))
+        names = [name for name in (OURS, *case.peers) if name in options.entrants]
+        names += [FIRST_STEP] if OURS in names else []
+        runs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for _ in range(options.rounds):
+            for name in list(names):
+                figures = self.run(name, case, files)
+                if not figures or name == COMPILED:  # which takes minutes
+                    names.remove(name)
+                for key, figure in figures.items():
+                    runs[OURS if name == FIRST_STEP else name][key].append(figure)
+        return {
+            name: {key: median(found) for key, found in figures.items()}
+            for name, figures in runs.items()
+            if "fit" in figures
+        }
 
-    hf_hub_download(original := "sentence-transformers/all-MiniLM-L6-v2", "config.json")
-    weights = Path(hf_hub_download(original, "model.safetensors"))
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), str(weights.parent)
-
-
-def measure(case: Case, rounds: int, pythons: dict[str, str | None]) -> Results:
-    """The median over the rounds of each figure of each entrant."""
-    names = [name for name in (OURS, *case.peers) if pythons.get(name, sys.executable)]
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in names}
-    with tempfile.TemporaryDirectory() as folder:
-        model, original = files_for(case, folder)
-        for name in names * rounds:
-            python, file = (
-                pythons.get(name, sys.executable),
-                original if name == "PyTorch" else model,
-            )
-            printed = output_of(python, HERE / "entrants.py", name, case.name, file)
-            runs[name].append(json.loads(printed.splitlines()[-1]))
-    return {
-        name: {key: median(r[key] for r in found) for key in found[0]}
-        for name, found in runs.items()
-    }
+    def run(self, name: str, case: Case, files: tuple[str, str]) -> Figures:
+        options, who = self.options, f"{case.name}: {name}"
+        python = options.ort_training if name == "onnxruntime-training" else sys.executable
+        sizes = case.steps_per_epoch, case.epochs
+        command = python, HERE / "entrants.py", name, case.name, *sizes, options.cache, *files
+        try:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+                job = subprocess.run(
+                    list(map(str, command)),
+                    capture_output=True,
+                    text=True,
+                    timeout=options.limit,
+                    env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": options.compiled or empty},
+                )
+        except subprocess.TimeoutExpired:
+            self.notes.append(f"{who} was stopped after {options.limit:g} s.")
+            return {}
+        if job.returncode == MISSING and name not in (OURS, FIRST_STEP):
+            self.notes.append(f"{who} was skipped. {job.stderr.splitlines()[-1]}.")
+        elif job.returncode:
+            print(f"{who} failed:\n{job.stderr}", file=sys.stderr)
+            self.failures.append(f"{who} failed.")
+        return {} if job.returncode else json.loads(job.stdout.splitlines()[-1])
 
 
 def disagrees(results: Results) -> list[str]:
-    """The entrants that did not reach about our loss. Starting weights and row orders differ."""
+    """The entrants that did not reach about our loss. New layers and row orders can differ."""
     ours = results[OURS]["loss"]
-    return [name for name, r in results.items() if abs(r["loss"] - ours) > 0.03 + 0.2 * ours]
+    return [name for name, r in results.items() if not abs(r["loss"] - ours) <= 0.03 + 0.2 * ours]
 
 
 def print_rows(case: Case, results: Results) -> None:
-    for name, r in results.items():
-        ratio = "" if name == OURS else f"**{r['fit'] / results[OURS]['fit']:.2f}x**"
-        figures = f"{r['fit']:.2f}", ratio, f"{r['step'] * 1e6:,.0f}", f"{r['memory']:,.0f}"
-        cells = case.name if name == OURS else "", name, *figures, f"{r['loss']:.3f}"
+    for number, (name, r) in enumerate(results.items()):
+        fit, step = (
+            f"**{r[key] / results[OURS][key]:.2f}x**" if name != OURS and OURS in results else ""
+            for key in ("fit", "step")
+        )
+        start, ms = r.get(FIRST_STEP, r.get("compiling")), r["step"] * 1e3
+        cells = (
+            "" if number else case.name,
+            "PEFT" if name == EAGER and case.trains == "lora" else name,
+            *(f"{r['fit']:.2f}", fit, f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}", step),
+            *("" if start is None else f"{start:.2f}", f"{r['memory']:,.0f}", f"{r['loss']:.3f}"),
+        )
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -77,8 +107,10 @@ def draw(everything: dict[str, Results], path: Path) -> None:
         (case, name, r["fit"] / results[OURS]["fit"])
         for case, results in everything.items()
         for name, r in results.items()
-        if name not in (OURS, "OrtModule")
+        if OURS in results and name not in (OURS, "OrtModule", COMPILED)
     ]
+    if not bars:
+        return
     figure = Figure((7, 1 + 0.24 * len(bars)), layout="constrained")
     axes = figure.subplots()
     ratios = [ratio for _, _, ratio in bars]
@@ -99,25 +131,45 @@ def draw(everything: dict[str, Results], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="case", help=f"by default all: {list(CASES)}")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--ort-training", metavar="PYTHON", help="an interpreter that has it")
-    parser.add_argument("--chart", type=Path, default=Path("bench.png"))
+def parse() -> argparse.Namespace:
+    parser, entrants = argparse.ArgumentParser(description=__doc__), {*ENTRANTS} - {FIRST_STEP}
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="case", help=f"by default all: {list(CASES)}")
+    add("--rounds", type=int, default=3, help=f"{COMPILED} has only one")
+    add("--entrants", type=lambda names: {*names.split(",")}, default=entrants, metavar="A,B")
+    add("--steps", type=int, help="batches in an epoch, in place of each case's own number")
+    add("--epochs", type=int)
+    add("--limit", type=float, metavar="SECONDS", help="stop an entrant that takes longer")
+    add("--cache", type=Path, default=HERE.parents[1] / "build/bench", help="keeps what is made")
+    add("--compiled", metavar="FOLDER", help=f"keeps {COMPILED}'s work; by default it starts cold")
+    add("--ort-training", metavar="PYTHON", default=sys.executable, help="one that has it")
+    add("--chart", type=Path, default=Path("bench.png"))
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"there is no case {unknown}; choose from {list(CASES)}")
-    print("| case | library | whole fit, s | over ours | step, µs | peak MB | loss |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    everything = {}
-    for name in options.cases or CASES:
-        pythons = {"onnxruntime-training": options.ort_training}
-        everything[name] = measure(CASES[name], options.rounds, pythons)
-        print_rows(CASES[name], everything[name])
+    for kind, chosen, known in (
+        ("case", options.cases, CASES),
+        ("entrant", options.entrants, entrants),
+    ):
+        if unknown := {*chosen} - {*known}:
+            parser.error(f"there is no {kind} {unknown}; choose from {sorted(known)}")
+    return options
+
+
+def main() -> None:
+    benchmark, everything = Benchmark(options := parse()), {}
+    print(f"| case | library | {' | '.join(COLUMNS)} |")
+    print("|---|---|" + "--:|" * len(COLUMNS), flush=True)
+    try:
+        for name in options.cases or CASES:
+            case = CASES[name].resized(options.steps, options.epochs)
+            results = everything[name] = benchmark.measure(case)
+            print_rows(case, results)
+            if OURS in results and (odd := disagrees(results)):
+                benchmark.failures.append(f"{name}: {odd} reached another loss than ours.")
+    finally:
+        print("", *benchmark.notes, sep="\n")
     draw(everything, options.chart)
-    if odd := {name: found for name, r in everything.items() if (found := disagrees(r))}:
-        raise SystemExit(f"These reached another loss, so their times do not compare: {odd}")
+    if benchmark.failures:
+        raise SystemExit("\n".join(benchmark.failures))
 
 
 if __name__ == "__main__":

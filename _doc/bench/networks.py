@@ -26,9 +26,13 @@ def cnn(case: Case) -> nn.Module:
     )
 
 
-def normalised(before: int, after: int, kernel: int, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+def normalised(before: int, after: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, groups=groups, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(after))
+
+
+def classifier(channels: int, case: Case) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, case.classes)]
 
 
 class Block(nn.Module):
@@ -36,33 +40,70 @@ class Block(nn.Module):
         super().__init__()
         stride = after // before
         first, second = normalised(before, after, 3, stride), normalised(after, after, 3)
-        self.body = nn.Sequential(first, nn.ReLU(), second)
+        self.body = nn.Sequential(first, nn.ReLU(inplace=True), second)
         self.skip = nn.Identity() if stride == 1 else normalised(before, after, 1, stride)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.relu(self.body(x) + self.skip(x))
+        return (self.body(x) + self.skip(x)).relu_()
 
 
 def resnet(case: Case) -> nn.Module:
-    """ResNet-8, with its normalisations in training mode."""
-    return nn.Sequential(
-        *(normalised(3, 16, 3), nn.ReLU(), Block(16, 16), Block(16, 32), Block(32, 64)),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, case.classes)),
-    )
+    """ResNet-8."""
+    stem = normalised(3, 16, 3), nn.ReLU(inplace=True)
+    return nn.Sequential(*stem, Block(16, 16), Block(16, 32), Block(32, 64), *classifier(64, case))
 
 
-class Adapted(nn.Module):
-    """LoRA of rank 8 and alpha 16."""
+def resnet18(case: Case) -> nn.Module:
+    stem = normalised(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    blocks = (Block(*pair) for pair in pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512]))
+    return nn.Sequential(*stem, *blocks, *classifier(512, case))
 
-    def __init__(self, layer: nn.Linear) -> None:
+
+def clipped(*arguments: int) -> list[nn.Module]:
+    return [normalised(*arguments), nn.ReLU6(inplace=True)]
+
+
+class InvertedBlock(nn.Module):
+    def __init__(self, before: int, after: int, stride: int, expansion: int) -> None:
         super().__init__()
-        self.layer = layer
-        self.down = nn.Linear(layer.in_features, 8, bias=False)
-        self.up = nn.Linear(8, layer.out_features, bias=False)
-        nn.init.zeros_(self.up.weight)
+        wide = before * expansion
+        widen = clipped(before, wide, 1) if expansion > 1 else []
+        depthwise = clipped(wide, wide, 3, stride, wide)
+        self.body = nn.Sequential(*widen, *depthwise, normalised(wide, after, 1))
+        self.has_skip = (before, stride) == (after, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.layer(x) + self.up(2 * self.down(x))
+        return x + self.body(x) if self.has_skip else self.body(x)
+
+
+def mobilenet(case: Case) -> nn.Module:
+    """MobileNetV2, without dropout."""
+    layers, before = [*clipped(3, 32, 3, 2), InvertedBlock(32, 16, 1, 1)], 16
+    stages = (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
+    for after, count, stride in stages:
+        layers.append(InvertedBlock(before, after, stride, 6))
+        layers += [InvertedBlock(after, after, 1, 6) for _ in range(count - 1)]
+        before = after
+    return nn.Sequential(*layers, *clipped(before, 1280, 1), *classifier(1280, case))
+
+
+class LSTM(nn.Module):
+    """Classifies a sequence by its last output."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.layers = nn.LSTM(case.shape[-1], case.hidden[0], len(case.hidden), batch_first=True)
+        self.head = nn.Linear(case.hidden[0], case.classes)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.layers(x)[0][:, -1])
+
+
+def adapted(model: nn.Module) -> nn.Module:
+    """With PEFT's adapters on every dense layer but the output."""
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
 
 
 class MiniLM(nn.Module):
@@ -72,31 +113,47 @@ class MiniLM(nn.Module):
         from transformers import BertModel
 
         super().__init__()
-        self.trunk = BertModel.from_pretrained(folder, add_pooling_layer=False).eval()
-        self.trunk.requires_grad_(case.name == "minilm")
-        if case.name == "minilm-lora":
-            for parent in list(self.trunk.modules()):
-                for name, child in parent.named_children():
-                    if isinstance(child, nn.Linear):
-                        setattr(parent, name, Adapted(child))
+        trunk = BertModel.from_pretrained(folder, add_pooling_layer=False)
+        trunk.requires_grad_(case.trains == "all")
+        self.trunk = (adapted(trunk) if case.trains == "lora" else trunk).eval()
         self.head = nn.Linear(384, case.classes)
         nn.init.xavier_uniform_(self.head.weight)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.head(self.trunk(ids, torch.ones_like(ids)).last_hidden_state.mean(1))
+        mask = ids != 0  # the padding's id
+        states = self.trunk(ids, mask).last_hidden_state
+        return self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
 
-def build(case: Case, file: str) -> nn.Module:
+class SmolLM2(nn.Module):
+    """Gives a row of logits for each position. No token sees the padding, which is after it."""
+
+    def __init__(self, case: Case, folder: str) -> None:
+        from transformers import LlamaForCausalLM
+
+        super().__init__()
+        model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        if case.recompute:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model = adapted(model).train()  # it has no dropout
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.model(ids, use_cache=False).logits.flatten(0, 1)
+
+
+def build(case: Case, folder: str = "") -> nn.Module:
+    """Normalisations are in training mode."""
     torch.manual_seed(0)
-    if case.kind == "text":
-        return MiniLM(case, file)
-    return {"cnn": cnn, "resnet": resnet}.get(case.name, mlp)(case)
+    if folder:
+        return (SmolLM2 if case.kind == "language" else MiniLM)(case, folder)
+    named = {"cnn": cnn, "resnet": resnet, "resnet18": resnet18, "mobilenet": mobilenet}
+    return {**named, "lstm": LSTM}.get(case.name, mlp)(case)
 
 
 if __name__ == "__main__":
     case = CASES[sys.argv[1]]
     torch.onnx.export(
-        build(case, ""),
+        build(case),
         (torch.zeros(2, *case.shape),),
         sys.argv[2],
         input_names=["X"],
