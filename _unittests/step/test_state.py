@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from onnxcustom import OnnxRegressor
-from onnxcustom.step.settings import Settings, WeightGroup
+from onnxcustom.step import graph
+from onnxcustom.step.groups import WeightGroup
 from onnxcustom.step.state import Key
 from onnxcustom.stored.migrations import state_of
 from onnxcustom.training import EMA, SGD, Constant, ReduceOnPlateau
@@ -70,7 +71,7 @@ def test_each_group_has_its_own_rate_and_update(monkeypatch):
         WeightGroup("w", (Key("w"),), Constant(0.1), SGD(0.5)),
         WeightGroup("v", (Key("v"),), ReduceOnPlateau(0.01), SGD()),
     ]
-    monkeypatch.setattr(Settings, "groups", lambda self, weights: groups)
+    monkeypatch.setattr(graph, "weight_groups", lambda *_: groups)
     found = learner(average=None, max_iter=3).fit(X, Y).weights_
     w, v, velocity = W, V, 0
     for _ in range(3):

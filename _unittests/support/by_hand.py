@@ -1,5 +1,7 @@
 """`twins.network` trained in NumPy, from the formulas in the manual and nothing of the library."""
 
+from collections import Counter
+
 import numpy as np
 from onnx import numpy_helper
 from scipy.special import log_softmax
@@ -31,8 +33,16 @@ class ByHand:
             self.owner = self.averaging = None
         names = [name for name in self.weights if name not in p["frozen"]]
         self.trained.update(names)
-        if self.owner != (p["optimizer"], names):
-            self.owner, self.moments, self.steps, self.averages = (p["optimizer"], names), {}, 0, {}
+        if self.owner != p["optimizer"]:
+            self.owner, self.moments, self.averages, self.names = p["optimizer"], {}, {}, names
+            self.steps, self.taken = 0, Counter()
+        if p["optimizer"] == "sgd" and not p["momentum"]:
+            self.moments = {}
+        if {*self.names} - {*names}:
+            self.averages = {}
+        elif self.averages:
+            self.averages = {name: self.weights[name] for name in names} | self.averages
+        self.names = names
         if self.averaging != (p["average"] is None):
             self.averaging, self.averages = p["average"] is None, {}
         masses = np.ones(len(X)) if sample_weight is None else sample_weight
@@ -51,6 +61,7 @@ class ByHand:
         scale = min(1, (p["clip_norm"] or np.inf) / (norm + 1e-6))
         rate = p["learning_rate"] * p["decay"] ** self.steps
         self.steps += 1
+        self.taken.update(names)
         for name in names:
             w[name] = w[name] - rate * self.direction(name, scale * gradients[name])
             if p["average"] is not None:
@@ -65,7 +76,8 @@ class ByHand:
             self.moments[name] = velocity if self.params["momentum"] else 0, 0
             return velocity
         first, second = self.moments[name] = 0.9 * first + 0.1 * g, 0.999 * second + 0.001 * g * g
-        return first / (1 - 0.9**self.steps) / (np.sqrt(second / (1 - 0.999**self.steps)) + 1e-8)
+        steps = self.taken[name]
+        return first / (1 - 0.9**steps) / (np.sqrt(second / (1 - 0.999**steps)) + 1e-8)
 
     @property
     def learned(self):

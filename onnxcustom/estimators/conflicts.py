@@ -30,13 +30,15 @@ _FACTS: dict[str, tuple[str, Callable[[Params, Settings], Any]]] = {
     "lbfgs": ("optimizer", lambda p, s: s.lbfgs),
     "mixed precision": ("precision", lambda p, s: s.mixed_precision),
     "no epochs": ("max_iter", lambda p, s: p["max_iter"] == 0),
-    "rate by epoch": ("learning_rate", lambda p, s: s.schedule.start()),
+    "rate by epoch": ("learning_rate", lambda p, s: any(r.start() for r in s.schedules.values())),
+    "rate over the fit": ("learning_rate", lambda p, s: s.spans_fit),
     "schedule": ("learning_rate", lambda p, s: not isinstance(p["learning_rate"], Real)),
     "warm start": ("warm_start", lambda p, s: p["warm_start"]),
 }
 
 _NO_STEPS = "L-BFGS takes no steps on batches. Use fit, or another optimizer"
 _BY_EPOCH = "it acts between epochs. Use one that goes by steps, such as EMA or CosineDecay"
+_NO_END = "it cannot know when training will end. Give the schedule a number of steps"
 _AS_DICT = "Pass a dict, such as one from compute_class_weight"
 
 # Each side is one of the facts, or else a circumstance that the caller of `check` names.
@@ -50,6 +52,7 @@ _CONFLICTS = (
     ("lbfgs", "batches", "it needs all the rows at once"),
     ("partial_fit", "lbfgs", _NO_STEPS),
     ("partial_fit", "early stopping", "it is one epoch"),
+    ("partial_fit", "rate over the fit", _NO_END),
     ("partial_fit", "balancing", f"it sees only part of y. {_AS_DICT}"),
     (
         "partial_fit",
@@ -61,6 +64,7 @@ _CONFLICTS = (
     ("training_step", "accumulation", "it is one batch"),
     ("training_step", "average by epoch", _BY_EPOCH),
     ("training_step", "rate by epoch", _BY_EPOCH),
+    ("training_step", "rate over the fit", _NO_END),
     ("load_state", "lbfgs", _NO_STEPS),
     ("a checkpoint", "no epochs", "there is no epoch to save. To open one, use load_checkpoint"),
     ("DataParallel", "lbfgs", _NO_STEPS),

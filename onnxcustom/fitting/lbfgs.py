@@ -17,8 +17,9 @@ from onnxcustom.compiler.program import Program
 from onnxcustom.compiler.trunk import find_trunk
 from onnxcustom.data.rows import BATCH, Rows
 from onnxcustom.exceptions import ConvergenceError
+from onnxcustom.fitting.carryover import Optimizer
 from onnxcustom.fitting.monitor import Monitor, Outcome
-from onnxcustom.fitting.run import Optimizer, Run
+from onnxcustom.fitting.run import Run
 from onnxcustom.graph import Function
 from onnxcustom.step.gradient import differentiate
 from onnxcustom.step.network import Network

@@ -22,9 +22,9 @@ from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.objective import LOSS, mass_of, mean_of
 from onnxcustom.step.reducer import Reducer
-from onnxcustom.step.settings import Settings
-from onnxcustom.step.state import UPDATES, Key
-from onnxcustom.step.stepper import FIRST_LOSS, RATE, Stepper
+from onnxcustom.step.settings import ONE_RATE, Settings
+from onnxcustom.step.state import FIT_ORIGIN, FIT_SPAN, UPDATES, Key
+from onnxcustom.step.stepper import FIRST_LOSS, Stepper, rate_of
 
 _BLOW_UP = 1e3
 """A loss this many times that of the starting weights is divergence, though it is finite."""
@@ -93,6 +93,8 @@ class Loop:
         return replace(self.run, state=state)
 
     def advance(self, monitor: Monitor, epochs: int) -> Outcome:
+        if self._settings.spans_fit and epochs:
+            self._span(monitor.patience.epochs, epochs)
         parts = self._batches.map(self._part)
         for _ in range(epochs):
             if self._may_stop and monitor.has_settled:
@@ -100,6 +102,17 @@ class Loop:
             if self._run_epoch(parts, monitor):
                 return "stopped"
         return "converged" if monitor.has_settled else "out of epochs"
+
+    def _span(self, done: int, left: int) -> None:
+        """Tell the schedules how long the fit is, of which some epochs may be in a checkpoint."""
+        if self._batches.length is None:
+            raise ValueError(
+                "learning_rate spans the fit, but the batches do not tell how many they are. Give "
+                "them a __len__, or give the schedule a number of steps."
+            )
+        per_epoch = math.ceil(self.batches_per_epoch / self._settings.accumulate)
+        span = {FIT_SPAN: np.array((done + left) * per_epoch, np.int64)}
+        self._stepper.write(span if done else span | {FIT_ORIGIN: self.run.state[UPDATES]})
 
     def _stepper_for(self, rows: Rows, last: Stepper | None = None) -> Stepper:
         """A size is compiled in until it is seen to vary. From then on it is symbolic."""
@@ -132,14 +145,14 @@ class Loop:
             totals.update(summary)
             done += stack.steps
             if monitor.is_watched:
-                record = self._record(summary, summary[RATE])
+                record = self._record(summary, summary)
                 if monitor.per_step:
                     record["step"] = int(self._stepper.read([UPDATES])[UPDATES])
                 stops = monitor.report_steps(stack.steps, record)
             if stops or ends_epoch:
                 break
         self.batches_per_epoch = done
-        record = self._record(totals, summary[RATE])
+        record = self._record(totals, summary)
         record["step_time"] = (time.perf_counter() - began) / done
         self._end_epoch(record, monitor)
         return monitor.report_epoch(record) or stops
@@ -175,13 +188,15 @@ class Loop:
             self._worst_loss, self._worst_rows = summary[FIRST_LOSS], stack.given
         return summary
 
-    def _record(self, totals: Mapping[str, float], rate: float) -> Record:
+    def _record(self, totals: Mapping[str, float], last: Mapping[str, float]) -> Record:
+        """The losses are from the `totals` of some summaries, and the rates from the `last`."""
         terms = self._stepper.step.gradient.objective.terms
         masses = {name: totals[mass_of(name)] or 1.0 for name in terms}
         record = {"epoch": self._epoch, "loss": totals[LOSS] / next(iter(masses.values()))}
         if len(masses) > 1:
             record |= {f"loss_{name}": totals[mean_of(name)] / m for name, m in masses.items()}
-        return record | {"learning_rate": rate}
+        names = [rate_of(update.group.name) for update in self._stepper.step.updates]
+        return record | {rate_of(ONE_RATE): last[names[0]]} | {name: last[name] for name in names}
 
     def _end_epoch(self, record: Record, monitor: Monitor) -> None:
         stepper, average = self._stepper, self._stepper.step.average
@@ -189,7 +204,7 @@ class Loop:
         if average is not None and average.is_due(self._epoch):
             stepper.write(average.after_epoch(stepper.read(self.learned_keys)))
         monitor.close_epoch(record)
-        for update in stepper.step.updates:
+        for update in {update.group.name: update for update in stepper.step.updates}.values():
             if watched := update.watched.values():
                 loss = record["val_loss" if "val_loss" in record else "loss"]
                 stepper.write(update.observed(loss, stepper.read(watched)))

@@ -145,7 +145,7 @@ class Monitor:
         if settings.early_stopping and learned is not None and loss < old.best_loss:
             best = {key: learned.state[key] for key in keys}
         stale = 0 if loss <= old.best_loss - (settings.tol or 0) else old.stale_epochs + 1
-        self.patience = Patience(min(old.best_loss, loss), stale, best)
+        self.patience = Patience(min(old.best_loss, loss), stale, best, old.epochs + 1)
         self.records.append(record)
         logger.debug("epoch ended: %s", record)
 

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import onnx
 
 from onnxcustom.data.rows import Arrays, Field
+from onnxcustom.fitting.carryover import Optimizer, carried_over, missed_updates
 from onnxcustom.frontend.adapters import to_onnx
 from onnxcustom.frontend.copies import with_weights
 from onnxcustom.frontend.source import Source
 from onnxcustom.passes.modes import switch_to_inference
+from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.objective import Task
 from onnxcustom.step.settings import Settings
-from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, MASK_KEY, START, Key, State
+from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, START, Key, State
 
 Record = dict[str, Any]
 
@@ -31,18 +32,8 @@ class Patience:
     stale_epochs: int = 0
     best_state: State | None = None
     """With early stopping, the learned tensors and their averages at the best epoch."""
-
-
-@dataclass(frozen=True)
-class Optimizer:
-    """What a state was made for: the kinds of update and of average, and the weights.
-
-    Another average starts afresh by itself. With any other change, all but the weights does.
-    """
-
-    update: str = ""
-    average: str = ""
-    weights: tuple[str, ...] = ()
+    epochs: int = 0
+    """Those that the call has run, with those before the checkpoint that it has resumed."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,7 @@ class Run:
     state: State = field(default_factory=dict)
     weights: tuple[str, ...] = ()
     """The names of the weights that have been trained."""
-    optimizer: Optimizer = Optimizer()
+    optimizer: Optimizer = field(default_factory=Optimizer)
     history: list[Record] = field(default_factory=list)
     patience: Patience = Patience()
 
@@ -104,19 +95,21 @@ class Run:
             return {}
         return {key: array for key, array in self.state.items() if key.role == START}
 
+    def missed_updates(self, gradient: Gradient) -> dict[str, int]:
+        """For the weights of a gradient that have been frozen, during how many updates."""
+        new = Optimizer.of(gradient.settings, gradient.weights)
+        return missed_updates(self.state, self.optimizer, new)
+
     def prepared_for(self, step: StepGraph) -> Run:
         """The run with the whole of a step's state."""
-        settings, weights = step.settings, tuple(key.weight for key in step.gradient.weights)
-        kinds = type(settings.update).__name__, type(settings.average).__name__
-        old, new, kept = self.optimizer, Optimizer(*kinds, tuple(sorted(weights))), self.state
-        if (new.update, new.weights) != (old.update, old.weights):
-            kept = {key: array for key, array in kept.items() if not key.role or key == MASK_KEY}
-        elif new.average != old.average:
-            kept = {k: a for k, a in kept.items() if k.role != AVERAGE and k != AVERAGE_COUNT}
-        trained = tuple(dict.fromkeys(self.weights + weights))
-        starts = self.starts(settings)
-        state = self.tensors | starts | step.start(kept | starts) | _converted_slots(kept, step)
-        return replace(self, state=state, weights=trained, optimizer=new)
+        settings, weights = step.settings, step.gradient.weights
+        trained = tuple(dict.fromkeys((*self.weights, *(key.weight for key in weights))))
+        state = (
+            self.tensors | self.starts(settings) | carried_over(self.state, self.optimizer, step)
+        )
+        return replace(
+            self, state=state, weights=trained, optimizer=Optimizer.of(settings, weights)
+        )
 
     def ended(self, best: State | None) -> Run:
         """The run as ``fit`` leaves it, with the `best` tensors put back if there are any."""
@@ -126,15 +119,3 @@ class Run:
         model = to_onnx(self.source, self.learned, adapters)
         switch_to_inference(model)
         return model
-
-
-def _converted_slots(state: State, step: StepGraph) -> State:
-    """The slots whose units a change of settings has changed, and a note of the new units."""
-    converted = {}
-    for slot, unit in step.settings.update.slot_units().items():
-        note = Key("", f"optimizer.unit.{slot}")
-        converted[note] = np.array(unit, float)
-        if (ratio := float(state.get(note, unit)) / unit) != 1:
-            for key in (Key(weight, slot) for weight, _ in step.gradient.weights):
-                converted[key] = np.asarray(state[key] * ratio, state[key].dtype)
-    return converted

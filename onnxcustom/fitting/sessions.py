@@ -50,11 +50,12 @@ class SessionCache:
         return differentiate(objective, settings, {k: run.source.arrays[k] for k in run.raw})
 
     def stepper(self, run: Run, settings: Settings, rows: Rows, reducer: Reducer) -> Stepper:
-        return self._cached(
-            "stepper",
-            (run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer),
-            lambda: Stepper(self.gradient(run, settings, rows), run.seed, rows, reducer),
-        )
+        def build() -> Stepper:
+            gradient = self.gradient(run, settings, rows)
+            return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer)
+
+        key = run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer
+        return self._cached("stepper", key, build)
 
     def release_training(self) -> None:
         """Free the memory that only training needs."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxcustom.analysis.choice import NOTHING_TO_TRAIN, choose
+from onnxcustom.analysis.weights import Weight
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
 from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
@@ -37,7 +38,8 @@ class Gradient:
     """The weights that a gradient reaches, as the network has them."""
     statistics: State
     """The running means and variances, likewise."""
-    biases: frozenset[str]
+    candidates: Mapping[str, Weight]
+    """Every tensor that could be trained, for patterns to be matched with."""
 
     @property
     def is_random(self) -> bool:
@@ -63,7 +65,7 @@ class Gradient:
                 start = placeholder(weight.dtype, weight.shape)
                 inputs |= {key: weight, Key(key.weight, START): start}
                 parts[key] = penalty.graph(weight=weight, start=start)
-            elif key.weight not in self.biases:
+            elif not self.candidates[key.weight].is_bias:
                 inputs[key], parts[key] = weight, penalty.graph(weight=weight)
         if not parts:
             return None
@@ -105,7 +107,7 @@ def differentiate(
         Function({k: v for k, v in inputs.items() if k not in unreached}, outputs),
         weights={Key(name): numbers_of(stored[name]) for name in gradients},
         statistics={key: numbers_of(value) for key, value in statistics.items()},
-        biases=frozenset(name for name in gradients if choice.weights[name].is_bias),
+        candidates=choice.weights,
     )
 
 

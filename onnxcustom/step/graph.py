@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from onnxcustom.passes.simplify import ELEMENTWISE
 from onnxcustom.step import transforms
 from onnxcustom.step.buffers import Buffer, packed
 from onnxcustom.step.gradient import Gradient
+from onnxcustom.step.groups import WeightGroup, weight_groups
 from onnxcustom.step.objective import LOSS, add_up, mass_of, mean_of
-from onnxcustom.step.settings import WeightGroup
 from onnxcustom.step.state import GRADIENT, LOSS_SCALE, MASK_KEY, START, Key, State
 from onnxcustom.training import BaseLearningUpdate
 
@@ -27,13 +27,16 @@ class StepGraph:
     """The gradient, followed by the chain of transforms that the settings call for.
 
     With `pack`, the small weights of a group share buffers. Otherwise each tensor has its own.
+    `missed` has the number of earlier updates that a weight was frozen for, if any.
     """
 
-    def __init__(self, gradient: Gradient, seed: int, *, pack: bool) -> None:
+    def __init__(
+        self, gradient: Gradient, seed: int, missed: Mapping[str, int], *, pack: bool
+    ) -> None:
         self.gradient, self.settings = gradient, gradient.settings
         self.updates = [
             transforms.Update(group, _buffers_of(group, gradient, pack))
-            for group in self.settings.groups(list(gradient.weights))
+            for group in weight_groups(gradient, missed)
         ]
         self._weights = [buffer for update in self.updates for buffer in update.weights]
         statistics = [Buffer.holding({key: array}) for key, array in gradient.statistics.items()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -13,15 +13,16 @@ import numpy as np
 from onnxcustom.analysis.weights import Patterns
 from onnxcustom.compiler.pipeline import Mode, Target
 from onnxcustom.runtime import Device, resolve_device
-from onnxcustom.step.state import Key
 from onnxcustom.training.averages import BaseLearningAverage
-from onnxcustom.training.base import check_number
+from onnxcustom.training.base import check_number, check_patterns
 from onnxcustom.training.names import choose
 from onnxcustom.training.penalties import BaseLearningPenalty
 from onnxcustom.training.schedules import BaseLearningRate, as_schedule
 from onnxcustom.training.updates import BaseLearningUpdate
 
 AUTO_BATCH = 200
+ONE_RATE = ""
+"""Stands for a pattern where all the weights have the same learning rate."""
 _AS_GIVEN = (
     "trainable", "frozen", "clip_norm", "accumulate", "shuffle", "tol", "n_iter_no_change",
     "early_stopping", "n_threads",
@@ -39,16 +40,6 @@ _NUMBERS: dict[str, tuple[str, type, Any]] = {
 
 
 @dataclass(frozen=True)
-class WeightGroup:
-    """Weights that share a learning rate and an update, as in one of PyTorch's parameter groups."""
-
-    name: str
-    weights: tuple[Key, ...]
-    schedule: BaseLearningRate
-    update: BaseLearningUpdate
-
-
-@dataclass(frozen=True)
 class Settings:
     """How to train. The components are private copies."""
 
@@ -56,9 +47,10 @@ class Settings:
     frozen: Patterns
     penalty: BaseLearningPenalty | None
     lbfgs: bool
-    """If set, there is no step, and `update` and `schedule` are not used."""
+    """If set, there is no step, and `update` and `schedules` are not used."""
     update: BaseLearningUpdate
-    schedule: BaseLearningRate
+    schedules: dict[str, BaseLearningRate]
+    """By the pattern of their weights."""
     clip_norm: float | None
     average: BaseLearningAverage | None
     mixed_precision: bool
@@ -85,21 +77,33 @@ class Settings:
             average=optional("average", BaseLearningAverage),
             lbfgs=lbfgs,
             update=copy(choose("optimizer", update, BaseLearningUpdate)),
-            schedule=copy(as_schedule("learning_rate", params["learning_rate"])),
+            schedules=_schedules(params["learning_rate"]),
             mixed_precision=params["precision"] == "mixed",
             batch_size=AUTO_BATCH if params["batch_size"] == "auto" else int(params["batch_size"]),
             device=resolve_device(params["device"]),
             **{name: copy(params[name]) for name in _AS_GIVEN},
         )
 
+    @property
+    def spans_fit(self) -> bool:
+        """Whether a schedule has to know how many updates the fit takes."""
+        return any(schedule.spans_fit for schedule in self.schedules.values())
+
     def target(self, mode: Mode = "inference", batch_size: int = 1) -> Target:
         """What to compile for. Only training has mixed precision."""
         mixed = self.mixed_precision and mode == "training"
         return Target(self.device, self.n_threads, mode, mixed, batch_size)
 
-    def groups(self, weights: Sequence[Key]) -> list[WeightGroup]:
-        """The weights, divided by how they are updated."""
-        return [WeightGroup("", tuple(weights), self.schedule, self.update)]
+
+def _schedules(rates: Any) -> dict[str, BaseLearningRate]:
+    if not isinstance(rates, Mapping):
+        return {ONE_RATE: copy(as_schedule("learning_rate", rates))}
+    if not rates or not all(isinstance(pattern, str) and pattern for pattern in rates):
+        raise ValueError(
+            "a dict as learning_rate must have names or patterns of weights as its keys, such as "
+            f"{{'head.*': 1e-3, '*': 1e-4}}, not {list(rates)}."
+        )
+    return {k: copy(as_schedule(f"learning_rate[{k!r}]", rate)) for k, rate in rates.items()}
 
 
 def is_lbfgs(optimizer: Any) -> bool:
@@ -120,11 +124,6 @@ def _check(params: Mapping[str, Any]) -> None:
         if not isinstance(params[name], bool | np.bool_):
             raise ValueError(f"{name} must be True or False, not {params[name]!r}.")
     for name in ("trainable", "frozen"):
-        patterns = params[name]
-        listed = isinstance(patterns, list | tuple | set) and all(
-            isinstance(p, str) for p in patterns
-        )
-        if not (listed or patterns is None or isinstance(patterns, str)):
-            raise ValueError(f"{name} must be a list of names or patterns, not {patterns!r}.")
+        check_patterns(name, params[name])
     if params["precision"] not in ("full", "mixed"):
         raise ValueError(f"precision must be 'full' or 'mixed', not {params['precision']!r}.")

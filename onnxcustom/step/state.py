@@ -27,6 +27,8 @@ START = "penalty.start"
 """What a penalty measures a weight from. Where a state lacks it, that is the weight as it is."""
 
 UPDATES = Key("", "optimizer.step")
+FIT_ORIGIN, FIT_SPAN = Key("", "fit.origin"), Key("", "fit.span")
+"""For a schedule that spans a fit: the updates before that fit, and those in it."""
 AVERAGE_COUNT = Key("", "average.count")
 ACCUMULATED_MASS = Key("", "accumulated.weight")
 MASK_KEY = Key("", "dropout.key")

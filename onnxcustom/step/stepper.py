@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,10 @@ from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import IS_LAST, StepGraph
 from onnxcustom.step.objective import LOSS, mass_of, mean_of
 from onnxcustom.step.reducer import Reducer, Summation, split
-from onnxcustom.step.state import UPDATES, Key, State
+from onnxcustom.step.settings import ONE_RATE
+from onnxcustom.step.state import FIT_ORIGIN, UPDATES, Key, State
 
-FIRST_LOSS, RATE = "first loss", "learning_rate"
+FIRST_LOSS = "first loss"
 _SUMMARY = "summary"
 
 _RUN_SECONDS, _RUN_BYTES = 0.02, 1 << 20
@@ -37,6 +38,11 @@ _LARGE = 1 << 16
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
+def rate_of(pattern: str) -> str:
+    """Names the learning rate of the weights of a pattern, in a summary and in the history."""
+    return "learning_rate" if pattern == ONE_RATE else f"learning_rate_{pattern}"
+
+
 class Stepper:
     """Takes steps on stacks of batches.
 
@@ -46,11 +52,13 @@ class Stepper:
     large buffers that `overwritable` finds, which such a run may leave a step ahead.
     """
 
-    def __init__(self, gradient: Gradient, seed: int, rows: Rows, reducer: Reducer) -> None:
+    def __init__(
+        self, gradient: Gradient, seed: int, missed: Mapping[str, int], rows: Rows, reducer: Reducer
+    ) -> None:
         batch = min(gradient.settings.batch_size, len(rows))
         target = gradient.settings.target("training", batch)
         own, gradient = (None, gradient) if reducer.is_alone else split(gradient, reducer)
-        self.step = step = StepGraph(gradient, seed, pack=True)
+        self.step = step = StepGraph(gradient, seed, missed, pack=True)
         on_batch = step.function if own is None else step.on_state(own)
         feed = Feed(run_passes(Stage.WHOLE, on_batch, target), rows, target)
         self.prepared = feed.prepare
@@ -158,7 +166,7 @@ def _summarised(steps: Function, step: StepGraph) -> tuple[Function, list[str]]:
     """Several steps with one vector in place of their metrics, and the names of its numbers.
 
     Those are the sums over the steps of each mass, and of each loss times its mass; the
-    `FIRST_LOSS`; and the `RATE` of the last update.
+    `FIRST_LOSS`; and the `rate_of` each pattern in the last update.
     """
     state = {key: steps.outputs[Next(key)] for key in step.buffers}
     series = {k: cast(v, float) for k, v in steps.outputs.items() if not isinstance(k, Next)}
@@ -168,7 +176,8 @@ def _summarised(steps: Function, step: StepGraph) -> tuple[Function, list[str]]:
         totals[mean_of(name)] = total(series[mean_of(name)] * series[mass_of(name)])
     totals[LOSS] = total(series[LOSS] * series[mass_of(terms[0])])
     totals[FIRST_LOSS] = op.Gather(series[LOSS], 0)
-    totals[RATE] = step.updates[0].rate(state | {UPDATES: op.Max(state[UPDATES] - 1, 0)})
+    last = state | {UPDATES: op.Max(state[UPDATES] - 1, state.get(FIT_ORIGIN, 0))}
+    totals |= {rate_of(update.group.name): update.rate(last) for update in step.updates}
     outputs: Values = {Next(key): value for key, value in state.items()}
     outputs[_SUMMARY] = op.Concat(*(reshape(value, 1) for value in totals.values()), axis=0)
     return Function(steps.inputs, outputs), list(totals)

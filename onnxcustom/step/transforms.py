@@ -18,13 +18,15 @@ from onnxcustom.graph.control import branch
 from onnxcustom.graph.tensors import cast, mask, total, zeros_like
 from onnxcustom.runtime.buffers import download
 from onnxcustom.step.buffers import Buffer
+from onnxcustom.step.groups import WeightGroup
 from onnxcustom.step.objective import add_up
-from onnxcustom.step.settings import WeightGroup
 from onnxcustom.step.state import (
     ACCUMULATED,
     ACCUMULATED_MASS,
     AVERAGE,
     AVERAGE_COUNT,
+    FIT_ORIGIN,
+    FIT_SPAN,
     GOOD_STEPS,
     LOSS_SCALE,
     UPDATES,
@@ -139,23 +141,29 @@ class Update(Transform):
 
     def declare(self) -> list[Buffer]:
         slots, first = self.group.update.slots, self.group.schedule.start()
+        span = (FIT_ORIGIN, FIT_SPAN) if self.group.schedule.spans_fit else ()
         return [
             *(buffer.for_role(slot) for buffer in self.weights for slot in slots),
             *(Buffer.holding({key: first[name]}) for name, key in self.watched.items()),
+            *(Buffer.holding({key: np.int64(0)}) for key in span),
         ]
 
     def rate(self, state: Mapping[Key, Value]) -> Value:
         """The learning rate of the next update from this state."""
         own = {name: state[key] for name, key in self.watched.items()}
-        return self.group.schedule.graph(step=state[UPDATES], **own)["rate"]
+        step = state[UPDATES]
+        if self.group.schedule.spans_fit:
+            step, own["span"] = step - state[FIT_ORIGIN], state[FIT_SPAN]
+        return self.group.schedule.graph(step=step, **own)["rate"]
 
     def apply(self, state: Values, gradients: Values, rest: Rest) -> Values:
         update, rate = self.group.update, self.rate(state)
+        done = state[UPDATES] - self.group.missed if self.group.missed else state[UPDATES]
         moved: Values = {}
         for key in (buffer.key for buffer in self.weights):
             slots = [Key(key.weight, slot) for slot in update.slots]
             kept = [state[slot] for slot in slots]
-            results = update.apply(state[key], gradients[key], rate, kept, state[UPDATES])
+            results = update.apply(state[key], gradients[key], rate, kept, done)
             moved.update(zip([key, *slots], results))
         return moved | rest(state | moved, gradients)
 

@@ -114,6 +114,8 @@ def _plain(value: Any, name: str) -> Any:
         return value
     if isinstance(value, Real | np.bool_):
         return float(value).hex()
+    if isinstance(value, Mapping) and name == "learning_rate":  # whose order counts
+        return _plain(list(value.items()), name)
     if isinstance(value, Mapping):
         return {str(key): _plain(item, name) for key, item in value.items()}
     if isinstance(value, set | frozenset):

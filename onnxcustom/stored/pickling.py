@@ -14,7 +14,8 @@ from typing import Any, get_type_hints
 import numpy as np
 
 from onnxcustom.data.rows import Field
-from onnxcustom.fitting.run import Optimizer, Run
+from onnxcustom.fitting.carryover import Optimizer
+from onnxcustom.fitting.run import Run
 from onnxcustom.frontend.source import Source
 from onnxcustom.step.state import State
 from onnxcustom.stored.conformity import conforms

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -191,7 +191,8 @@ def _model_of(saved: Document, folder: Folder) -> Document:
 
 def _continued(run: Run, saved: Document) -> Run:
     arrays, progress = run.source.arrays, pickling.read_progress(saved, run.source)
-    patience = Patience(*(saved["patience"][field.name] for field in fields(Patience)))
+    kept = saved["patience"]
+    patience = Patience(kept["best_loss"], kept["stale_epochs"], kept["best_state"], saved["epoch"])
     if patience.best_state is not None:
         patience = replace(patience, best_state=state_of(patience.best_state, arrays))
     misfits = [Key(name) for name in saved["weights"] if Key(name) not in progress["state"]]

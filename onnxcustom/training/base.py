@@ -163,6 +163,13 @@ def check_number(name: str, value: Any, interval: str, kind: type = Real) -> Non
     raise ValueError(f"{name} must be {what} {bounds}, not {value!r}.")
 
 
+def check_patterns(name: str, patterns: Any) -> None:
+    """Raise unless the value is None, or one or more names or patterns of weights."""
+    listed = isinstance(patterns, list | tuple | set) and all(isinstance(p, str) for p in patterns)
+    if not (listed or patterns is None or isinstance(patterns, str)):
+        raise ValueError(f"{name} must be a list of names or patterns, not {patterns!r}.")
+
+
 def check_format(what: str, found: int, known: int) -> None:
     if found > known:
         raise ValueError(

@@ -35,6 +35,14 @@ class BaseLearningRate(BaseLearningOnnx):
     [1.0, 0.5, 0.0]
     """
 
+    @property
+    def spans_fit(self) -> bool:
+        """Whether `rate_at` also gets ``span``, the number of updates in the call of ``fit``.
+
+        If so, steps count from the start of that call.
+        """
+        return False
+
     def rate_at(self, step: Value, **state: Value) -> Value:
         """The rate, from the number of updates so far. All are float64 scalars."""
         raise NotImplementedError
@@ -50,7 +58,7 @@ class BaseLearningRate(BaseLearningOnnx):
     def __call__(
         self,
         step: Tensor | int,
-        state: Mapping[str, Tensor] | None = None,
+        state: Mapping[str, Tensor | int] | None = None,
         *,
         out: OrtValue | None = None,
     ) -> OrtValue:
@@ -61,7 +69,8 @@ class BaseLearningRate(BaseLearningOnnx):
         step : int or OrtValue
             The number of updates so far.
         state : dict, optional
-            From `start` or `observe`. By default the first state.
+            From `start` or `observe`. By default the first state. A schedule that spans a fit
+            needs its number of updates, as ``{"span": 500}``.
         out : OrtValue, optional
             The buffer to write the result into.
 
@@ -70,7 +79,8 @@ class BaseLearningRate(BaseLearningOnnx):
         OrtValue
             A float64 scalar.
         """
-        inputs = {"step": as_tensor(step, np.int64), **(self.start() if state is None else state)}
+        inputs = {"step": as_tensor(step, np.int64), **self.start()}
+        inputs |= {name: as_tensor(value) for name, value in (state or {}).items()}
         return self._run(self.graph, inputs, None if out is None else {"rate": out})["rate"]
 
     def observe(self, loss: Tensor | float, state: Mapping[str, Tensor]) -> dict[str, OrtValue]:
@@ -82,11 +92,19 @@ class BaseLearningRate(BaseLearningOnnx):
         return {f"{k}_next": v for k, v in self.next_state(cast(loss, float), **state).items()}
 
     def graph(self, **inputs: Value) -> Mapping[str, Value]:
+        if self.spans_fit:
+            if "span" not in inputs:
+                raise ValueError(
+                    f"{self!r} spans a fit. To call it alone, give it the number of updates in "
+                    "that, as in schedule(step, {'span': 500})."
+                )
+            inputs["span"] = cast(inputs["span"], float)
         rate = self.rate_at(cast(inputs.pop("step"), float), **inputs)
         return {"rate": rate if isinstance(rate, Value) else constant(rate, float)}
 
     def example_inputs(self, dtype: Any) -> dict[str, Value]:
-        return {"step": placeholder(np.int64)} | {name: placeholder(float) for name in self.start()}
+        counts = {name: placeholder(np.int64) for name in ["step", *["span"] * self.spans_fit]}
+        return counts | {name: placeholder(float) for name in self.start()}
 
 
 def as_schedule(setting: str, value: Any) -> BaseLearningRate:
@@ -250,8 +268,8 @@ class CosineDecay(BaseLearningRate):
     ----------
     rate : float, default=1e-3
         The rate of the first step.
-    steps : int, default=1000
-        For a whole fit, the epochs times the updates in each.
+    steps : int or "auto", default=1000
+        "auto" spans each call of ``fit``: ``max_iter`` times the updates in an epoch.
     final_rate : float, default=0.0
         The rate from then on.
 
@@ -264,13 +282,23 @@ class CosineDecay(BaseLearningRate):
     """
 
     rate: float = 1e-3
-    steps: int = 1000
+    steps: int | str = 1000
     final_rate: float = 0.0
-    limits: ClassVar = _RATE | {"steps": "[1, inf)", "final_rate": "[0, inf)"}
+    limits: ClassVar = _RATE | {"final_rate": "[0, inf)"}
+
+    @property
+    def spans_fit(self) -> bool:
+        return self.steps == "auto"
+
+    def check(self) -> None:
+        super().check()
+        if not self.spans_fit:
+            check_number("CosineDecay's steps, unless 'auto',", self.steps, "[1, inf)")
 
     def rate_at(self, step: Value, **state: Value) -> Value:
+        steps = state["span"] if self.spans_fit else self.steps
         # Written with Sin, because older runtimes have no Cos in float64.
-        left = op.Sin(math.pi / 2 * op.Max(1 - step / self.steps, 0))
+        left = op.Sin(math.pi / 2 * op.Max(1 - step / steps, 0))
         return self.final_rate + (self.rate - self.final_rate) * left * left
 
 
@@ -282,8 +310,9 @@ class Warmup(BaseLearningRate):
     ----------
     schedule : float or BaseLearningRate, default=1e-3
         The rate or the schedule that follows the rise.
-    steps : int, default=100
-        The updates that the rise takes.
+    steps : int or float, default=100
+        The updates that the rise takes; or, below 1, their share of each call of ``fit``. A
+        schedule with ``steps="auto"`` spans the rest.
 
     Examples
     --------
@@ -291,19 +320,31 @@ class Warmup(BaseLearningRate):
     >>> schedule = Warmup(Exponential(rate=1.0, gamma=0.5), steps=2)
     >>> [schedule(step).numpy().round(3).item() for step in range(4)]
     [0.5, 1.0, 1.0, 0.5]
+    >>> tenth = Warmup(1.0, steps=0.1)
+    >>> [tenth(step, {"span": 40}).numpy().item() for step in range(5)]
+    [0.25, 0.5, 0.75, 1.0, 1.0]
     """
 
     schedule: BaseLearningRate | float = 1e-3
-    steps: int = 100
-    limits: ClassVar = {"steps": "[1, inf)"}
+    steps: float = 100
+    limits: ClassVar = {"steps": "(0, inf)"}
 
     @property
     def _inner(self) -> BaseLearningRate:
         return as_schedule("Warmup's schedule", self.schedule)
 
+    @property
+    def spans_fit(self) -> bool:
+        return self.steps < 1 or self._inner.spans_fit
+
     def rate_at(self, step: Value, **state: Value) -> Value:
-        rise = op.Min((step + 1) / self.steps, 1)
-        return rise * self._inner.rate_at(op.Max(step - self.steps, 0), **state)
+        steps: Any = self.steps
+        if self.spans_fit:
+            span = state.pop("span")
+            steps = op.Max(op.Round(steps * span), 1) if steps < 1 else steps
+            state |= {"span": op.Max(span - steps, 1)} if self._inner.spans_fit else {}
+        rise = op.Min((step + 1) / steps, 1)
+        return rise * self._inner.rate_at(op.Max(step - steps, 0), **state)
 
     def start(self) -> dict[str, np.ndarray]:
         return self._inner.start()

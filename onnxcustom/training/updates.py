@@ -13,7 +13,7 @@ from onnxcustom.graph import Value, op, placeholder
 from onnxcustom.graph.tensors import cast
 from onnxcustom.runtime import OrtValue, Tensor
 from onnxcustom.runtime.buffers import peek, upload
-from onnxcustom.training.base import BaseLearningOnnx, as_tensor
+from onnxcustom.training.base import BaseLearningOnnx, as_tensor, check_patterns
 from onnxcustom.training.operands import as_floats, like_weight
 
 State = dict[str, OrtValue]
@@ -226,7 +226,7 @@ class Adam(BaseLearningUpdate):
 
 @dataclass(repr=False, eq=False)
 class AdamW(Adam):
-    """`Adam`, after shrinking every weight, biases included, by ``rate * weight_decay``.
+    """`Adam`, after shrinking each weight by ``rate * weight_decay``; by default biases too.
 
     Parameters
     ----------
@@ -238,6 +238,9 @@ class AdamW(Adam):
         Added to the root, to keep it from zero.
     weight_decay : float, default=0.01
         The share of each weight that a step takes away, at a rate of 1.
+    exclude : str or list of str, optional
+        The weights that do not decay, such as ``["*.bias", "*norm*"]``. They are names or patterns,
+        as in an estimator's ``frozen``. A direct call has no names, so there every weight decays.
 
     Examples
     --------
@@ -249,12 +252,19 @@ class AdamW(Adam):
     """
 
     weight_decay: float = 0.01
+    exclude: str | Sequence[str] | None = None
     limits: ClassVar = Adam.limits | {"weight_decay": "[0, inf)"}
+
+    def check(self) -> None:
+        super().check()
+        check_patterns("AdamW's exclude", self.exclude)
 
     def update(
         self, weight: Value, g: Value, rate: Value, sum_: Value, squares: Value, step: Value
     ) -> Sequence[Value]:
-        return super().update(weight * (1 - rate * self.weight_decay), g, rate, sum_, squares, step)
+        if self.weight_decay:
+            weight = weight * (1 - rate * self.weight_decay)
+        return super().update(weight, g, rate, sum_, squares, step)
 
 
 @dataclass(repr=False, eq=False)

@@ -1,0 +1,85 @@
+"""What a step takes over from the state of an earlier one, whose settings may have been others.
+
+As in ``torch.optim``, a frozen weight keeps its slots, and each weight counts its own updates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxcustom.step.graph import StepGraph
+from onnxcustom.step.settings import Settings
+from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, MASK_KEY, START, UPDATES, Key, State
+
+# Each is followed by the name of a weight, and is left out of a state where it would be 0.
+_MISSED = "optimizer.missed."
+"""Of a weight that trains: the updates that it was frozen for."""
+_TAKEN = "optimizer.taken."
+"""Of a weight that is frozen: the updates that it had before."""
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """What a state was made for: the kinds of update and of average, and the weights."""
+
+    update: str = ""
+    average: str = ""
+    weights: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: Settings, weights: Iterable[Key]) -> Optimizer:
+        kinds = type(settings.update).__name__, type(settings.average).__name__
+        return cls(*kinds, tuple(sorted(key.weight for key in weights)))
+
+
+def missed_updates(state: State, old: Optimizer, new: Optimizer) -> dict[str, int]:
+    """For the new weights that were frozen during some of the updates so far, how many."""
+    if new.update != old.update:
+        return {}
+    taken, updates = _taken_updates(state, old), int(state.get(UPDATES, 0))
+    return {name: missed for name in new.weights if (missed := updates - taken.get(name, 0))}
+
+
+def carried_over(state: State, old: Optimizer, step: StepGraph) -> State:
+    """The whole of a step's state, and what is set aside for the weights that it leaves frozen."""
+    settings = step.settings
+    new = Optimizer.of(settings, step.gradient.weights)
+    if new.update != old.update:
+        state = {k: a for k, a in state.items() if k.role in ("", START) or k == MASK_KEY}
+        old = Optimizer(new.update)
+    if new.average != old.average or not {*old.weights} <= {*new.weights}:
+        state = {k: a for k, a in state.items() if k.role != AVERAGE and k != AVERAGE_COUNT}
+    elif state.get(AVERAGE_COUNT):  # the average of a weight that was frozen is that weight
+        state = {Key(k.weight, AVERAGE): w for k, w in step.gradient.weights.items()} | state
+    training = set(new.weights)
+    taken = {name: n for name, n in _taken_updates(state, old).items() if name not in training}
+    counts = {_TAKEN + name: n for name, n in taken.items()}
+    counts |= {_MISSED + name: n for name, n in missed_updates(state, old, new).items()}
+    slots = settings.update.slots
+    aside = {key: array for key, array in state.items() if key.weight and key.role in slots}
+    whole = aside | step.start(state)
+    whole |= {Key("", role): np.array(n, np.int64) for role, n in counts.items() if n}
+    return whole | _converted_slots(state, settings, aside)
+
+
+def _taken_updates(state: State, old: Optimizer) -> dict[str, int]:
+    """How many updates each weight has had."""
+    updates = int(state.get(UPDATES, 0))
+    taken = {name: updates - int(state.get(Key("", _MISSED + name), 0)) for name in old.weights}
+    frozen = (key for key in state if not key.weight and key.role.startswith(_TAKEN))
+    return taken | {key.role.removeprefix(_TAKEN): int(state[key]) for key in frozen}
+
+
+def _converted_slots(state: State, settings: Settings, slots: Collection[Key]) -> State:
+    """The slots whose units a change of settings has changed, and a note of the new units."""
+    converted = {}
+    for slot, unit in settings.update.slot_units().items():
+        note = Key("", f"optimizer.unit.{slot}")
+        converted[note] = np.array(unit, float)
+        if (ratio := float(state.get(note, unit)) / unit) != 1:
+            for key in (key for key in slots if key.role == slot):
+                converted[key] = np.asarray(state[key] * ratio, state[key].dtype)
+    return converted
