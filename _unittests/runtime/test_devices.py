@@ -1,8 +1,10 @@
-"""Devices. A pretended GPU tests the choice of providers; only the last tests compute on one."""
+"""The names of devices. A mock stands for what CUDA alone has; `_unittests/device` computes."""
 
 import pickle
+import sys
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 from numpy.testing import assert_allclose
@@ -10,7 +12,7 @@ from sklearn.base import clone
 
 from onnxcustom import MLP, ForwardBackward, OnnxRegressor
 from onnxcustom.exceptions import ProviderError
-from onnxcustom.runtime import devices, resolve_device
+from onnxcustom.runtime import devices, plugins, resolve_device
 from onnxcustom.runtime.buffers import download
 from onnxcustom.training import Adam, SquaredError
 
@@ -34,11 +36,19 @@ def layer():
 
 @pytest.fixture
 def install(monkeypatch):
-    """Pretend that the runtime has these providers, and the machine so many GPUs."""
+    """Pretend that the runtime has these providers, and the machine so many GPUs.
 
-    def pretend(providers, gpus=0, *, raises=False):
+    Gives a list of what then happens: "preload", and the providers that each session asks for.
+    """
+    real = ort.InferenceSession
+
+    def pretend(providers, gpus=0, *, raises=False, cudnn=True):
+        events = []
+
         class Session:
             def __init__(self, model, options, asked, **_):
+                events.append(asked)
+                self.model = model
                 self.started = [
                     name for name, o in asked if name == CPU or int(o.get("device_id", 0)) < gpus
                 ]
@@ -48,9 +58,18 @@ def install(monkeypatch):
             def get_providers(self):
                 return self.started
 
+            def run(self, *arguments):
+                operators = {node.op_type for node in onnx.load_from_string(self.model).graph.node}
+                if not cudnn and {"Conv", "ReduceMean"} <= operators:
+                    raise RuntimeError("libcudnn.so.9: cannot open shared object file")
+                return real(self.model, providers=[CPU]).run(*arguments)
+
+        monkeypatch.setattr(ort, "preload_dlls", lambda: events.append("preload"), raising=False)
+        monkeypatch.setattr(plugins, "start", lambda *_, **__: "there is none")
         monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
         monkeypatch.setattr(ort, "InferenceSession", Session)
         monkeypatch.setattr(devices, "_start", devices._start.__wrapped__)
+        return events
 
     return pretend
 
@@ -103,9 +122,34 @@ def test_only_auto_settles_for_the_cpu(install, providers, advice):
             resolve_device(device)
 
 
+def test_a_missing_cudnn_shows_in_the_probe(install):
+    install([CUDA, CPU], gpus=1, cudnn=False)
+    with pytest.raises(ProviderError, match=r"libcudnn.*onnxruntime-gpu\[cuda,cudnn\]"):
+        resolve_device("cuda")
+    assert str(resolve_device("auto")) == "cpu"
+
+
+def test_the_libraries_from_pip_are_loaded_first_and_tf32_can_be_switched_off(install):
+    events = install([CUDA, CPU], gpus=1)
+    device = resolve_device([(CUDA, {"use_tf32": 0})])
+    assert events == ["preload", [(CUDA, {"use_tf32": "0"})]]
+    assert (str(device), device.request(ort.SessionOptions())) == (
+        "cuda:0",
+        [(CUDA, {"use_tf32": 0})],
+    )
+
+
+def test_webgpu_without_its_plugin_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
+    monkeypatch.setattr(plugins, "registered", lambda provider=None: [])
+    with pytest.raises(ProviderError, match=r"pip install 'onnxcustom\[webgpu\]'"):
+        regressor("webgpu").fit(X, Y)
+
+
 @pytest.mark.parametrize(
     "device",
     [
+        "webgpu:1",
         "gpu",
         "cuda:",
         "cuda:-1",

@@ -9,6 +9,7 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from onnxcustom.runtime.buffers import share
+from onnxcustom.runtime.devices import Device
 from onnxcustom.runtime.sessions import Session
 
 Tensor: TypeAlias = OrtValue | np.ndarray
@@ -18,10 +19,13 @@ class Binding:
     """The buffers that a session reads and writes. Binding one that is bound already is free.
 
     Every bound buffer is kept alive, so its address cannot be given to another while it is here.
+
+    The runtime copies an input as it is bound, if the node that reads it runs in other memory, and
+    never sees a later write. So with any provider but the CPU's, inputs are bound before each run.
     """
 
     def __init__(self, session: Session) -> None:
-        self.session = session
+        self.session, self._is_cpu_only = session, session.device.is_cpu_only
         self.n_binds = 0
         """How often a buffer has been bound, as opposed to found in place."""
         self.clear()
@@ -32,6 +36,7 @@ class Binding:
         self._io = self._native.io_binding()
         self._bound: dict[str, tuple[Tensor, OrtValue, tuple[Any, ...]]] = {}
         self._given_outputs: list[str] = []
+        self._before_each_run: dict[str, OrtValue] = {}
 
     def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, OrtValue] = {}) -> None:
         """Bind inputs and outputs. No buffer may be both: it would be read half-written."""
@@ -41,8 +46,12 @@ class Binding:
             inputs = {k: v for k, v in bound.items() if k in self.session.input_names} | {**inputs}
             outputs = {k: v for k, v in bound.items() if k not in inputs} | {**outputs}
         for name, tensor in inputs.items():
-            if (value := self._changed(name, tensor)) is not None:
+            if (value := self._changed(name, tensor)) is None:
+                continue
+            if self._is_cpu_only:
                 self._io.bind_ortvalue_input(name, value)
+            else:
+                self._before_each_run[name] = value
         for name, tensor in outputs.items():
             if (value := self._changed(name, tensor)) is not None:
                 self._io.bind_ortvalue_output(name, value)
@@ -56,26 +65,28 @@ class Binding:
             identity: tuple[Any, ...] = (object(),)  # a sequence has no address
             if tensor.is_tensor():
                 identity = tensor.data_ptr(), tensor.shape(), tensor.data_type()
-        elif self.session.device.is_host and tensor.flags.c_contiguous:
+        elif tensor.flags.c_contiguous:
             identity = (tensor.ctypes.data, tensor.shape, tensor.dtype)
         else:  # a copy is bound, which would miss later changes to the array
             identity = (object(),)
         if old is not None and old[2] == identity:
             return None
-        value = tensor if isinstance(tensor, OrtValue) else share(tensor, self.session.device)
+        value = tensor if isinstance(tensor, OrtValue) else share(tensor, Device())
         self._bound[name] = tensor, value, identity
         self.n_binds += 1
         return value
 
     def run(self, *, interruptible: bool = False) -> None:
         """Run, with a buffer bound to every output."""
+        for name, value in self._before_each_run.items():
+            self._io.bind_ortvalue_input(name, value)
         self.session.run_bound(self._io, interruptible=interruptible)
 
     def __call__(
         self, inputs: Mapping[str, Tensor], out: Mapping[str, OrtValue] = {}
     ) -> dict[str, OrtValue]:
         """All outputs: in the buffers of `out`, and otherwise in new ones, the caller's to keep."""
-        names, device = self.session.output_names, self.session.device
+        names = self.session.output_names
         if list(out) != self._given_outputs:
             self._io.clear_binding_outputs()
             self._bound = {k: v for k, v in self._bound.items() if k not in names}
@@ -92,7 +103,9 @@ class Binding:
             read.add(value.data_ptr())
         allocated = [name for name in names if name not in out]
         for name in allocated:
-            self._io.bind_output(name, device.kind, device.index)
+            self._io._iobinding.bind_output(
+                name, self.session.memory
+            )  # the wrapper takes no vendor
         self.run()
         # By index: iterating gives references, which older runtimes overwrite in the next run.
         made = self._io.get_outputs_as_ortvaluevector()

@@ -17,7 +17,9 @@ _HUGE, _ALIGNMENT = 1 << 22, 64
 
 def share(array: np.ndarray, device: Device) -> OrtValue:
     """An array on the device. On the host no copy is made, so it must not be written to."""
-    return OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"), device.kind, device.index)
+    if not device.is_host:
+        return upload(np.asarray(array), device)
+    return OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
 
 
 def adopt(tensor: Any, device: Device) -> OrtValue:
@@ -46,12 +48,17 @@ def allocate(shape: Sequence[int], dtype: Any, device: Device) -> OrtValue:
         aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
         return share(aligned.view(dtype).reshape(shape), device)
     scalar = np.dtype(dtype).type
+    if device.is_host:
+        return OrtValue.ortvalue_from_shape_and_type(list(shape), scalar)
+    if device.is_plugin:
+        memory = device.plugin_memory()
+        return OrtValue.ortvalue_from_shape_and_type(list(shape), scalar, memory_info=memory)
     return OrtValue.ortvalue_from_shape_and_type(list(shape), scalar, device.kind, device.index)
 
 
 def placed(tensor: OrtValue | np.ndarray, device: Device) -> OrtValue:
-    """An OrtValue as it is, if it is on this kind of device; anything else as a copy there."""
-    if isinstance(tensor, OrtValue) and tensor.device_name() == device.kind:
+    """An OrtValue as it is, if it is on the device's side; anything else as a copy there."""
+    if isinstance(tensor, OrtValue) and (tensor.device_name() == "cpu") == device.is_host:
         return tensor
     return upload(peek(tensor) if isinstance(tensor, OrtValue) else tensor, device)
 

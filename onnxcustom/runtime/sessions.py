@@ -24,10 +24,11 @@ NATIVE = ort.capi.onnxruntime_pybind11_state
 RUNTIME_ERRORS = (
     RuntimeError,
     *(getattr(NATIVE, name) for name in ("Fail", "InvalidArgument", "InvalidGraph")),
-    *(getattr(NATIVE, name) for name in ("NotImplemented", "RuntimeException")),
+    *(getattr(NATIVE, name) for name in ("NotImplemented", "RuntimeException", "EPFail")),
 )
 _FATAL = 4  # the runtime's errors are raised; there is no need for it to print them too
 _BORROW = "session.use_external_initializer_file_buffers_directly"
+_RECORD_PLACES = "session.record_ep_graph_assignment_info"
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate memory|bad.alloc|out of memory|is smaller than requested bytes"
 )
@@ -63,6 +64,8 @@ class Session:
         self._native: ort.InferenceSession | None = self._compile()
         self.input_names = [item.name for item in self._native.get_inputs()]
         self.output_names = [item.name for item in self._native.get_outputs()]
+        self.memory = device.native()
+        """Where new results are put."""
         _alive.add(self)
 
     @property
@@ -71,6 +74,21 @@ class Session:
         if self._native is None:
             self._native = self._compile()
         return self._native
+
+    def places(self) -> dict[str, Device]:
+        """For each input, the device or the host: where it is read without a copy."""
+        if self.device.is_host or not hasattr(self.native, "get_input_memory_infos"):
+            return dict.fromkeys(self.input_names, self.device)
+        wanted = zip(self.input_names, self.native.get_input_memory_infos())
+        return {name: Device() if memory.name == "Cpu" else self.device for name, memory in wanted}
+
+    def host_nodes(self) -> dict[str, str]:
+        """The operator of each node that a device left to the CPU. Older runtimes do not tell."""
+        if self.device.is_host or not hasattr(self.native, "get_provider_graph_assignment_info"):
+            return {}
+        parts = self.native.get_provider_graph_assignment_info()
+        on_host = (part for part in parts if part.ep_name == Device().provider)
+        return {node.name: node.op_type for part in on_host for node in part.get_nodes()}
 
     def _compile(self) -> ort.InferenceSession:
         options = ort.SessionOptions()
@@ -87,7 +105,9 @@ class Session:
         if self._external:
             options.add_session_config_entry(_BORROW, "1")
             options.add_external_initializers(list(self._external), list(self._external.values()))
-        providers = list(self.device.providers)
+        if not self.device.is_host:
+            options.add_session_config_entry(_RECORD_PLACES, "1")
+        providers = self.device.request(options)
         try:
             native = _load(self.model, options, providers)
         except RUNTIME_ERRORS as error:
@@ -96,8 +116,7 @@ class Session:
             message = f"onnxruntime {ort.__version__} cannot load the graph: {_brief(error)}"
             raise UnsupportedModelError(message) from error
         native.disable_fallback()
-        wanted = providers[0] if isinstance(providers[0], str) else providers[0][0]
-        if wanted not in native.get_providers():
+        if (wanted := self.device.provider) not in native.get_providers():
             raise ProviderError(f"{wanted} did not start, so {self.device} cannot be used.")
         return native
 
@@ -106,7 +125,7 @@ class Session:
         try:
             return dict(zip(self.output_names, self.native.run(None, feeds)))
         except RUNTIME_ERRORS as error:
-            raise failure(error) from error
+            raise failure(error, self.device) from error
 
     def run_bound(self, binding: ort.IOBinding, *, interruptible: bool = False) -> None:
         """Run on bound buffers. Python sees Ctrl-C only between runs, unless `interruptible`."""
@@ -116,7 +135,7 @@ class Session:
             else:
                 self.native.run_with_iobinding(binding)
         except RUNTIME_ERRORS as error:
-            raise failure(error) from error
+            raise failure(error, self.device) from error
 
     def _run_aside(self, binding: ort.IOBinding) -> None:
         options, errors, done = ort.RunOptions(), [], threading.Event()
@@ -141,7 +160,7 @@ class Session:
             raise errors[0]
 
 
-def _load(model: bytes, options: ort.SessionOptions, providers: list[Any]) -> ort.InferenceSession:
+def _load(model: bytes, options: ort.SessionOptions, providers: Any) -> ort.InferenceSession:
     def without(*fusions: str) -> ort.InferenceSession:
         # DivMulFusion only trades a product for a slower quotient, and crashes onnxruntime 1.19.
         disabled = ["DivMulFusion", *fusions]
@@ -158,11 +177,14 @@ def _load(model: bytes, options: ort.SessionOptions, providers: list[Any]) -> or
     return without("MatmulTransposeFusion", "MatMulScaleFusion")
 
 
-def failure(error: Exception) -> ValueError | MemoryError:
+def failure(error: Exception, device: Device | None = None) -> ValueError | MemoryError:
     """What one of the runtime's errors means to the user."""
     if _OUT_OF_MEMORY.search(str(error)):
         return out_of_memory(_brief(error))
-    return ValueError(f"the model cannot run on this data: {_brief(error)}")
+    message = f"the model cannot run on this data: {_brief(error)}"
+    if device is not None and not device.is_host:
+        message = f"{message.rstrip('.')}. If that is a limit of {device}, use device='cpu'."
+    return ValueError(message)
 
 
 def _brief(error: Exception) -> str:
