@@ -54,6 +54,8 @@ CALLS = {
 }
 NEEDED = ("training_mode", "scan")
 """Without these there is no step at all."""
+ON_GPU = [entry.name for entry in pipeline.PASSES if entry.applies is pipeline._on_gpu]
+"""These are tested on a device, in ``_unittests/device``."""
 
 
 def operators(call):
@@ -62,7 +64,9 @@ def operators(call):
     return Counter(node.op_type for graph, _ in made for node in watching.nodes_in(graph))
 
 
-@pytest.mark.parametrize("name", [e.name for e in pipeline.PASSES if e.name not in NEEDED])
+@pytest.mark.parametrize(
+    "name", [e.name for e in pipeline.PASSES if e.name not in (*NEEDED, *ON_GPU)]
+)
 def test_a_pass_changes_what_the_runtime_gets(name, monkeypatch):
     call = CALLS.get(name, fit)
     usual = operators(call)
@@ -82,7 +86,8 @@ def test_the_target_chooses_the_passes():
 
     on_cpu = names(batch_size=64, mixed_precision=True)
     on_gpu = names(batch_size=64, mixed_precision=True, device=Device("cuda"))
-    assert {"rounding", "quick_kernels", "batch_last"} <= on_cpu - on_gpu
+    assert {"rounding", "quick_kernels", "batch_last", "scan"} <= on_cpu - on_gpu
+    assert on_gpu - on_cpu == set(ON_GPU)
     assert on_cpu - names(batch_size=8) == {"half_products", "rounding", "batch_last"}
 
 

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from onnxcustom.compiler.gpu import faults, indices, operators, singles, steps
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.passes import batch_last, hoisting, kernels, modes, precision, recognition
@@ -50,6 +51,8 @@ class Stage(Enum):
     """What ``fit`` runs on each batch: without a frozen trunk, and with sparse products."""
     STEPS = auto()
     """A step, which is to be taken several times in one run of its session."""
+    RUN = auto()
+    """All that one such run computes. A pass may change the types of its inputs and outputs."""
     EXPORT = auto()
     """Every graph, just before it becomes a model."""
 
@@ -77,6 +80,10 @@ def _on_cpu(target: Target) -> bool:
     return target.device.is_host
 
 
+def _on_gpu(target: Target) -> bool:
+    return not _on_cpu(target)
+
+
 def _mixed_on_cpu(target: Target) -> bool:
     return _mixed(target) and _on_cpu(target)
 
@@ -96,8 +103,15 @@ PASSES = (
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
     Pass(Stage.KERNELS, "batch_last", _on_outputs(batch_last.with_batch_last), _large_batch_on_cpu),
     Pass(Stage.KERNELS, "late_dequantization", _on_outputs(with_late_dequantization)),
-    Pass(Stage.STEPS, "scan", hoisting.scanned),
+    Pass(Stage.STEPS, "scan", hoisting.scanned, _on_cpu),
+    Pass(Stage.STEPS, "single_step", steps.singly, _on_gpu),
+    Pass(Stage.RUN, "float32", singles.in_float32, _on_gpu),
     Pass(Stage.EXPORT, "clean_up", _on_outputs(simplify)),
+    Pass(Stage.EXPORT, "checked_indices", _on_outputs(indices.with_checked_indices), _on_gpu),
+    Pass(Stage.EXPORT, "faulty_kernels", _on_outputs(faults.without_faulty_kernels), _on_gpu),
+    Pass(Stage.EXPORT, "formulas", _on_outputs(operators.without_missing_operators), _on_gpu),
+    Pass(Stage.EXPORT, "int32", _on_outputs(indices.with_narrow_integers), _on_gpu),
+    Pass(Stage.EXPORT, "last_clean_up", _on_outputs(simplify), _on_gpu),
 )
 
 

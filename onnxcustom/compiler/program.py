@@ -8,19 +8,28 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxcustom.compiler.gpu.fallbacks import log_fallbacks
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes, tensor_names, with_tensor_names
-from onnxcustom.graph import Function
+from onnxcustom.graph import Function, Node
 from onnxcustom.graph.export import to_model
-from onnxcustom.runtime import Binding, OrtValue, Session, Tensor, available_threads
+from onnxcustom.runtime import Binding, Device, OrtValue, Session, Tensor, available_threads
 
 _WORTH_THREADS = 2.5e-4
 """Seconds. Threads slow down a graph that is quicker than this."""
 
 
-def exported(function: Function, external: dict[str, np.ndarray] | None = None) -> onnx.ModelProto:
-    """A function whose names are strings, as a model. `external` is that of `to_model`."""
-    final = run_passes(Stage.EXPORT, function, Target())
-    return to_model(final.inputs, final.outputs, external=external)
+def exported(
+    function: Function,
+    external: dict[str, np.ndarray] | None = None,
+    device: Device | None = None,
+    nodes: dict[str, Node] | None = None,
+) -> onnx.ModelProto:
+    """A function whose names are strings, as a model for a device; by default, for the CPU.
+
+    `external` and `nodes` are those of `to_model`.
+    """
+    final = run_passes(Stage.EXPORT, function, Target(device or Device()))
+    return to_model(final.inputs, final.outputs, external=external, nodes=nodes)
 
 
 class Program:
@@ -31,9 +40,17 @@ class Program:
     ) -> None:
         self.inputs, self.outputs = tensor_names(function)
         external: dict[str, np.ndarray] = {}
-        model = exported(with_tensor_names(function), external).SerializeToString()
+        nodes: dict[str, Node] = {}
+        named = with_tensor_names(function)
+        model = exported(named, external, target.device, nodes).SerializeToString()
         threads = threads_for(seconds, target.n_threads)
         self.session = Session(model, target.device, threads, external, plan_memory=plan_memory)
+        log_fallbacks(self.session, nodes)
+
+    def places(self) -> dict[Any, Device]:
+        """For each input, the memory in which it is read without a copy."""
+        places = self.session.places()
+        return {name: places[own] for name, own in self.inputs.items()}
 
     def __call__(self, feeds: Mapping[Any, Any]) -> dict[Any, np.ndarray]:
         """The outputs as new arrays. Feeds that it does not take are ignored."""

@@ -22,16 +22,20 @@ def to_model(
     *,
     names: Mapping[str, Value] | None = None,
     external: dict[str, np.ndarray] | None = None,
+    nodes: dict[str, Node] | None = None,
 ) -> onnx.ModelProto:
     """The model that computes `outputs` from `inputs`.
 
     `names` says what to call some of the constants. If `external` is given, large constants go
     into it and the model only declares them, so that it stays clear of protobuf's 2 GB limit.
+    If `nodes` is given, each node goes into it, under its name in the model.
     """
     model = onnx.ModelProto(producer_name="onnxcustom")
     writer = _Writer(model.graph, {*inputs, *outputs, *(names or ())}, external)
     writer.preferred = {value: name for name, value in (names or {}).items()}
     writer.write(model.graph, list(inputs.items()), list(outputs.items()), {})
+    if nodes is not None:
+        nodes.update(writer.nodes)
     model.opset_import.extend(helper.make_opsetid(*item) for item in writer.opsets.items())
     model.ir_version = helper.find_min_ir_version_for(model.opset_import[:1])
     return model
@@ -44,6 +48,7 @@ class _Writer:
         self.main, self.taken, self.external = main, taken, external
         self.preferred: dict[Value, str] = {}
         self.constants: dict[Value, str] = {}
+        self.nodes: dict[str, Node] = {}
         self.opsets = {"": OPSET}
         self.counter = itertools.count()
 
@@ -85,6 +90,7 @@ class _Writer:
         self.opsets[operator.domain] = max(self.opsets.get(operator.domain, 1), operator.version)
         proto.op_type, proto.domain = operator.op_type, operator.domain
         proto.name = self.fresh(node.name or node.op_type)
+        self.nodes[proto.name] = node
         proto.input.extend("" if v is None else self.name(v, scope) for v in node.operands)
         proto.output.extend(made)
         for key, value in node.attributes.items():

@@ -107,10 +107,11 @@ class Summation:
         self._program, self._reducer, device = Program(own, target), reducer, target.device
         shapes: Any = {number: joined.inputs[number].shape for number in own.outputs}
         layout = Buffer(shapes, joined.inputs[0].dtype)
+        self._dtypes = {name: x.dtype for name, x in own.inputs.items()}
         self._flat = np.zeros(layout.shape, layout.dtype)
         self._sums = layout.unpack(self._flat)
         self._on_device = {
-            number: allocate(view.shape, view.dtype, device)
+            number: allocate(view.shape, own.outputs[number].dtype, device)
             for number, view in self._sums.items()
             if not device.is_host
         }
@@ -122,7 +123,9 @@ class Summation:
         if stack is None:
             self._flat.fill(0)
         else:
-            batch: dict[Any, Any] = {key: array[0] for key, array in stack.items()}
+            batch: dict[Any, Any] = {
+                key: np.asarray(array[0], self._dtypes.get(key)) for key, array in stack.items()
+            }
             self._binding.bind(self._program.named_inputs(batch | state))
             self._binding.run()
             for number, buffer in self._on_device.items():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.compiler.feeding import Feed
+from onnxcustom.compiler.gpu.singles import rounded
 from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.compiler.program import Program
 from onnxcustom.data.rows import BATCH, Arrays, Rows
@@ -16,8 +17,8 @@ from onnxcustom.graph import Function, Next, Values, op
 from onnxcustom.graph.cost import seconds
 from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.tensors import cast, reshape, total
-from onnxcustom.runtime import OrtValue
-from onnxcustom.runtime.buffers import allocate, download, overwrite, peek
+from onnxcustom.runtime import Device, OrtValue
+from onnxcustom.runtime.buffers import allocate, download, dtype_of, overwrite, peek
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import IS_LAST, StepGraph
 from onnxcustom.step.objective import LOSS, mass_of, mean_of
@@ -67,14 +68,20 @@ class Stepper:
         function = run_passes(Stage.KERNELS, feed.function, target)
         self._summation = None
         if own is not None:
+            function = run_passes(Stage.RUN, function, target)
             self._summation = Summation(function, gradient.function, reducer, target)
             function = run_passes(Stage.WHOLE, step.function, target)
 
         steps, self._totals = _summarised(run_passes(Stage.STEPS, function, target), step)
+        steps = run_passes(Stage.RUN, steps, target)
         program = Program(steps, target, self._seconds, plan_memory=self._seconds < _QUICK_SECONDS)
-        self._data = {name: own for name, own in program.inputs.items() if name not in step.buffers}
-        self._summary = allocate([len(self._totals)], np.float64, target.device)
-        self._buffers = _two_sets(step, overwritable(function))
+        self._data = {k: (own, steps.inputs[k].dtype) for k, own in program.inputs.items()}
+        self._data = {name: item for name, item in self._data.items() if name not in step.buffers}
+        self._summary = allocate([len(self._totals)], steps.outputs[_SUMMARY].dtype, Device())
+        self._on_host = target.device.is_host
+        # WebGPU refuses a kernel that reads and writes one buffer.
+        may_share = overwritable(function) if self._on_host else set()
+        self._buffers = _two_sets(step, steps, program.places(), may_share)
         self._bindings = [
             program.bound(read, {_SUMMARY: self._summary} | {Next(k): v for k, v in other.items()})
             for read, other in zip(self._buffers, self._buffers[::-1])
@@ -84,7 +91,7 @@ class Stepper:
         """A state that the buffers are known to equal, which spares writing it again."""
 
     def steps_per_run(self, rows: Rows) -> int:
-        if self._summation is not None:
+        if self._summation is not None or not self._on_host:
             return 1
         batch_bytes = rows.row_bytes * self.step.settings.batch_size
         return max(1, int(min(_RUN_SECONDS / self._seconds, _RUN_BYTES / max(batch_bytes, 1))))
@@ -99,7 +106,7 @@ class Stepper:
         data: Any = stack if self._summation is None else self._summation(self._state, stack)
         data = data if is_last is None else data | {IS_LAST: is_last}
         binding = self._bindings[self._turn]
-        binding.bind({own: data[name] for name, own in self._data.items()})
+        binding.bind({own: np.asarray(data[k], dtype) for k, (own, dtype) in self._data.items()})
         binding.run(interruptible=self._seconds > _SLOW_SECONDS)
         self._turn = 1 - self._turn
         return dict(zip(self._totals, peek(self._summary).tolist()))
@@ -110,7 +117,7 @@ class Stepper:
         state: State = {}
         for key, buffer in self.step.buffers.items():
             if wanted is None or not wanted.isdisjoint(buffer.shapes):
-                state |= buffer.unpack(download(self._state[key]))
+                state |= buffer.unpack(download(self._state[key]).astype(buffer.dtype, copy=False))
         return state
 
     def write(self, state: State) -> None:
@@ -118,7 +125,8 @@ class Stepper:
         self.holds = None
         for key, buffer in self.step.buffers.items():
             if key in state:
-                overwrite(self._state[key], buffer.pack(state))
+                array, value = buffer.pack(state), self._state[key]
+                overwrite(value, array if dtype_of(value) == buffer.dtype else rounded(array))
 
     def retire(self) -> None:
         """Free the sessions and the spare buffers. The state can still be read."""
@@ -151,11 +159,14 @@ def overwritable(step: Function) -> set[Key]:
     return {key for key in step.inputs if Next(key) in step.outputs and is_chain(key)}
 
 
-def _two_sets(step: StepGraph, may_share: set[Key]) -> list[dict[Key, OrtValue]]:
+def _two_sets(
+    step: StepGraph, steps: Function, places: Mapping[Key, Device], may_share: set[Key]
+) -> list[dict[Key, OrtValue]]:
+    """Each buffer has the type in which `steps` reads it, and lies in the place where it does."""
     first: dict[Key, OrtValue] = {}
     second: dict[Key, OrtValue] = {}
     for key, buffer in step.buffers.items():
-        layout = buffer.shape, buffer.dtype, step.settings.device
+        layout = buffer.shape, steps.inputs[key].dtype, places[key]
         first[key] = allocate(*layout)
         is_shared = key in may_share and math.prod(buffer.shape) >= _LARGE
         second[key] = first[key] if is_shared else allocate(*layout)
