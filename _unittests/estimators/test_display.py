@@ -85,3 +85,16 @@ def test_errors_name_the_cause(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         TrainingCurveDisplay([{"epoch": 1, "loss": 1.0}]).plot()
+
+
+def test_the_score_the_start_and_the_restored_epoch(ax):
+    rates = {"*.bias": 0.01, "*": 0.1}
+    learner = oc.OnnxRegressor(scoring="r2", early_stopping=True, learning_rate=rates, **QUICK)
+    display = TrainingCurveDisplay.from_estimator(learner.fit(X, Y, X_val=X, y_val=Y), ax=ax)
+    start, restored = (display.marks_[name].get_xydata()[0] for name in ("start", "restored"))
+    assert list(start) == [0, learner.start_["val_score"]]
+    assert list(restored) == pytest.approx([learner.best_epoch_, learner.score(X, Y)])
+    assert display.lines_["val_score"].axes is display.marks_["start"].axes is display.score_ax_
+    assert legend(ax)[2:] == [
+        *("validation score", "start", "restored", "rate of *.bias", "rate of *")
+    ]

@@ -14,7 +14,7 @@ from sklearn.callback import CallbackSupportMixin, with_callbacks
 from sklearn.exceptions import ConvergenceWarning
 
 from onnxcustom.configurable import is_snapshot_of
-from onnxcustom.data.batches import Batches, Stream, Table
+from onnxcustom.data.batches import Batches, Stream, Table, read_ahead
 from onnxcustom.data.classes import reordered
 from onnxcustom.data.inputs import Inputs
 from onnxcustom.data.rows import WEIGHT, Rows
@@ -30,6 +30,7 @@ from onnxcustom.fitting.progress import ProgressBar
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
+from onnxcustom.fitting.validation import Validation
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.stored import pickling, resuming
@@ -71,7 +72,8 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         sample_weight : array of shape (n_samples,), optional
             How much each row counts in the mean loss.
         X_val, y_val : optional
-            Data on which the loss is measured after each epoch. ``X_val`` may be batches too.
+            Data on which the loss and ``scoring`` are measured after each epoch. ``X_val`` may be
+            batches too.
 
         Returns
         -------
@@ -82,9 +84,13 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
     def _fit(self, data: dict[str, Any], reducer: Reducer = ALONE) -> Self:
         options = self._options
         epochs, names = options.max_iter, streamed(data, options.max_iter)
+        is_validated = data["X_val"] is not None or bool(options.early_stopping)
+        if options.early_stopping and "X_val" in names and isinstance(data["X_val"], Iterator):
+            data = data | {"X_val": list(read_ahead(data["X_val"]))}  # the start is validated too
         settings = self._checked_settings(
             *circumstances(names, data),
             *["a checkpoint"] * (options.checkpoint is not None),
+            *["fit without validation data"] * (epochs > 0 and not is_validated),
             *["DataParallel"] * (not reducer.is_alone),
         )
         if not reducer.is_alone:
@@ -113,12 +119,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
                 rows, balance = prepare(classes=settled, seed=self._trainer.run.seed)
             if not stream and WEIGHT in rows.columns and not rows.columns[WEIGHT].any():
                 raise ValueError("every sample weight is zero, so there is nothing to learn from.")
-            validation: Batches[Rows] | None
-            if "X_val" in streams:
-                validation = self._read_batches(streams["X_val"])
-            else:
-                rows, held = self._split(rows, data["X_val"], data["y_val"], balance)
-                validation = None if held is None else Table(held, len(held))
+            rows, validation = self._validation(rows, data, streams.get("X_val"), balance)
             run = self._trainer.run
             if checkpointer is not None:
                 run, epochs = checkpointer.resume(run, rows, vars(self), epochs)
@@ -182,14 +183,14 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         data: dict[str, Any],
         batches: Batches[Rows],
         epochs: int,
-        validation: Batches[Rows] | None = None,
+        validation: Validation | None = None,
         checkpointer: Observer | None = None,
         reducer: Reducer = ALONE,
     ) -> Outcome:
         """Train for `method`, which was called with `data`."""
         bar = ProgressBar() if self._options.verbose and reducer.rank == 0 else None
         callbacks = self._callbacks(method, data, epochs) if callbacks_of(self) else None
-        outcome = self._trainer.train(
+        outcome, concerns = self._trainer.train(
             batches,
             epochs,
             validation,
@@ -202,6 +203,8 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
             callbacks.on_fitted()
         if outcome == "interrupted":
             warnings.warn("Training was interrupted. The weights so far are kept.", stacklevel=5)
+        for concern in concerns:
+            warnings.warn(concern, ConvergenceWarning, stacklevel=5)
         return outcome
 
     def _callbacks(self, method: str, data: dict[str, Any], epochs: int) -> Callbacks:

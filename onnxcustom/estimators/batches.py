@@ -88,7 +88,7 @@ def streamed(data: Mapping[str, Any], epochs: int) -> list[str]:
         for other in companions[name]:
             if data[other] is not None:
                 raise ValueError(f"{name} gives batches, so {other} has to be in each of them.")
-        if isinstance(data[name], Iterator) and epochs != 1:
+        if isinstance(data[name], Iterator) and epochs > 1:
             raise ValueError(
                 f"{name} is an iterator, which can be read only once, but max_iter={epochs}. Pass "
                 "a list, or an object whose __iter__ starts afresh; or set max_iter=1."

@@ -57,8 +57,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         L-BFGS on all the rows, and suits small data and linear models. An epoch is then one
         iteration, ``learning_rate``, ``batch_size`` and ``shuffle`` play no part, and a settled
         loss ends training only if the gradient is well within ``tol`` too.
-    learning_rate : float or BaseLearningRate, default=1e-3
-        A constant rate, or a schedule.
+    learning_rate : float, BaseLearningRate or dict, default=1e-3
+        A constant rate, or a schedule; or one of those for each pattern of weights, as in
+        ``{"head.*": 1e-3, "*": 1e-4}``, where the first that matches counts.
     clip_norm : float, optional
         Scales the gradient down, where its norm over all weights is larger than this.
     average : str or BaseLearningAverage, optional
@@ -80,6 +81,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         loss by ``tol``.
     early_stopping : bool, default=False
         Stop by the validation loss instead of the training loss, and restore the best weights.
+        Those may be the starting weights, unless the model is a new `MLP`.
     validation_fraction : float, default=0.1
         The share of the rows that early stopping sets aside, unless ``fit`` is given ``X_val``.
     class_weight : dict or "balanced", optional
@@ -104,6 +106,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         For an X of text: a ``tokenizer.json``. By default the one that came with the model.
     max_length : int, optional
         The number of tokens at which a text is cut. By default the model's own limit.
+    scoring : str or callable, optional
+        A scikit-learn scorer, its name, or a function of ``(estimator, X, y)``; greater is better.
+        It is measured on the validation data as ``val_score``, and early stopping goes by it.
 
     Attributes
     ----------
@@ -117,6 +122,10 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         A dict for each epoch, which ``pandas.DataFrame`` takes.
     loss_curve_ : list of float
         The ``loss`` of each epoch.
+    start_ : dict or None
+        With ``early_stopping`` or ``scoring``, the validation before the last fit's first epoch.
+    best_epoch_ : int or None
+        The epoch that early stopping has restored. That of ``start_`` is the starting weights.
     n_iter_ : int
         The number of epochs so far.
     n_features_in_ : int
@@ -166,6 +175,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         constants: Any = None,
         tokenizer: Any = None,
         max_length: int | None = None,
+        scoring: Any = None,
     ) -> None:
         # scikit-learn reads the parameters from this signature, so it has to list them again.
         params = {name: value for name, value in locals().items() if name != "self"}

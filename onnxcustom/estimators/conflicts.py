@@ -33,6 +33,7 @@ _FACTS: dict[str, tuple[str, Callable[[Params, Settings], Any]]] = {
     "rate by epoch": ("learning_rate", lambda p, s: any(r.start() for r in s.schedules.values())),
     "rate over the fit": ("learning_rate", lambda p, s: s.spans_fit),
     "schedule": ("learning_rate", lambda p, s: not isinstance(p["learning_rate"], Real)),
+    "scoring": ("scoring", lambda p, s: p["scoring"] is not None),
     "warm start": ("warm_start", lambda p, s: p["warm_start"]),
 }
 
@@ -53,6 +54,7 @@ _CONFLICTS = (
     ("partial_fit", "lbfgs", _NO_STEPS),
     ("partial_fit", "early stopping", "it is one epoch"),
     ("partial_fit", "rate over the fit", _NO_END),
+    ("partial_fit", "scoring", "it has no validation data. Use fit with warm_start and X_val"),
     ("partial_fit", "balancing", f"it sees only part of y. {_AS_DICT}"),
     (
         "partial_fit",
@@ -68,6 +70,7 @@ _CONFLICTS = (
     ("load_state", "lbfgs", _NO_STEPS),
     ("a checkpoint", "no epochs", "there is no epoch to save. To open one, use load_checkpoint"),
     ("DataParallel", "lbfgs", _NO_STEPS),
+    ("DataParallel", "scoring", "the scores of the ranks' rows do not add up to that of all"),
     ("DataParallel", "in-batch negatives", "each process would see only its own. Use accumulate"),
     ("lbfgs", "in-batch negatives", "it has no batches. Choose another optimizer"),
     (
@@ -93,6 +96,8 @@ _CONFLICTS = (
     ("balancing", "batches", f"it needs all of y at once. {_AS_DICT}"),
     ("balancing", "batches in X_val", f"it needs all of y at once. {_AS_DICT}"),
     ("batch size", "batches", "each batch is one step, as it comes. Leave it at 'auto'"),
+    ("scoring", "batches in X_val", "a scorer needs all the rows at once. Pass them as arrays"),
+    ("scoring", "fit without validation data", "pass X_val, or set early_stopping=True"),
     ("early stopping", "batches without X_val", "no rows can be set aside. Pass X_val"),
 )  # fmt: skip
 

@@ -258,10 +258,9 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
     def _train(
         self, method: str, data: dict[str, Any], batches: Batches[Rows], epochs: int, *rest: Any
     ) -> Outcome:
-        if epochs or {target_key(), items.IDENTITIES} & (fields := batches.first().fields).keys():
+        if epochs or {target_key(), items.IDENTITIES} & (rows := batches.first()).fields.keys():
             return super()._train(method, data, batches, epochs, *rest)
-        # Items alone have no loss to compile, but they show what the model is to be given.
-        self._trainer.continue_from(replace(self._trainer.run, fields=dict(fields)))
+        self._trainer.take_weights(rows)  # items alone have no loss to compile
         return "out of epochs"
 
     def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:

@@ -33,6 +33,7 @@ _NOT_COMPILED = (
     "constants",
     "tokenizer",
     "max_length",
+    "scoring",
 )
 
 
@@ -70,6 +71,7 @@ class Parameters(Configurable):
         constants: Any = None,
         tokenizer: Any = None,
         max_length: int | None = None,
+        scoring: Any = None,
     ) -> None:
         self.model = model
         self.output = output
@@ -99,6 +101,7 @@ class Parameters(Configurable):
         self.constants = constants
         self.tokenizer = tokenizer
         self.max_length = max_length
+        self.scoring = scoring
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn.

@@ -14,7 +14,7 @@ from sklearn.utils.validation import validate_data
 
 from onnxcustom.configurable import snapshot_of
 from onnxcustom.data.arrays import check_length, read_sample_weight
-from onnxcustom.data.batches import Batches
+from onnxcustom.data.batches import Batches, Table
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.frames import column_names, is_by_name
 from onnxcustom.data.inputs import Inputs, matrix_features
@@ -28,9 +28,11 @@ from onnxcustom.estimators import conflicts
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.parameters import Parameters
 from onnxcustom.estimators.results import ResultsMixin
+from onnxcustom.estimators.scoring import score_of_run, scorer_of
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
+from onnxcustom.fitting.validation import Validation
 from onnxcustom.frontend.source import Source
 from onnxcustom.models import MLP
 from onnxcustom.models.recipe import LastLayer, Problem, source_of
@@ -97,6 +99,8 @@ class Preparation(ResultsMixin, Parameters):
         """The present parameters as settings, seen not to conflict with how they will be used."""
         params = self._params()
         check_number("max_iter", params["max_iter"], "[0, inf)", Integral)
+        if params["scoring"] is not None:
+            scorer_of(self, params["scoring"])
         is_known = self.__sklearn_is_fitted__() and self._trainer.snapshot == self._snapshot()
         settings = self._trainer.settings if is_known else Settings.from_params(params)
         conflicts.check(params, settings, *circumstances)
@@ -236,6 +240,24 @@ class Preparation(ResultsMixin, Parameters):
             return rows
 
         return stream.map(read)
+
+    def _validation(
+        self,
+        rows: Rows,
+        data: dict[str, Any],
+        stream: Batches[Any] | None,
+        balance: np.ndarray | None,
+    ) -> tuple[Rows, Validation | None]:
+        """The rows to train on, and how to validate. `stream` is ``X_val``, if that is batches."""
+        options = self._options
+        is_random = isinstance(options.model, MLP | None) and not self._trainer.run.raw
+        if stream is not None:
+            return rows, Validation(self._read_batches(stream), None, not is_random)
+        rows, held = self._split(rows, data["X_val"], data["y_val"], balance)
+        if held is None:
+            return rows, None
+        score = None if options.scoring is None else score_of_run(self, options.scoring, data, held)
+        return rows, Validation(Table(held, len(held)), score, not is_random)
 
     def _split(
         self, rows: Rows, X_val: Any, y_val: Any, balance: np.ndarray | None

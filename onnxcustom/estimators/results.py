@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import onnx
 from sklearn.utils.validation import check_is_fitted
@@ -63,6 +64,26 @@ class ResultsMixin:
         run = self._require_fit()
         saving.save(run.source, run.learned, exporting.destination(path))
 
+    def set_weights(self, weights: Mapping[str, Any]) -> Self:
+        """Replace trained weights, without compiling again. If it raises, nothing has changed.
+
+        Predictions, ``partial_fit`` and a warm start go on from them, and the optimizer keeps its
+        state. A weight's average, and the start that `Proximal` pulls it to, become the new value.
+
+        Parameters
+        ----------
+        weights : dict of arrays
+            Some or all of `weights_`, finite and in the same shapes. They are copied. To have a
+            fitted estimator without training, fit it with ``max_iter=0``.
+
+        Returns
+        -------
+        self
+        """
+        self._require_fit()
+        self._trainer.set_weights(weights)
+        return self
+
     def _require_fit(self) -> Run:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
@@ -91,6 +112,17 @@ class ResultsMixin:
     def history_(self) -> list[Record]:
         """A dict for each epoch, which ``pandas.DataFrame`` takes."""
         return [dict(record) for record in self._require_fit().history]
+
+    @property
+    def start_(self) -> Record | None:
+        """With early stopping or ``scoring``, the validation before the last fit's first epoch."""
+        start = self._require_fit().start
+        return None if start is None else dict(start)
+
+    @property
+    def best_epoch_(self) -> int | None:
+        """The epoch that early stopping has restored, which may be that of `start_`."""
+        return self._require_fit().best_epoch
 
     @property
     def loss_curve_(self) -> list[float]:

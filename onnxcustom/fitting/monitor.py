@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, Protocol
 
-from onnxcustom.fitting.run import Patience, Record, Run
+from onnxcustom.fitting.run import Record, Run
+from onnxcustom.fitting.setback import Setback
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import Key
@@ -62,16 +64,19 @@ class Observer:
 class Monitor:
     """Records and validates each of a solver's epochs, tells the observers, and says when to stop.
 
-    `validate` gives a run's losses on the validation data: by term, and their total as ``""``.
+    `validate` gives the columns of a record that are measured on the validation data. With
+    `start_competes`, early stopping takes the starting weights for an epoch.
     """
 
     def __init__(
         self,
         solver: Solver,
         settings: Settings,
-        validate: Callable[[Run], dict[str, float]] | None,
+        validate: Callable[[Run], Record] | None,
         observers: Sequence[Observer],
         reducer: Reducer,
+        *,
+        start_competes: bool,
     ) -> None:
         self._solver, self._settings, self._validate = solver, settings, validate
         self._observers, self._reducer = observers, reducer
@@ -80,6 +85,9 @@ class Monitor:
         self.records: list[Record] = []
         """Those of this call's epochs."""
         self.patience = solver.run.patience
+        self.start_competes = start_competes and settings.early_stopping
+        self.setback: Setback | None = None
+        """For the solver to set, if the call has raised the loss."""
 
     @property
     def epochs_done(self) -> int:
@@ -100,12 +108,14 @@ class Monitor:
         history = earlier[skipped:] + self.records[max(skipped - len(earlier), 0) :]
         return replace(self._solver.current(), history=history, patience=self.patience)
 
-    def follow(self, epochs: int) -> Outcome:
+    def follow(self, epochs: int, *, validates_start: bool) -> Outcome:
         """Have the solver run up to this many epochs. Ctrl-C is an outcome, not an error."""
         try:
             try:
                 for observer in self._observers:
                     observer.on_start(self, epochs)
+                if validates_start and not self.patience.epochs:
+                    self._validate_start()
                 outcome = self._solver.advance(self, epochs)
             except KeyboardInterrupt:
                 outcome = "interrupted"
@@ -119,7 +129,36 @@ class Monitor:
     def finish(self, *, restore_best: bool) -> Run:
         run = self._solver.current()
         run.history.extend(self.records)  # in place: a copy at each call would be quadratic
-        return run.ended(self.patience.best_state if restore_best else None)
+        return run.ended(self.patience, restore_best=restore_best)
+
+    def _validate_start(self) -> None:
+        record: Record = {"epoch": self.epochs_done}
+        learned = self._validated(record)
+        self.patience = replace(self.patience, start=record)
+        if self.start_competes:
+            self._compete(record, learned)
+
+    def _validated(self, record: Record) -> Run | None:
+        """Add the validation of the present tensors to a record. Gives the run that has them."""
+        if self._validate is None:
+            return None
+        learned = self._solver.current(self._solver.learned_keys)
+        record |= self._validate(learned)
+        return learned
+
+    def _stopping_loss(self, record: Record) -> float:
+        if not self._settings.early_stopping:
+            return float(record["loss"])
+        return float(-record["val_score"] if "val_score" in record else record["val_loss"])
+
+    def _compete(self, record: Record, learned: Run | None) -> None:
+        """Take an epoch, or the start, for the best so far if it is."""
+        if not (loss := self._stopping_loss(record)) < self.patience.best_loss:
+            return
+        self.patience = replace(self.patience, best_loss=loss)
+        if learned is not None and self._settings.early_stopping:
+            best = {key: learned.state[key] for key in self._solver.learned_keys}
+            self.patience = replace(self.patience, best_state=best, best_epoch=record["epoch"])
 
     # What a solver calls. A report returns whether an observer, in any process, wants to stop.
 
@@ -132,20 +171,18 @@ class Monitor:
         return self._reducer.any(any(votes))
 
     def close_epoch(self, record: Record) -> None:
-        """Add the validation loss to an epoch's record, and the record to the history."""
-        settings, keys, learned = self._settings, self._solver.learned_keys, None
-        if self._validate is not None:
-            learned = self._solver.current(keys)
-            losses = self._validate(learned)
-            record["val_loss"] = losses.pop("")
-            if len(losses) > 1:
-                record |= {f"val_loss_{name}": loss for name, loss in losses.items()}
-        loss = record["val_loss" if settings.early_stopping else "loss"]
-        old, best = self.patience, self.patience.best_state
-        if settings.early_stopping and learned is not None and loss < old.best_loss:
-            best = {key: learned.state[key] for key in keys}
-        stale = 0 if loss <= old.best_loss - (settings.tol or 0) else old.stale_epochs + 1
-        self.patience = Patience(min(old.best_loss, loss), stale, best, old.epochs + 1)
+        """Add the validation to an epoch's record, and the record to the history."""
+        learned, old = self._validated(record), self.patience
+        loss = self._stopping_loss(record)
+        if math.isnan(loss) and "val_score" in record and old.best_state is None:
+            raise ValueError(
+                "scoring gives NaN on the validation data, so early stopping cannot choose an "
+                "epoch. Choose another score, or validate on more rows."
+            )
+        is_progress = loss <= old.best_loss - (self._settings.tol or 0)
+        stale = 0 if is_progress else old.stale_epochs + 1
+        self.patience = replace(old, stale_epochs=stale, epochs=old.epochs + 1)
+        self._compete(record, learned)
         self.records.append(record)
         logger.debug("epoch ended: %s", record)
 

@@ -18,7 +18,7 @@ _LAYOUT = "{desc} " + _METER + " {elapsed}<{remaining}{postfix}"
 
 
 class ProgressBar(Observer):
-    """Shows the epoch, the losses, the learning rate and the time left."""
+    """Shows the epoch, the losses, the score, the learning rate and the time left."""
 
     def on_start(self, monitor: Monitor, epochs: int) -> None:
         self._last_epoch = monitor.epochs_done + epochs
@@ -26,6 +26,10 @@ class ProgressBar(Observer):
         kind = _NotebookBar if _in_notebook() else _TerminalBar
         title = f"epoch {monitor.epochs_done}/{self._last_epoch}"
         self._bar = kind(desc=title, total=epochs, bar_format=_LAYOUT, miniters=0)
+
+    def on_epoch_start(self, monitor: Monitor) -> None:
+        if not monitor.patience.epochs:
+            self._validation = _validation_of(monitor.patience.start or {})
 
     def on_steps(self, monitor: Monitor, count: int, record: Record) -> bool:
         self._batches += count
@@ -36,8 +40,7 @@ class ProgressBar(Observer):
 
     def on_epoch(self, monitor: Monitor, record: Record) -> bool:
         self._batches = 0
-        if "val_loss" in record:
-            self._validation = f", val_loss={record['val_loss']:.4g}"
+        self._validation = _validation_of(record)
         self._show(record, len(monitor.records))
         return False
 
@@ -57,6 +60,10 @@ class ProgressBar(Observer):
         self._bar.set_postfix_str(status, refresh=False)
         self._bar.n = epochs
         self._bar.update(0)  # draws, at most ten times a second
+
+
+def _validation_of(record: Record) -> str:
+    return "".join(f", {k}={record[k]:.4g}" for k in ("val_loss", "val_score") if k in record)
 
 
 class _TerminalBar(tqdm):

@@ -29,11 +29,16 @@ class Patience:
     """The progress of the loss that decides when to stop, within one call of ``fit``."""
 
     best_loss: float = math.inf
+    """With early stopping by a score, minus the best score."""
     stale_epochs: int = 0
     best_state: State | None = None
     """With early stopping, the learned tensors and their averages at the best epoch."""
     epochs: int = 0
     """Those that the call has run, with those before the checkpoint that it has resumed."""
+    best_epoch: int | None = None
+    """That of `best_state`."""
+    start: Record | None = None
+    """The validation before the first epoch, if there was one."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,10 @@ class Run:
     optimizer: Optimizer = field(default_factory=Optimizer)
     history: list[Record] = field(default_factory=list)
     patience: Patience = Patience()
+    start: Record | None = None
+    """The `Patience.start` of the last call."""
+    best_epoch: int | None = None
+    """The epoch whose tensors the last call has put back, if it has."""
 
     @cached_property
     def raw(self) -> Arrays:
@@ -111,9 +120,16 @@ class Run:
             self, state=state, weights=trained, optimizer=Optimizer.of(settings, weights)
         )
 
-    def ended(self, best: State | None) -> Run:
-        """The run as ``fit`` leaves it, with the `best` tensors put back if there are any."""
-        return replace(self, state=self.state | best if best else self.state, patience=Patience())
+    def ended(self, patience: Patience, *, restore_best: bool) -> Run:
+        """The run as ``fit`` leaves it."""
+        best = patience.best_state if restore_best else None
+        return replace(
+            self,
+            state=self.state | best if best else self.state,
+            patience=Patience(),
+            start=patience.start,
+            best_epoch=patience.best_epoch if best else None,
+        )
 
     def to_onnx(self, adapters: str = "auto") -> onnx.ModelProto:
         model = to_onnx(self.source, self.learned, adapters)

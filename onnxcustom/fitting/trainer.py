@@ -8,19 +8,25 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from onnxcustom.analysis.choice import choose
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.batches import Batches
 from onnxcustom.data.inputs import Inputs
 from onnxcustom.data.rows import Arrays, Rows
+from onnxcustom.fitting.advice import review
 from onnxcustom.fitting.lbfgs import Lbfgs
 from onnxcustom.fitting.loop import Loop
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome, Solver
-from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.replacing import with_replaced_weights
+from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.sessions import SessionCache
+from onnxcustom.fitting.validation import Validation
+from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.runtime import available_threads
 from onnxcustom.step.objective import Task
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import Settings
+from onnxcustom.step.state import Key
 
 
 @dataclass(eq=False, repr=False)
@@ -72,33 +78,61 @@ class Trainer:
         self,
         batches: Batches[Rows],
         epochs: int,
-        validation: Batches[Rows] | None = None,
+        validation: Validation | None = None,
         observers: Sequence[Observer] = (),
         reducer: Reducer = ALONE,
         *,
         may_stop: bool = False,
         keep_sessions: bool = True,
-    ) -> Outcome:
-        """Run up to this many more epochs; fewer if the loss has settled and it `may_stop`."""
-        settings, sessions, validate = self.settings, self.sessions, None
+    ) -> tuple[Outcome, list[str]]:
+        """Run up to this many more epochs; fewer if the loss has settled and it `may_stop`.
+
+        Gives how that has ended, and the warnings that it calls for.
+        """
+        settings, sessions, rows = self.settings, self.sessions, batches.first()
         if not reducer.is_alone:
             share = available_threads(reducer.neighbours())
             settings = replace(settings, n_threads=settings.n_threads or share)
         solver: Solver
         if settings.lbfgs:
-            run = replace(self.run, fields=dict((rows := batches.first()).fields))
+            run = replace(self.run, fields=dict(rows.fields))
             solver = Lbfgs(run, sessions.network(run, rows), settings, rows)
         else:
             solver = Loop(self.run, sessions, settings, batches, reducer, may_stop=may_stop)
-        if validation is not None:
-            given: dict[str, Any] = {"settings": settings, "data": validation, "reducer": reducer}
-            validate = partial(sessions.losses, **given, recurs=validation.size is not None)
-        monitor = Monitor(solver, settings, validate, observers, reducer)
-        outcome = monitor.follow(epochs)
+        validate = partial(self._validated, validation, settings, reducer) if validation else None
+        competes = validation is not None and validation.start_competes
+        monitor = Monitor(solver, settings, validate, observers, reducer, start_competes=competes)
+        is_scored = validation is not None and validation.score is not None
+        outcome = monitor.follow(epochs, validates_start=is_scored or settings.early_stopping)
         if not (keep_sessions and reducer.is_alone):
             sessions.release_training()  # before the state is copied out, to lower the peak
         self.run = monitor.finish(restore_best=outcome != "interrupted")
-        return outcome
+        return outcome, list(review(monitor, self.run, settings, rows))
+
+    def _validated(
+        self, validation: Validation, settings: Settings, reducer: Reducer, run: Run
+    ) -> Record:
+        data = validation.batches
+        losses = self.sessions.losses(run, settings, data, reducer, recurs=data.size is not None)
+        record = {"val_loss": losses.pop("")}
+        if len(losses) > 1:
+            record |= {f"val_loss_{name}": loss for name, loss in losses.items()}
+        return record | ({"val_score": validation.score(run)} if validation.score else {})
+
+    def take_weights(self, rows: Rows) -> None:
+        """In place of training, on rows that have no loss: take the weights as they are."""
+        run, settings = replace(self.run, fields=dict(rows.fields)), self.settings
+        network = self.sessions.network(run, rows)
+        graph, results = network.graph, network.originals(run.task.predictions(network).values())
+        names = choose(graph, results, network.source, settings.trainable, settings.frozen).names
+        state = {Key(name): numbers_of(graph.stored[name]) for name in names} | run.state
+        self.run = replace(run, state=state, weights=tuple(dict.fromkeys((*run.weights, *names))))
+
+    def set_weights(self, weights: Any) -> None:
+        """Replace trained tensors. The sessions take those as inputs, so they still serve."""
+        self.run = with_replaced_weights(self.run, weights)
+        if not {*weights} <= {*self.run.optimizer.weights, *self.run.raw.keys() - self.run.weights}:
+            self.sessions.release_training()  # a weight that has been frozen is a constant there
 
     def predict(self, rows: Rows, name: str | None, target: Target) -> Arrays:
         return self.sessions.predict(self.run, rows, name, target)

@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.trunk import find_trunk
+from onnxcustom.data.batches import Batches
 from onnxcustom.data.rows import Arrays, Rows
+from onnxcustom.fitting.run import Run
 from onnxcustom.graph import Values
 from onnxcustom.step.objective import Objective, mass_of, mean_of
 from onnxcustom.step.state import Key
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How the epochs of a call are judged."""
+
+    batches: Batches[Rows]
+    score: Callable[[Run], float] | None
+    """Greater is better. Early stopping goes by it, in place of the loss."""
+    start_competes: bool
+    """Whether early stopping may restore the starting weights. Random ones are not worth it."""
 
 
 class Validator:

@@ -43,6 +43,8 @@ def to_state(attributes: Mapping[str, Any], run: Run | None) -> dict[str, Any]:
             "task": (type(run.task).__name__, dict(vars(run.task))),
             "fields": {key: tuple(field) for key, field in run.fields.items()},
             "seed": run.seed,
+            "start": run.start,
+            "best_epoch": run.best_epoch,
             **plain_progress(run),
         }
     return state
@@ -119,4 +121,5 @@ def from_state(state: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], Ru
         source = replace(source, kept=tuple(stored["weights"]))
     columns = {key: Field(*field) for key, field in stored["fields"].items()}
     run = Run(source, TASKS[kind](**task), stored["seed"], columns, **read_progress(stored, source))
+    run = replace(run, start=stored.get("start"), best_epoch=stored.get("best_epoch"))
     return dict(state["attributes"]), run

@@ -23,6 +23,7 @@ from onnxcustom.stored.migrations import state_of
 from onnxcustom.training.base import check_format
 
 logger = logging.getLogger("onnxcustom")
+_START = {"epoch": int, "val_loss": float}
 _LEFT_OUT = ("max_iter", "verbose", "device", "n_threads", "checkpoint", "random_state", "student")
 """Of a run's identity. A random state counts by its seed, and a student by its own parameters."""
 
@@ -168,7 +169,7 @@ def load(folder: Folder, epoch: int | None, owner: str, loss: Any) -> tuple[dict
     except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
         raise CheckpointError(f"the model in {folder.path} cannot be loaded: {error}") from error
     run = _continued(run, saved)
-    return attributes, run.ended(run.patience.best_state if epoch is None else None)
+    return attributes, run.ended(run.patience, restore_best=epoch is None)
 
 
 def _fitted(attributes: Mapping[str, Any], run: Run) -> Document:
@@ -191,8 +192,7 @@ def _model_of(saved: Document, folder: Folder) -> Document:
 
 def _continued(run: Run, saved: Document) -> Run:
     arrays, progress = run.source.arrays, pickling.read_progress(saved, run.source)
-    kept = saved["patience"]
-    patience = Patience(kept["best_loss"], kept["stale_epochs"], kept["best_state"], saved["epoch"])
+    patience = _patience_of(saved)
     if patience.best_state is not None:
         patience = replace(patience, best_state=state_of(patience.best_state, arrays))
     misfits = [Key(name) for name in saved["weights"] if Key(name) not in progress["state"]]
@@ -204,6 +204,15 @@ def _continued(run: Run, saved: Document) -> Run:
         )
     source = replace(run.source, kept=_kept(saved))
     return replace(run, source=source, patience=patience, **progress)
+
+
+def _patience_of(saved: Document) -> Patience:
+    stored = saved["patience"]
+    best_epoch, start = stored.get("best_epoch"), stored.get("start")  # release 0.1 had neither
+    if not (conforms(best_epoch, int | None) and (start is None or conforms(start, _START))):
+        raise CheckpointError("the checkpoint's state of early stopping is damaged.")
+    progress = stored["best_loss"], stored["stale_epochs"], stored["best_state"], saved["epoch"]
+    return Patience(*progress, best_epoch, start)
 
 
 def _kept(saved: Document) -> tuple[str, ...]:
