@@ -15,6 +15,7 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.lowerings.quantized import MEANINGS
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import Existing, UnknownShapeError, apply, nodes_of
+from onnxcustom.graph.given import GivenGradient
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, cast
 from onnxcustom.messages import FEW, brief, few
@@ -226,6 +227,10 @@ def backward(seeds: Iterable[tuple[Value, Value]], wrt: Sequence[Value]) -> list
 def _gradients(
     node: Node, arriving: list[Value | None], live: set[Value]
 ) -> list[tuple[Value, Value]]:
+    if isinstance(node.operator, GivenGradient):
+        operands = node.inputs[1:]
+        given = zip(operands, node.operator.backward(*arriving, *operands))
+        return [(x, assume(g, x.shape)) for x, g in given if x in live]
     _restate(node)  # a lowering that failed says why
     if key(node) not in RULES:
         raise NoGradient

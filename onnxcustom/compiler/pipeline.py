@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -45,6 +45,8 @@ class Stage(Enum):
 
     FORWARD = auto()
     """The model and its loss, before the gradient is taken."""
+    LAYERS = auto()
+    """The same once it is lowered, for ``fit`` alone. A pass may give a layer its gradient."""
     WHOLE = auto()
     """After the gradient and the update, and before anything is split off."""
     KERNELS = auto()
@@ -60,12 +62,14 @@ class Stage(Enum):
 class Pass(NamedTuple):
     stage: Stage
     name: str
-    run: Callable[[Function], Function]
+    run: Callable[..., Function]
     applies: Callable[[Target], bool] = lambda target: True
+    arguments: Callable[[Target], Sequence[Any]] = lambda target: ()
+    """What `run` is told of the target, after the function."""
 
 
-def _on_outputs(rewrite: Callable[[Iterable[Value]], Sequence[Value]]) -> Any:
-    return lambda function: function.rewritten(rewrite)
+def _on_outputs(rewrite: Callable[..., Sequence[Value]]) -> Any:
+    return lambda function, *more: function.rewritten(lambda outputs: rewrite(outputs, *more))
 
 
 def _in_mode(*wanted: Mode) -> Callable[[Target], bool]:
@@ -123,7 +127,7 @@ def pipeline(target: Target) -> list[Pass]:
 def run_passes(stage: Stage, function: Function, target: Target) -> Function:
     for entry in pipeline(target):
         if entry.stage is stage:
-            function = entry.run(function)
+            function = entry.run(function, *entry.arguments(target))
             if folder := os.environ.get(DUMP):
                 _dump(function, Path(folder, f"{os.getpid()}-{next(_dumped):04}-{entry.name}.onnx"))
     return function

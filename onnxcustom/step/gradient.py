@@ -15,6 +15,7 @@ from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.graph import Function, Value, Values, constant, placeholder
+from onnxcustom.graph.given import without_given_gradients
 from onnxcustom.graph.tensors import cast
 from onnxcustom.messages import few
 from onnxcustom.passes.modes import DROPOUT_KEY, running_statistics
@@ -74,9 +75,15 @@ class Gradient:
 
 
 def differentiate(
-    objective: Objective, settings: Settings, initial: Mapping[str, np.ndarray] | None = None
+    objective: Objective,
+    settings: Settings,
+    initial: Mapping[str, np.ndarray] | None = None,
+    batch: int | None = None,
 ) -> Gradient:
-    """`initial` has what the tensors that training has changed were at its start."""
+    """`initial` has what the tensors that training has changed were at its start.
+
+    With the usual size of a `batch`, it is made quick on this machine, and cannot be exported.
+    """
     network = objective.network
     stored = network.graph.stored
     predictions = network.originals(term.prediction for term in objective.terms.values())
@@ -92,6 +99,8 @@ def differentiate(
     forward = run_passes(Stage.FORWARD, forward, settings.target("training"))
     by = {key.weight: forward.inputs[key] for key in weights}
     forward = forward.rewritten(lambda outputs: lower([*outputs], by.values()))
+    if batch is not None:
+        forward = run_passes(Stage.LAYERS, forward, settings.target("training", batch))
     loss, scale = objective.total(forward.outputs), placeholder(np.float32)
     gradients = _gradients(loss, by, scale if settings.mixed_precision else None)
     if not initial and (warning := choice.warning(list(gradients))):
@@ -99,6 +108,7 @@ def differentiate(
 
     outputs = forward.outputs | {LOSS: loss} | {Key(k, GRADIENT): g for k, g in gradients.items()}
     inputs = forward.inputs | ({LOSS_SCALE: scale} if settings.mixed_precision else {})
+    outputs = dict(zip(outputs, without_given_gradients(outputs.values())))
     if unreached := {key: value for key, value in weights.items() if key.weight not in gradients}:
         outputs = Function(inputs, outputs)(unreached)  # they become constants again
     return Gradient(
