@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcustom.data.batches import Batches
+from onnxcustom.data.batches import Batches, Table
 from onnxcustom.data.deferred import blocks
 from onnxcustom.data.rows import Arrays, Rows, generalise, target_key
 from onnxcustom.exceptions import ConvergenceError
@@ -130,7 +130,10 @@ class Loop:
         if last is not None and (fields, rows.constants) == (self.run.fields, self._constants):
             return last
         self.run, self._constants = replace(self.run, fields=fields), rows.constants
-        stepper = self._sessions.stepper(self.run, self._settings, rows, self._reducer)
+        is_all = self._may_stop and isinstance(self._batches, Table)  # not a call of partial_fit
+        stepper = self._sessions.stepper(
+            self.run, self._settings, rows, self._reducer, is_all=is_all
+        )
         if last is not None and {*stepper.step.learned_keys} != {*last.step.learned_keys}:
             raise ValueError(
                 "the batches take branches of the model that have different weights. Train each "

@@ -27,6 +27,7 @@ from onnxcustom.step.objective import Objective
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.stepper import Stepper
+from onnxcustom.step.tables import Reach
 
 Built = TypeVar("Built")
 
@@ -49,10 +50,18 @@ class SessionCache:
         objective = Objective.of(self.network(run, rows), run.task, run.fields)
         return differentiate(objective, settings, {k: run.source.arrays[k] for k in run.raw})
 
-    def stepper(self, run: Run, settings: Settings, rows: Rows, reducer: Reducer) -> Stepper:
+    def stepper(
+        self, run: Run, settings: Settings, rows: Rows, reducer: Reducer, *, is_all: bool
+    ) -> Stepper:
+        """`is_all` says that the stepper will be given no rows but these, until the next call."""
+        reach = Reach(rows, run.state) if is_all else None
+        if "stepper" in self._built and not self._built["stepper"][1].tables.suit(reach):
+            reach = None  # new tokens may come with every call, and each would need a new step
+            del self._built["stepper"]
+
         def build() -> Stepper:
             gradient = self.gradient(run, settings, rows)
-            return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer)
+            return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer, reach)
 
         key = run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer
         return self._cached("stepper", key, build)

@@ -19,12 +19,14 @@ from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.tensors import cast, reshape, total
 from onnxcustom.runtime import Device, OrtValue
 from onnxcustom.runtime.buffers import allocate, download, dtype_of, overwrite, peek
+from onnxcustom.step.buffers import Buffer
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import IS_LAST, StepGraph
 from onnxcustom.step.objective import LOSS, mass_of, mean_of
 from onnxcustom.step.reducer import Reducer, Summation, split
 from onnxcustom.step.settings import ONE_RATE
 from onnxcustom.step.state import FIT_ORIGIN, UPDATES, Key, State
+from onnxcustom.step.tables import Reach, Tables
 
 FIRST_LOSS = "first loss"
 _SUMMARY = "summary"
@@ -54,13 +56,20 @@ class Stepper:
     """
 
     def __init__(
-        self, gradient: Gradient, seed: int, missed: Mapping[str, int], rows: Rows, reducer: Reducer
+        self,
+        gradient: Gradient,
+        seed: int,
+        missed: Mapping[str, int],
+        rows: Rows,
+        reducer: Reducer,
+        reach: Reach | None,
     ) -> None:
         batch = min(gradient.settings.batch_size, len(rows))
         target = gradient.settings.target("training", batch)
         own, gradient = (None, gradient) if reducer.is_alone else split(gradient, reducer)
         self.step = step = StepGraph(gradient, seed, missed, pack=True)
-        on_batch = step.function if own is None else step.on_state(own)
+        self.tables = tables = Tables(step, reach if own is None else None)
+        on_batch = tables.function if own is None else step.on_state(own)
         feed = Feed(run_passes(Stage.WHOLE, on_batch, target), rows, target)
         self.prepared = feed.prepare
         """Gives rows as `run` reads them."""
@@ -76,12 +85,12 @@ class Stepper:
         steps = run_passes(Stage.RUN, steps, target)
         program = Program(steps, target, self._seconds, plan_memory=self._seconds < _QUICK_SECONDS)
         self._data = {k: (own, steps.inputs[k].dtype) for k, own in program.inputs.items()}
-        self._data = {name: item for name, item in self._data.items() if name not in step.buffers}
+        self._data = {name: item for name, item in self._data.items() if name not in tables.buffers}
         self._summary = allocate([len(self._totals)], steps.outputs[_SUMMARY].dtype, Device())
         self._on_host = target.device.is_host
         # WebGPU refuses a kernel that reads and writes one buffer.
         may_share = overwritable(function) if self._on_host else set()
-        self._buffers = _two_sets(step, steps, program.places(), may_share)
+        self._buffers = _two_sets(tables.buffers, steps, program.places(), may_share)
         self._bindings = [
             program.bound(read, {_SUMMARY: self._summary} | {Next(k): v for k, v in other.items()})
             for read, other in zip(self._buffers, self._buffers[::-1])
@@ -113,17 +122,17 @@ class Stepper:
 
     def read(self, keys: Iterable[Key] | None = None) -> State:
         """A copy of the state by tensor; or at least of the tensors with these keys."""
-        wanted = None if keys is None else set(keys)
+        wanted = None if keys is None else self.tables.buffer_keys(keys)
         state: State = {}
-        for key, buffer in self.step.buffers.items():
+        for key, buffer in self.tables.buffers.items():
             if wanted is None or not wanted.isdisjoint(buffer.shapes):
                 state |= buffer.unpack(download(self._state[key]).astype(buffer.dtype, copy=False))
-        return state
+        return self.tables.joined(state)
 
     def write(self, state: State) -> None:
         """Overwrite the buffers that these tensors make up."""
-        self.holds = None
-        for key, buffer in self.step.buffers.items():
+        self.holds, state = None, self.tables.divided(state)
+        for key, buffer in self.tables.buffers.items():
             if key in state:
                 array, value = buffer.pack(state), self._state[key]
                 overwrite(value, array if dtype_of(value) == buffer.dtype else rounded(array))
@@ -160,12 +169,15 @@ def overwritable(step: Function) -> set[Key]:
 
 
 def _two_sets(
-    step: StepGraph, steps: Function, places: Mapping[Key, Device], may_share: set[Key]
+    buffers: Mapping[Key, Buffer],
+    steps: Function,
+    places: Mapping[Key, Device],
+    may_share: set[Key],
 ) -> list[dict[Key, OrtValue]]:
     """Each buffer has the type in which `steps` reads it, and lies in the place where it does."""
     first: dict[Key, OrtValue] = {}
     second: dict[Key, OrtValue] = {}
-    for key, buffer in step.buffers.items():
+    for key, buffer in buffers.items():
         layout = buffer.shape, steps.inputs[key].dtype, places[key]
         first[key] = allocate(*layout)
         is_shared = key in may_share and math.prod(buffer.shape) >= _LARGE
@@ -179,7 +191,9 @@ def _summarised(steps: Function, step: StepGraph) -> tuple[Function, list[str]]:
     Those are the sums over the steps of each mass, and of each loss times its mass; the
     `FIRST_LOSS`; and the `rate_of` each pattern in the last update.
     """
-    state = {key: steps.outputs[Next(key)] for key in step.buffers}
+    state: Values = {
+        key.name: value for key, value in steps.outputs.items() if isinstance(key, Next)
+    }
     series = {k: cast(v, float) for k, v in steps.outputs.items() if not isinstance(k, Next)}
     terms, totals = list(step.gradient.objective.terms), {}
     for name in terms:
