@@ -63,6 +63,10 @@ SAME_AS_ONE = {
     "ignored_tags": (classifier(TAGGER, optimizer="sgd"), X.reshape(-1, 3, 2), TAGS, None),
     "sparse": (classifier(optimizer="sgd"), WIDE, NAMES, None),
     "float64": (OnnxRegressor(batch_size=BATCH, **PLAIN), X.astype(float), X[:, :2], None),
+    "standardized": (
+        OnnxRegressor(MLP((4,), standardize=True), batch_size=BATCH, **PLAIN),
+        *(50 * X.astype(float) + OWNER[:, None], 1e5 * X[:, 0], WEIGHTS),
+    ),
     "two_heads": (
         OnnxLearner(TWO_HEADS, batch_size=BATCH, **PLAIN),
         *(X, np.rec.fromarrays([NAMES, X[:, 0]], names="kind,size"), WEIGHTS),

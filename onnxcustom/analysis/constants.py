@@ -6,6 +6,10 @@ import re
 
 import numpy as np
 
+X_MEAN, X_STD, Y_MEAN, Y_STD = STANDARDIZING = tuple(
+    f"standardize.{name}" for name in ("X_mean", "X_std", "y_mean", "y_std")
+)
+"""What `MLP` calls the statistics of its data. Exports are known by these names too."""
 _SETTING = re.compile(r"(.*\.)?(running_mean|running_var|inv_freq|eps|epsilon)")
 _STATISTIC = re.compile(r"(.*[._/])?(mean|std|stddev|istd)s?(:0)?", re.IGNORECASE)
 _LITERAL = re.compile(r"(.*/)?Constant(_\d+)?_output_0|scalar_tensor\w*")

@@ -98,6 +98,8 @@ class Roles:
             return "empty"
         if use.is_factor:
             return Role.WEIGHT
+        if use.name in constants.STANDARDIZING:
+            return SCALING
         if node.op_type == "MatMulNBits" and positions == {5}:
             return Role.BIAS
         if _QUANTIZED_BIAS.get(node.op_type) in positions:

@@ -34,6 +34,12 @@ _RESHAPE = (
 
 def matrix_features(X: Any) -> tuple[int, np.dtype[Any]]:
     """The width and the float type of a new model that is to take X."""
+    array = as_matrix(X)
+    return array.shape[1], np.dtype(np.float32 if widened(array.dtype) == np.float32 else float)
+
+
+def as_matrix(X: Any) -> Any:
+    """X as the numbers that such a model takes."""
     if is_by_name(X):
         if set(X) != {"X"}:
             raise ValueError(f"MLP has one input, 'X', but got {few(X)}. Pass a matrix.")
@@ -47,7 +53,7 @@ def matrix_features(X: Any) -> tuple[int, np.dtype[Any]]:
         raise ValueError(
             f"Found array with 0 feature(s) (shape={array.shape}) while a minimum of 1 is required."
         )
-    return array.shape[1], np.dtype(np.float32 if widened(array.dtype) == np.float32 else float)
+    return array
 
 
 class Inputs:

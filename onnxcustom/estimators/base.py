@@ -112,6 +112,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
                 seed=checkpointer.seed if checkpointer and options.random_state is None else None,
                 kept=reducer.first(checkpointer.kept if checkpointer else ()),
                 reducer=reducer,
+                stream=stream,
             )
             rows, balance = prepare(classes=classes)
             stored = reducer.first(checkpointer and checkpointer.classes())
@@ -141,7 +142,8 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         settings = self._checked_settings("partial_fit", *circumstances(names, data))
         with memory_advice(), self._all_or_nothing(), streams_of(data, names) as streams:
             first = _first_batch(data, stream := streams.get("X"))
-            rows, _ = self._prepare(settings, *first, resume=True, classes=data["classes"])
+            classes = data["classes"]
+            rows, _ = self._prepare(settings, *first, resume=True, classes=classes, stream=stream)
             self._train("partial_fit", data, self._batches(rows, stream), 1)
         return self
 
@@ -251,7 +253,8 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         Parameters
         ----------
         X, y
-            Rows as for `fit`. They only set the types, sizes and classes.
+            Rows as for `fit`. They only set the types, sizes and classes, and the statistics of a
+            new ``MLP(standardize=True)``.
 
         Returns
         -------

@@ -260,6 +260,9 @@ class DistilledRegressor(_Distilled, OnnxRegressor):
     def _last_layer(self, y: Any, classes: None, rank: int) -> LastLayer:
         return super()._last_layer(y.answers, classes, rank)
 
+    def _quantities(self, X: Any, y: Any) -> tuple[Any, Any]:
+        return super()._quantities(X, y.answers if y.y is None else y.y)
+
     def _new_task(self, network: Network, y: Any, classes: None) -> TaughtRegression:
         task = super()._new_task(network, y.answers if y.y is None else y.y, classes)
         return TaughtRegression(**vars(task), **self._mix())

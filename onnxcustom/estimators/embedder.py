@@ -211,8 +211,11 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
             "at_once": Settings.from_params(self._params()).batch_size if is_large else None,
         }
 
-    def _source_for(self, X: Any, y: Any, classes: Any, seed: int, kept: tuple[str, ...]) -> Source:
-        return super()._source_for(items.first_vectors(X), y, classes, seed, kept)
+    def _source_for(self, X: Any, y: Any, classes: Any, seed: int, **facts: Any) -> Source:
+        return super()._source_for(items.first_vectors(X), y, classes, seed, **facts)
+
+    def _quantities(self, X: Any, y: Any) -> tuple[Any, None]:
+        return items.first_vectors(X), None
 
     def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         return LastLayer(int(self.n_components))

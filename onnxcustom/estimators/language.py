@@ -147,10 +147,10 @@ class OnnxLanguageModel(OnnxEstimator):
             raise ValueError(f"{loss!r} is no loss for tokens. Leave loss at 'auto'.")
         return copy(loss)
 
-    def _source_for(self, *data: Any) -> Source:
+    def _source_for(self, *data: Any, **facts: Any) -> Source:
         if self.model is None:
             raise ValueError("OnnxLanguageModel needs a model: the folder of an exported decoder.")
-        return super()._source_for(*data)
+        return super()._source_for(*data, **facts)
 
     def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         raise ValueError("a language model keeps its own output layer. Pass it without Head.")

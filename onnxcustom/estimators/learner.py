@@ -177,6 +177,16 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         return read_losses(self.loss)
 
     def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        single, y = self._for_recipe(y)
+        declared = next(iter(classes.values())) if isinstance(classes, Mapping) else classes
+        return single._last_layer(y, declared, rank)
+
+    def _quantities(self, X: Any, y: Any) -> tuple[Any, Any]:
+        single, y = self._for_recipe(y)
+        return single._quantities(X, y)
+
+    def _for_recipe(self, y: Any) -> tuple[OnnxEstimator, Any]:
+        """The plain estimator for the one output that a recipe makes, and its target."""
         if y is None:
             raise ValueError(NO_TARGET)
         losses, targets = self._loss(), named_targets(y, ()) or {"": y}
@@ -186,8 +196,7 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         (y,), (loss, _) = targets.values(), loss_of(losses, names[0])
         is_for_labels = holds_names(y) if loss in (AUTO, None) else loss.takes_labels
         single = (OnnxClassifier if is_for_labels else OnnxRegressor)(loss=loss)
-        declared = next(iter(classes.values())) if isinstance(classes, Mapping) else classes
-        return single._last_layer(single._read_target(y), declared, rank)
+        return single, single._read_target(y)
 
     def _new_task(self, network: Network, y: Any, classes: Any) -> SeveralTasks:
         return plan(network, self.output, self._loss(), y, classes)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -14,10 +15,11 @@ from sklearn.utils.validation import validate_data
 
 from onnxcustom.configurable import snapshot_of
 from onnxcustom.data.arrays import check_length, read_sample_weight
-from onnxcustom.data.batches import Batches, Table
+from onnxcustom.data.batches import Batches, Stream, Table
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.frames import column_names, is_by_name
-from onnxcustom.data.inputs import Inputs, matrix_features
+from onnxcustom.data.inputs import Inputs, as_matrix, matrix_features
+from onnxcustom.data.moments import Moments, moments_of
 from onnxcustom.data.ragged import check_even
 from onnxcustom.data.rows import WEIGHT, Arrays, Rows
 from onnxcustom.data.splitting import hold_out
@@ -64,6 +66,10 @@ class Preparation(ResultsMixin, Parameters):
     def _loss(self) -> Any:
         """What the ``loss`` parameter stands for."""
         raise NotImplementedError
+
+    def _quantities(self, X: Any, y: Any) -> tuple[Any, Any]:
+        """The X of a model that standardizes its data, and its y if that holds quantities."""
+        return X, None
 
     def _tokenized(self, X: Any, reader: TextReader, y: Any = None) -> Any:
         """X with `Tokens` for its text. There is a y only while there is no task yet."""
@@ -125,14 +131,19 @@ class Preparation(ResultsMixin, Parameters):
         seed: int | None = None,
         kept: tuple[str, ...] = (),
         reducer: Reducer = ALONE,
+        stream: Stream[Any] | None = None,
     ) -> tuple[Rows, np.ndarray | None]:
-        """Make the trainer ready to train. Gives the rows, and the weight of each class, if any."""
+        """Make the trainer ready to train. Gives the rows, and the weight of each class, if any.
+
+        The data may be the first batch of a `stream`.
+        """
         if not resume:
             self.__dict__.pop("_trainer", None)  # so that the last task has no say in what y is
         y = self._target_for(X, y)
         if not self.__sklearn_is_fitted__():
             seed = reducer.first(self._seed(seed))
-            source = self._source_for(X, y, classes, seed, kept)
+            moments = partial(self._moments, (X, y, sample_weight), stream, reducer)
+            source = self._source_for(X, y, classes, seed, kept=kept, moments=moments)
             rows = self._start(settings, source, X, y, classes, seed)
         elif self._trainer.origin != self._origin():
             raise ValueError(
@@ -158,17 +169,40 @@ class Preparation(ResultsMixin, Parameters):
             return given
         return int(check_random_state(self._options.random_state).randint(2**31 - 1))
 
-    def _source_for(self, X: Any, y: Any, classes: Any, seed: int, kept: tuple[str, ...]) -> Source:
+    def _source_for(self, X: Any, y: Any, classes: Any, seed: int, **facts: Any) -> Source:
+        """`facts` are more fields of the `Problem`."""
         problem = Problem(
             lambda: matrix_features(X),
             lambda rank: self._last_layer(y, classes, rank),
             np.random.default_rng(seed),
             adapts_output=self._adapts_output,
-            kept=kept,
+            **facts,
         )
         model = self._options.model
         source = source_of(MLP() if model is None else model, problem)
         return with_tokenizer(source, self._options.tokenizer)
+
+    def _moments(
+        self, first: tuple[Any, Any, Any], stream: Stream[Any] | None, reducer: Reducer
+    ) -> tuple[Moments, Moments]:
+        """Those of X and y, in all the processes and in all the batches that can be read twice."""
+        batches: Iterable[tuple[Any, Any, Any]] = [first]
+        if stream is not None and stream.reader.is_repeatable:
+            batches = ((X, self._target_for(X, y), w) for X, y, w in stream.map(parts))
+        of_x, of_y, count = Moments(), Moments(), 0
+        for X, y, sample_weight in batches:
+            X, y = self._quantities(X, y)
+            weights = read_sample_weight(sample_weight, n_rows := (X := as_matrix(X)).shape[0])
+            of_x, count = of_x + moments_of(X, weights, "X"), count + n_rows
+            if y is not None:
+                check_length(y, n_rows, "y")
+                of_y += moments_of(y, weights, "y")
+        xs, ys, counts = zip(*reducer.gather((of_x, of_y, count)))
+        if sum(counts) == 1:
+            raise ValueError("standardize cannot tell a spread from 1 sample. Start with more.")
+        if not any(x.mass for x in xs):
+            raise ValueError("every sample weight is zero, so there is nothing to learn from.")
+        return sum(xs, Moments()), sum(ys, Moments())
 
     def _start(
         self, settings: Settings, source: Source, X: Any, y: Any, classes: Any, seed: int

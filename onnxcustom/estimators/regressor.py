@@ -21,7 +21,7 @@ from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.regression import Regression, read_numbers
-from onnxcustom.training import BaseLearningLoss, Poisson
+from onnxcustom.training import BaseLearningLoss, KLDivergence, Poisson
 from onnxcustom.training.names import choose_loss
 
 
@@ -89,6 +89,9 @@ class OnnxRegressor(RegressorMixin, OnnxEstimator):
     def _last_layer(self, y: np.ndarray, classes: None, rank: int) -> LastLayer:
         link = "exp" if isinstance(self._loss(), Poisson) else "identity"
         return LastLayer(math.prod(y.shape[rank - 1 :]), link)
+
+    def _quantities(self, X: Any, y: Any) -> tuple[Any, Any]:
+        return X, None if isinstance(self._loss(), KLDivergence) else y  # that takes logits
 
     def _new_task(self, network: Network, y: np.ndarray, classes: None) -> Regression:
         output = network.only_output(network.outputs(self._options.output))

@@ -73,7 +73,8 @@ def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, cl
     if given.frozen_digest != _frozen_digest(run, step):
         raise CheckpointError(
             "the step was made from a model whose untrained tensors differ from this one's. Use "
-            "the same model, and for a recipe the same random_state."
+            "the same model; for a recipe the same random_state, and with standardize the same X "
+            "and y."
         )
     return replace(run, state=run.state | {key: state[names[key]] for key in step.buffers})
 

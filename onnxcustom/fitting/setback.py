@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxcustom.analysis.constants import Y_STD
 from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.step.objective import LOSS, mass_of
@@ -113,7 +114,7 @@ class SetbackCheck:
             before, weight = before + old[LOSS], weight + old[mass]
             after += summary(end, batch)[LOSS]
             rows += sum(reducer.gather(next(iter(batch.values())).shape[1] if batch else 0))
-            floor = max(floor, *reducer.gather(_negligible(batch or {})))
+            floor = max(floor, *reducer.gather(_negligible(batch or {}, start)))
             if rows >= _FEWEST_ROWS and after <= before:
                 return None
         found = Setback(before / (weight or 1), after / (weight or 1))
@@ -130,13 +131,13 @@ def _is_higher(loss: float, other: float, rows: int) -> bool:
     return not loss <= other + abs(other) * (0.05 + 1.5 / math.sqrt(rows))
 
 
-def _negligible(batch: Arrays) -> float:
+def _negligible(batch: Arrays, run: Run) -> float:
     """A rise that does no harm, even if it multiplies the loss of a model that fits exactly."""
 
     def for_target(y: np.ndarray) -> float:
         if y.dtype.kind != "f":
             return 0.01
-        spread = float(y.std(dtype=float))
+        spread = float(y.std(dtype=float) / np.max(run.source.arrays.get(Y_STD, 1)))
         return 1e-3 * min(spread, spread**2)  # the loss may be of either dimension
 
     targets = (column for key, column in batch.items() if key.startswith(target_key()))

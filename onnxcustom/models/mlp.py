@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Real
+from typing import Any
 
 import numpy as np
 
+from onnxcustom.analysis.constants import X_MEAN, X_STD, Y_MEAN, Y_STD
+from onnxcustom.data.moments import Moments
 from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.export import to_model
@@ -30,6 +34,13 @@ class MLP(Recipe):
         The width of each hidden layer. ``()`` gives a linear model.
     activation : {"relu", "tanh", "logistic", "identity"}, default="relu"
         What follows each hidden layer.
+    dropout : float in [0, 1), default=0
+        The share of each hidden layer's units that a step of training leaves out.
+    standardize : bool, default=False
+        Whether the model itself scales each column of X, and of a regressor's y, to a mean of 0
+        and a standard deviation of 1, so that its export takes and gives raw numbers. The
+        statistics are those of the first ``fit`` or ``partial_fit``, and are not trained. The
+        losses for numbers are then measured in standard deviations of y.
 
     Examples
     --------
@@ -41,6 +52,8 @@ class MLP(Recipe):
 
     hidden_layer_sizes: Sequence[int] | int = (100,)
     activation: str = "relu"
+    dropout: float = 0
+    standardize: bool = False
 
     def build(self, problem: Problem) -> Source:
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
@@ -50,12 +63,37 @@ class MLP(Recipe):
             raise ValueError(
                 f"activation must be in {list(_ACTIVATIONS)}, not {self.activation!r}."
             )
+        if not isinstance(self.dropout, Real) or not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be a number in [0, 1), not {self.dropout!r}.")
+        if self.standardize not in (True, False):
+            raise ValueError(f"standardize must be True or False, not {self.standardize!r}.")
         (n_features, dtype), last = problem.features(), problem.last_layer(2)
         gain = 2 if self.activation == "logistic" else 6
         z = x = placeholder(dtype, ["N", n_features])
-        weights: dict[str, Value] = {}
+        named = _statistics(problem, last.link, dtype) if self.standardize else {}
+        if named:
+            z = (x - named[X_MEAN]) / named[X_STD]
         for i, fans in enumerate(pairwise([n_features, *hidden, last.width])):
             weight, bias = map(constant, glorot(problem.rng, *fans, dtype, gain))
-            weights |= {f"layer{i}.weight": weight, f"layer{i}.bias": bias}
-            z = op.Gemm(_ACTIVATIONS[self.activation](z) if i else z, weight, bias)
-        return Source.load(to_model({"X": x}, last.outputs(z), names=weights))
+            named |= {f"layer{i}.weight": weight, f"layer{i}.bias": bias}
+            z = op.Gemm(self._activated(z) if i else z, weight, bias)
+        outputs = last.outputs(z)
+        if Y_STD in named:
+            scaled = outputs["prediction"] * named[Y_STD]
+            outputs["prediction"] = scaled + named[Y_MEAN] if Y_MEAN in named else scaled
+        return Source.load(to_model({"X": x}, outputs, names=named))
+
+    def _activated(self, z: Value) -> Value:
+        z = _ACTIVATIONS[self.activation](z)
+        return op.Dropout(z, constant(self.dropout, np.float32)) if self.dropout else z
+
+
+def _statistics(problem: Problem, link: str, dtype: Any) -> dict[str, Value]:
+    assert problem.moments is not None
+    x, y = problem.moments()
+    found = {X_MEAN: x.mean, X_STD: x.scale(dtype)}
+    if y.mass and link == "exp":  # Poisson's variance is its mean, and predictions stay positive
+        found[Y_STD] = Moments(y.mass, 0, y.mean**2).scale(dtype)
+    elif y.mass:
+        found |= {Y_MEAN: y.mean, Y_STD: y.scale(dtype)}
+    return {name: constant(array.astype(dtype)) for name, array in found.items()}

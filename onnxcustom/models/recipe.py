@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.configurable import Configurable
+from onnxcustom.data.moments import Moments
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.merged import unmerged
 from onnxcustom.frontend.source import Source
@@ -58,6 +59,8 @@ class Problem:
     """Whether a `Head` will be put on the model, so that an adapter need not bring its own."""
     kept: tuple[str, ...] = ()
     """The `Source.kept` of a stored run that is taken up again."""
+    moments: Callable[[], tuple[Moments, Moments]] | None = None
+    """Those of X, and of y. They have no mass for a y that holds no quantities."""
 
 
 class Recipe(Configurable):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from onnxcustom.analysis.constants import Y_MEAN, Y_STD
 from onnxcustom.data.arrays import as_numbers, check_cast
 from onnxcustom.data.deferred import LARGE, as_type, blocks
 from onnxcustom.data.rows import Arrays, target_key
@@ -18,7 +19,17 @@ from onnxcustom.graph.tensors import reshape
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
-from onnxcustom.training import BaseLearningLoss
+from onnxcustom.training import BaseLearningLoss, losses
+
+_OF_ANY_UNIT = (
+    losses.SquaredError,
+    losses.AbsoluteError,
+    losses.ElasticError,
+    losses.Huber,
+    losses.Quantile,
+    losses.Poisson,
+)
+"""The losses that keep their meaning when y is scaled. A user's own may not."""
 
 
 @stored_task
@@ -60,7 +71,19 @@ class Regression:
         prediction, target = _prediction(network, self.output), data[target_key()]
         shape = self.loss.target_shape(prediction.shape)
         target = network.fitting(target, prediction, shape, self.output)
-        return {self.output: Term(prediction, self.loss.loss(prediction, target))}
+        compared = prediction, target
+        if type(self.loss) in _OF_ANY_UNIT and (unit := _unit(network, self.output)) is not None:
+            compared = prediction / unit, target / unit
+        return {self.output: Term(prediction, self.loss.loss(*compared))}
+
+
+def _unit(network: Network, output: str) -> np.ndarray | None:
+    """What an output of ``MLP(standardize=True)`` was scaled by, to have the size of y."""
+    stored, value = network.graph.stored, network.tensor(output)
+    if (shift := value.made_by("Add")) and shift.inputs[1] is stored.get(Y_MEAN):
+        value = shift.input
+    is_scaled = (scaling := value.made_by("Mul")) and scaling.inputs[1] is stored.get(Y_STD)
+    return network.source.arrays[Y_STD] if is_scaled else None
 
 
 def _prediction(network: Network, output: str) -> Value:
