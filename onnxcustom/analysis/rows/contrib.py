@@ -77,7 +77,7 @@ def _gemm(node: Node, facts: Facts) -> Signature | None:
 
 @signs("GatherBlockQuantized")
 def _gather(node: Node, facts: Facts) -> Signature | None:
-    is_stored = node.input.const is not None
+    is_stored = facts[node.input] is FREE
     return lookup(node, node.attributes.get("gather_axis", 0)) if is_stored else None
 
 
