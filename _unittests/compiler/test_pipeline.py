@@ -7,12 +7,12 @@ import onnx
 import pytest
 from scipy import sparse
 
-from onnxcustom import ForwardBackward, OnnxRegressor
+from onnxcustom import ForwardBackward, OnnxLanguageModel, OnnxRegressor
 from onnxcustom.compiler import pipeline
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.runtime import Device
 
-from support import normal, parse, watching
+from support import normal, parse, quantized, texts, watching
 
 MODEL = parse(
     """g (float[N,2,4,4] x) => (float[N,3] y) {
@@ -44,7 +44,19 @@ def fit_quantized():
     OnnxRegressor(model, trainable="w", max_iter=1, tol=None).fit(Y, normal(32, 300))
 
 
+def fit_words():
+    text = """g (int64[N,T] input_ids) => (float[N,T,4096] logits) {
+        h = Gather(table, input_ids)  logits = MatMul(h, w) }"""
+    model, rows = parse(text, table=normal(9, 16), w=normal(16, 4096)), [[3, 4, 5], [6, 7]]
+    words = OnnxLanguageModel(
+        quantized.nbits(model, accuracy_level=4), trainable="table", max_iter=1
+    )
+    words.set_params(tokenizer=texts.tokenizer())
+    words.fit(rows).score(rows)
+
+
 CALLS = {
+    **dict.fromkeys(("logits", "logit_gradients", "float_products", "quick_unpacking"), fit_words),
     "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
     "inference_mode": lambda: fit().predict(X),
@@ -61,7 +73,10 @@ ON_GPU = [entry.name for entry in pipeline.PASSES if entry.applies is pipeline._
 def operators(call):
     with watching.sessions() as made:
         call()
-    return Counter(node.op_type for graph, _ in made for node in watching.nodes_in(graph))
+    nodes = (node for graph, _ in made for node in watching.nodes_in(graph))
+    return Counter(
+        key for node in nodes for key in (node.op_type, *(a.name for a in node.attribute))
+    )
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,8 @@ def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
     Integers pass none, except quantized ones, which stand for real numbers and have float
     gradients. So a gradient goes straight through quantization, or is refused, but is not lost.
     """
+    if isinstance(node.operator, GivenGradient) and len(node.inputs) == 1:
+        return []
     if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
         return list(node.outputs[:2])
     is_quantized = any(x in varying and not _is_differentiable(x) for x in node.inputs)

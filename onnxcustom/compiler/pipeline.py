@@ -14,11 +14,13 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from onnxcustom.compiler import logits
 from onnxcustom.compiler.gpu import faults, indices, operators, singles, steps
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.passes import batch_last, hoisting, kernels, modes, precision, recognition
 from onnxcustom.passes.compressed import with_late_dequantization
+from onnxcustom.passes.memory import unpacking
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Device
 
@@ -43,6 +45,8 @@ class Target:
 class Stage(Enum):
     """The points at which passes run. A graph goes through those that it has."""
 
+    LOSS = auto()
+    """The model and its loss as they were built, for training and for validation."""
     FORWARD = auto()
     """The model and its loss, before the gradient is taken."""
     LAYERS = auto()
@@ -96,7 +100,18 @@ def _large_batch_on_cpu(target: Target) -> bool:
     return _on_cpu(target) and target.batch_size >= batch_last.MIN_BATCH
 
 
+def _inferring_on_cpu(target: Target) -> bool:
+    return _on_cpu(target) and target.mode == "inference"
+
+
+def _unscaled_on_cpu(target: Target) -> bool:
+    """A gradient that is taken ahead of the loss scale would underflow in float16."""
+    return _on_cpu(target) and target.mode == "training" and not _mixed(target)
+
+
 PASSES = (
+    Pass(Stage.LOSS, "logits", logits.with_logits_in_pieces, _inferring_on_cpu),
+    Pass(Stage.LOSS, "logit_gradients", logits.with_gradients_in_pieces, _unscaled_on_cpu),
     Pass(Stage.FORWARD, "inference_mode", _on_outputs(modes.for_inference), _in_mode("inference")),
     Pass(Stage.FORWARD, "idle_dropout", _on_outputs(modes.obey_flags), _in_mode("as exported")),
     Pass(Stage.FORWARD, "layers", _on_outputs(recognition.recognise_layers), _in_mode("training")),
@@ -106,6 +121,8 @@ PASSES = (
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
     Pass(Stage.KERNELS, "batch_last", _on_outputs(batch_last.with_batch_last), _large_batch_on_cpu),
+    Pass(Stage.KERNELS, "float_products", _on_outputs(unpacking.with_float_products), _on_cpu),
+    Pass(Stage.KERNELS, "quick_unpacking", _on_outputs(unpacking.with_quick_unpacking), _on_cpu),
     Pass(Stage.KERNELS, "late_dequantization", _on_outputs(with_late_dequantization)),
     Pass(Stage.STEPS, "scan", hoisting.scanned, _on_cpu),
     Pass(Stage.STEPS, "single_step", steps.singly, _on_gpu),

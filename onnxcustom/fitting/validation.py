@@ -48,7 +48,8 @@ class Validator:
     ) -> None:
         self._batch_size = batch_size if objective.compares_rows and recurring is not None else None
         self._shares = {name: term.share for name, term in objective.terms.items()}
-        function = run_passes(Stage.FORWARD, objective.function.opened(learned), target)
+        function = run_passes(Stage.LOSS, objective.function.opened(learned), target)
+        function = run_passes(Stage.FORWARD, function, target)
         self._trunk = None if recurring is None else find_trunk(function, recurring, target)
         function = self._trunk.cut(function) if self._trunk else function
         group = None if objective.compares_rows else objective.group_size

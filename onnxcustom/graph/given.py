@@ -29,6 +29,11 @@ def with_gradient(y: Value, backward: Backward, *operands: Value) -> Value:
     return apply(operator, [y, *operands], outputs=[y.type])[0]
 
 
+def without_gradient(x: Value) -> Value:
+    """`x`, taken not to vary with anything."""
+    return with_gradient(x, lambda g: ())
+
+
 def without_given_gradients(outputs: Iterable[Value]) -> list[Value]:
     """The outputs in operators that the runtime has, for when the gradient has been taken."""
     return rewrite(outputs, lambda n: n.input if isinstance(n.operator, GivenGradient) else None)

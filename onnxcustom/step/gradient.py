@@ -96,6 +96,7 @@ def differentiate(
     weights = {Key(name): stored[name] for name in choice.names if stored[name] not in running}
 
     forward = objective.function.opened(weights | statistics)
+    forward = run_passes(Stage.LOSS, forward, settings.target("training"))
     forward = run_passes(Stage.FORWARD, forward, settings.target("training"))
     by = {key.weight: forward.inputs[key] for key in weights}
     forward = forward.rewritten(lambda outputs: lower([*outputs], by.values()))

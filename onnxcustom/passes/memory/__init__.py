@@ -1,0 +1,1 @@
+"""Passes that keep large tensors from being whole, or from being kept for long."""

@@ -1,0 +1,154 @@
+"""Products with a matrix that is stored in blocks of a few bits, as a training step runs them.
+
+MatMulNBits cannot multiply by the transpose of its matrix, so a gradient needs that in floats.
+The gradient rule looks them up in a table, which any device can do. On a CPU, DequantizeLinear is
+ten times quicker, provided that its blocks do not lie along the last axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxcustom.graph import Node, Value, constant, op
+from onnxcustom.graph.builder import apply, nodes_of, with_bodies
+from onnxcustom.graph.rewriting import Rewrite, rewrite
+from onnxcustom.graph.tensors import assume, cast, unwrapped
+from onnxcustom.passes.memory.waiting import delayed, zero_after
+
+SLAB = 1 << 21
+"""Elements. No more of a matrix than this is in floats at a time."""
+
+
+class _Blocks(NamedTuple):
+    """A matrix of outputs x inputs. Each block of inputs is ``(code - zero) * scale``."""
+
+    packed: np.ndarray
+    """Bytes, as outputs x blocks x bytes of a block."""
+    bits: int
+    zeros: np.ndarray
+    scales: np.ndarray
+    """Like the zeros, as outputs x blocks."""
+
+
+def with_quick_unpacking(outputs: Iterable[Value]) -> list[Value]:
+    """The same results, but for rounding. The stored arrays are not copied."""
+
+    def unpack(node: Node) -> Value | None:
+        is_plain = node.op_type == "Gemm" and not (node["transA"] or node["transB"])
+        if not is_plain or len(node.inputs) > 2 or (matrix := _blocks(node.inputs[1])) is None:
+            return None
+        return assume(_times(node.input, matrix, node["alpha"]), node.output.type.shape)
+
+    return _where_packed(outputs, unpack)
+
+
+def with_float_products(outputs: Iterable[Value]) -> list[Value]:
+    """MatMulNBits on its input as it is, where ``accuracy_level`` allows rounding that to 8 bits.
+
+    That is the function which the gradient is of. It is also twice as quick for many rows, unless
+    the processor has instructions for sums of 8-bit products.
+    """
+
+    def exact(node: Node) -> Sequence[Value] | None:
+        if node.op_type != "MatMulNBits" or not node["accuracy_level"]:
+            return None
+        attributes = {**node.attributes, "accuracy_level": None}
+        return apply(node.operator, node.operands, attributes, [node.output.type], node.name)
+
+    return _where_packed(outputs, exact)
+
+
+def _where_packed(outputs: Iterable[Value], change: Rewrite) -> list[Value]:
+    outputs = list(outputs)
+    is_packed = any(node.op_type == "MatMulNBits" for node in with_bodies(nodes_of(outputs)))
+    return rewrite(outputs, change) if is_packed else outputs
+
+
+def _blocks(w: Value) -> _Blocks | None:
+    """The parts of a matrix that `nbits_matrix` has unpacked from constants."""
+    flat = w.made_by("Reshape")
+    scaled = flat and flat.input.made_by("Mul")
+    centred = scaled and scaled.input.made_by("Sub")
+    if not (scaled and centred) or w.type.dtype != np.float32:
+        return None
+    shape: Any = centred.input.type.shape or ()
+    if len(shape) != 3 or not all(isinstance(d, int) for d in shape):
+        return None
+    n, count, block = shape
+    codes = _codes(centred.input)
+    zeros, scales = (_numbers(node.inputs[1]) for node in (centred, scaled))
+    if codes is None or zeros is None or scales is None or w.type.shape != (n, count * block):
+        return None
+    packed, bits = codes
+    is_by_block = all(a.shape in ((n, count, 1), (1, count, 1)) for a in (zeros, scales))
+    if not is_by_block or block % (8 // bits) or not np.isin(zeros, range(1 << bits)).all():
+        return None
+    zeros, scales = (np.broadcast_to(a[..., 0], (n, count)) for a in (zeros, scales))
+    return _Blocks(packed.reshape(n, count, -1), bits, zeros, scales)
+
+
+def _codes(x: Value) -> tuple[np.ndarray, int] | None:
+    """If `x` is the digits of stored bytes, lowest first: those bytes, and the bits of a digit."""
+    while node := x.made_by("Reshape", "Identity"):
+        x = node.input
+    bits = 8
+    if lookup := x.made_by("Gather"):
+        table, x = lookup.input.const, lookup.inputs[1]
+        if table is None or table.shape not in ((256, 2), (256, 4)) or lookup["axis"]:
+            return None
+        bits //= table.shape[1]
+        digits = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+        if not np.array_equal(table, digits):
+            return None
+    widened = x.made_by("Cast") if x.type.dtype in (np.int32, np.float32) else None
+    packed = None if widened is None else widened.input.const
+    return (packed, bits) if packed is not None and packed.dtype == np.uint8 else None
+
+
+def _numbers(x: Value) -> np.ndarray | None:
+    """The elements of a constant that was reshaped, or unpacked and cut to length."""
+    x = unwrapped(x)
+    shape: Any = x.type.shape
+    if x.node is None or shape is None or not all(isinstance(d, int) for d in shape):
+        return x.const
+    if (codes := _codes(x)) is not None:
+        packed, bits = codes
+        digits = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+        return digits.reshape(shape)
+    if x.made_by("Reshape", "Unsqueeze"):
+        return None if (a := _numbers(x.node.input)) is None else a.reshape(shape)
+    if x.made_by("Slice") and len(x.node.inputs) == 4 and x.node.inputs[1].type.content == (0,):
+        return None if (a := _numbers(x.node.input)) is None else a[tuple(map(slice, shape))]
+    return None
+
+
+def _times(rows: Value, matrix: _Blocks, alpha: float) -> Value:
+    """``alpha * rows @ matrix``, summed over slabs of the matrix."""
+    n, count, length = matrix.packed.shape
+    # Each digit stays in its place in the byte, which the scale makes up for. That spares a shift.
+    places = (1 << np.arange(0, 8, matrix.bits)).astype(np.uint8)[:, None]
+    width, summed = count * length * len(places), None
+    height = max(1, SLAB // width)
+    for start in range(0, n, height):
+        part = slice(start, min(start + height, n))
+        # What waits for the sum so far is neither folded into a constant nor computed too soon.
+        nothing = zero_after(rows if summed is None else summed)
+        late = cast(nothing, np.int64)
+        packed = matrix.packed[part].reshape(part.stop - start, -1)
+        codes = op.Unsqueeze(op.Transpose(delayed(constant(packed), late)), [1])
+        if matrix.bits < 8:
+            codes = op.BitwiseAnd(codes, places * np.uint8((1 << matrix.bits) - 1))
+        scales = op.Unsqueeze(op.Transpose(constant(matrix.scales[part]) + nothing), [1])
+        zeros = matrix.zeros[part].T[:, None].astype(np.uint8) * places
+        steps = scales * (1 / places.astype(np.float32))
+        w = op.DequantizeLinear(codes, steps, zeros, axis=0, block_size=length)
+        taken = rows
+        if n > height:
+            taken = op.Slice(rows, np.array([start]) + late, [part.stop], [1])
+            taken = assume(taken, (rows.shape[0], len(packed)))
+        summed = op.Gemm(taken, op.Reshape(w, [width, -1]), summed, alpha=alpha, transB=1)
+    assert summed is not None
+    return summed
