@@ -340,11 +340,6 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         if rank == 2 and labels.is_multilabel(y, rank):
             return LastLayer(y.shape[-1], "multilabel")
         seen = labels.seen_classes(y.ravel() if rank == 2 else y, classes)
-        if len(seen) < 2:
-            raise ValueError(
-                f"y has only one class, {seen.tolist()}, and a classifier needs two. With "
-                "partial_fit, pass all of them as classes= in the first call."
-            )
         return (
             LastLayer(1, "sigmoid", seen)
             if len(seen) == 2

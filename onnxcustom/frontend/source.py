@@ -51,6 +51,8 @@ class Source:
     """The kinds of random change that its pictures get in training."""
     kept: tuple[str, ...] = ()
     """What a run of release 0.1 has trained. It goes on with those, which were chosen otherwise."""
+    widened: tuple[str, ...] = ()
+    """The weights of its own last layer, if `Head` has kept that and its classes."""
 
     @classmethod
     def load(cls, model: ModelLike) -> Source:
@@ -115,6 +117,24 @@ class Source:
         return replace(
             self, skeleton=structure.SerializeToString(), arrays={**self.arrays, **arrays}
         )
+
+    def resized(self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Source:
+        """`extended`, where an array may also replace one of any shape, and is then not mirrored."""
+        holders = storage.holders(structure)
+        for name in holders.keys() & arrays.keys():
+            if not isinstance(holder := holders[name], onnx.TensorProto):
+                storage.write(holder, arrays[name])
+                continue
+            holder.CopyFrom(onnx.numpy_helper.from_array(arrays[name], holder.name))
+            if _is_detached(holder, arrays[name]):
+                storage.clear(holder)
+        for info in (info for info in structure.graph.input if info.name in arrays):
+            for dim, size in zip(info.type.tensor_type.shape.dim, arrays[info.name].shape):
+                dim.dim_value = size
+        added = {name: array for name, array in arrays.items() if name not in holders}
+        mirrored = {name: axis for name, axis in self.mirrored.items() if name not in arrays}
+        source = replace(self, arrays={**self.arrays, **arrays}, mirrored=mirrored)
+        return source.extended(structure, added)
 
     def is_quantized(self, name: str) -> bool:
         return not Type(self.arrays[name].dtype).is_float

@@ -66,6 +66,7 @@ def graft(source: Source, layer: onnx.ModelProto, joints: Mapping[str, str], ste
         adapted=adapted,
         parts=parts,
         frozen=tuple(kept(dict.fromkeys(source.frozen))),
+        widened=(),
     )
 
 
@@ -96,6 +97,18 @@ def prepend(source: Source, front: onnx.ModelProto, stem: str) -> Source:
     return replace(source, skeleton=model.SerializeToString(), arrays=arrays)
 
 
+def pruned(source: Source) -> Source:
+    """The source less the nodes and the tensors that no output needs."""
+    model = source.structure()
+    before, outputs = storage.holders(model), list(source.structure().graph.output)
+    _prune(model, [output.name for output in outputs])
+    model.graph.output.extend(outputs)
+    old = {id(holder): name for name, holder in before.items()}
+    held = {k: source.arrays[old[id(holder)]] for k, holder in storage.holders(model).items()}
+    loose = {name: array for name, array in source.arrays.items() if name not in before}
+    return replace(source, skeleton=model.SerializeToString(), arrays=held | loose)
+
+
 def _prune(model: onnx.ModelProto, wanted: Iterable[str]) -> None:
     """Keep what these tensors are computed from. The inputs all stay, so the same X serves."""
     graph = model.graph
@@ -104,7 +117,7 @@ def _prune(model: onnx.ModelProto, wanted: Iterable[str]) -> None:
     while pending:
         if (name := pending.pop()) and name not in needed:
             needed.add(name)
-            pending += _reads(makers[name]) if name in makers else ()
+            pending += reads(makers[name]) if name in makers else ()
     dropped = {tensor.name for tensor in graph.initializer} - needed
     _remove(graph.node, lambda node: needed.isdisjoint(node.output))
     _remove(graph.initializer, lambda tensor: tensor.name in dropped)
@@ -128,7 +141,8 @@ def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
         yield from _subgraphs(graph.node)
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and those of its subgraphs."""
     names = list(node.input)
     for graph in _subgraphs([node]):
         names += [name for inner in graph.node for name in inner.input]

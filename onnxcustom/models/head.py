@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from onnxcustom.analysis.last_layer import last_layer_input
 from onnxcustom.analysis.logits import find_scores
@@ -22,6 +25,7 @@ from onnxcustom.messages import few, hint
 from onnxcustom.models.grafting import graft
 from onnxcustom.models.recipe import Problem, Recipe, glorot, source_of
 from onnxcustom.models.saved_head import WEIGHTS, recorded
+from onnxcustom.models.widening import with_more_classes
 
 _POOLINGS = (None, "mean", "first", "average")
 _AROUND_A_LAYER = ("Add", "Cast", "Flatten", "Reshape", "Squeeze")
@@ -52,6 +56,11 @@ class Head(Recipe):
     replace : bool, default=False
         Whether the layer takes the place of the dense layer that the model ends in, as it should
         for a model that gives plain logits. `output` then chooses among several endings.
+    keep_classes : bool or list of labels, default=False
+        Whether the model's own last layer stays, and gains a column for each class that y adds.
+        The old classes stay too, even where y lacks them, and so do the outputs and all the names.
+        For a model that does not name its classes, list them in the order of its columns, unless y
+        has their numbers. `output` chooses among several endings.
 
     Examples
     --------
@@ -62,6 +71,13 @@ class Head(Recipe):
     >>> parity = OnnxClassifier(Head(digits), trainable="head.*", max_iter=10, tol=None)
     >>> parity.fit(X, y % 2).weights_["head.weight"].shape
     (100, 1)
+
+    A model of the digits up to 8 learns the 9:
+
+    >>> old = OnnxClassifier(max_iter=10, tol=None).fit(X[y < 9], y[y < 9]).to_onnx()
+    >>> new = OnnxClassifier(Head(old, keep_classes=True), max_iter=1, tol=None)
+    >>> new.fit(X[y > 6], y[y > 6]).classes_.tolist()
+    [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
     """
 
     model: Recipe | ModelLike
@@ -69,8 +85,13 @@ class Head(Recipe):
     pooling: str | None = None
     mask: str | Literal[False] | None = None
     replace: bool = False
+    keep_classes: bool | Sequence[Any] = False
 
     def build(self, problem: Problem) -> Source:
+        if not isinstance(self.output, str | None):
+            raise ValueError(f"Head: output is the name of one tensor, not {self.output!r}.")
+        if self.keep_classes is not False and self.keep_classes is not np.False_:
+            return self._widened(problem)
         if self.pooling not in _POOLINGS:
             raise ValueError(f"pooling must be in {list(_POOLINGS)}, not {self.pooling!r}.")
         source = source_of(self.model, dataclasses.replace(problem, is_under_head=True))
@@ -91,13 +112,26 @@ class Head(Recipe):
         z = op.Gemm(x, weight, bias) if x.rank == 2 else x @ weight + bias
         layer = to_model(inputs, last.outputs(z), names=dict(zip(WEIGHTS, (weight, bias))))
         settings = self.get_params(deep=False) | {"mask": mask or False}
-        del settings["model"]
+        del settings["model"], settings["keep_classes"]
         return recorded(graft(source, layer, joints, "head"), settings, joints["features"], last)
+
+    def _widened(self, problem: Problem) -> Source:
+        given = np.asarray(self.keep_classes).tolist()
+        if given is not True and (np.ndim(given) != 1 or not given):
+            raise ValueError(
+                "Head: keep_classes must be True, False or a list of the model's labels, not "
+                f"{self.keep_classes!r}."
+            )
+        if self.pooling is not None or self.mask is not None or self.replace:
+            raise ValueError(
+                "Head: keep_classes keeps the model's own last layer, so it cannot be combined "
+                "with pooling, mask or replace, which are for a new one."
+            )
+        source = source_of(self.model, problem)
+        return with_more_classes(source, problem, self.output, None if given is True else given)
 
     def _features(self, graph: Graph) -> str:
         """The name of the tensor that the layer reads."""
-        if not isinstance(self.output, str | None):
-            raise ValueError(f"Head: output is the name of one tensor, not {self.output!r}.")
         if self.replace not in (True, False):
             raise ValueError(f"Head: replace must be True or False, not {self.replace!r}.")
         if self.replace:

@@ -73,7 +73,7 @@ class LoRA(Recipe):
             raise ValueError(f"LoRA: alpha must be a positive number, not {alpha!r}.")
         saved = None if self.adapter is None else peft.read(self.adapter)
         source = source_of(self.model, problem)
-        new = head.WEIGHTS if source.head else ()
+        new = head.WEIGHTS if source.head else source.widened
         frozen = source.frozen or tuple(name for name in source.arrays if name not in new)
         source, scale = replace(source, frozen=frozen), float(alpha) / int(rank)
         chosen = self._targets(_vacant(source), problem) if saved is None or self.targets else []

@@ -28,6 +28,11 @@ class LastLayer:
 
     def outputs(self, z: Value) -> dict[str, Value]:
         """The model's outputs from its last layer, in operators that every opset has alike."""
+        if self.labels is not None and len(self.labels) < 2:
+            raise ValueError(
+                f"y has only one class, {self.labels.tolist()}, and a classifier needs two. With "
+                "partial_fit, pass all of them as classes= in the first call."
+            )
         axis = z.rank - 1
         if self.link in ("identity", "exp"):
             return {"prediction": op.Exp(z) if self.link == "exp" else z}

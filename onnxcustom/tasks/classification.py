@@ -77,6 +77,8 @@ class Classification:
                     f"y has {y.shape[1]} columns, but the model's classes exclude one another. "
                     "Pass one label for each row, such as y.argmax(axis=1)."
                 )
+            if y.shape[1] != count:
+                task._refuse_positions(network, count, np.arange(y.shape[1]), None)
             return replace(task, multilabel=True, classes=np.arange(count))
         is_column = y.ndim == 2 and y.shape[1] == 1 and not task.per_item
         seen = labels.seen_classes(y[:, 0] if is_column else y, classes)
@@ -168,6 +170,12 @@ class Classification:
             sizes = [n for n in x.shape[1:] if n != 1]
             if self.per_item or len(sizes) > 1 or x.rank == 2:
                 return x
+            if sizes and not isinstance(sizes[0], int):
+                raise ValueError(
+                    f"the model's {self.output!r} has the shape {x.shape}: a score at each "
+                    "position, and none for a whole row. Pool the positions with Head(model, "
+                    "pooling='mean'), or give y a label for each."
+                )
             return assume(reshape(x, -1, *sizes or [1]), (x.shape[0], *(sizes or [1])))  # type: ignore[arg-type]
 
         own = None if scores.probabilities is None else arranged(scores.probabilities)

@@ -1,0 +1,96 @@
+"""Which of y's classes a model has already, and a note of the new ones in its configuration."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import warnings
+from collections.abc import Sequence
+from typing import Any
+from unicodedata import normalize
+
+import numpy as np
+
+from onnxcustom.data.classes import configured_labels
+from onnxcustom.frontend.lowerings.ml import class_labels
+from onnxcustom.frontend.source import Source
+from onnxcustom.messages import few
+
+
+def old_and_new(
+    source: Source, count: int, seen: np.ndarray, given: Sequence[Any] | None
+) -> tuple[list[Any], list[Any]]:
+    """The labels of the model's `count` columns, as y would have them; and y's other labels."""
+    labels = [int(label) if isinstance(label, float) else label for label in seen.tolist()]
+    are_words = isinstance(labels[0], str)
+    named = class_labels(source.structure(), source.arrays)
+    if named is None or len(named) != count:
+        named = configured_labels(source, count, strict=are_words and given is None)
+        if named is not None and named.dtype.kind == "U" and not are_words and given is None:
+            named = None  # y has the numbers of the columns that the configuration names
+    old = None if named is None else named.tolist()
+    if given is not None and (len({*given}) != len(given) or len(given) != count):
+        raise ValueError(
+            f"Head: keep_classes={few(given)} must have one label for each of the model's {count} "
+            "classes."
+        )
+    if given is not None and old not in (None, list(given)):
+        raise ValueError(
+            f"Head: keep_classes={few(given)}, but the model calls its classes {few(old or ())}. "
+            "Pass keep_classes=True."
+        )
+    if (old := old if given is None else list(given)) is None:
+        return list(range(count)), _further_columns(labels, count)
+    if isinstance(old[0], str) != are_words:
+        raise ValueError(
+            f"Head: y has the labels {few(labels)}, but the model's classes are {few(old)}. New "
+            "labels must be of the same type as those."
+        )
+    if not are_words:
+        return old, [label for label in labels if label not in old]
+    spelled = {normalize("NFC", label) for label in old}
+    new = [label for label in labels if normalize("NFC", label) not in spelled]
+    loose = {label.strip().casefold() for label in old}
+    if twins := [label for label in new if label.strip().casefold() in loose]:
+        warnings.warn(
+            f"Head: y has the labels {few(twins)}, which become new classes, though they differ "
+            f"from the model's {few(old)} only in case or spaces. If they are the same, rename them.",
+            stacklevel=2,
+        )
+    return old, new
+
+
+def _further_columns(labels: list[Any], count: int) -> list[Any]:
+    new = [label for label in labels if label not in range(count)]
+    if new != list(range(count, count + len(new))):
+        raise ValueError(
+            f"Head: the model does not name its {count} classes, and y has {few(new)}. List the "
+            "old labels in the order of its columns, as keep_classes=[...]; or number the old "
+            f"classes from 0, and the new ones from {count} without a gap."
+        )
+    return new
+
+
+def relabelled(source: Source, old: list[Any], new: list[Any], *, given: bool) -> dict[str, bytes]:
+    """The companions, with the new classes in ``id2label``. Labels that were `given` go there too."""
+    companions = dict(source.companions)
+    names = {"config.json", posixpath.join(posixpath.dirname(source.path), "config.json")}
+    for name in names & companions.keys() or {"config.json"}:
+        try:
+            config = json.loads(companions.get(name, b"{}"))
+            table = config.get("id2label") or {}
+            table = dict(enumerate(table)) if isinstance(table, list) else table
+            labels = old if given else [table[key] for key in sorted(table, key=int)]
+        except (ValueError, TypeError, AttributeError):  # nothing else will read its labels either
+            if not given:
+                continue
+            config, labels = {}, old
+        if len(labels) == len(old):
+            is_unnamed = isinstance(labels[0], str) and not isinstance(old[0], str)
+            labels = [*labels, *(f"LABEL_{label}" if is_unnamed else label for label in new)]
+            config["id2label"] = dict(enumerate(labels))
+            config["label2id"] = {label: i for i, label in enumerate(labels)}
+            for key in config.keys() & {"num_classes", "num_labels", "_num_labels"}:
+                config[key] = len(labels)
+            companions[name] = json.dumps(config, indent=2).encode()
+    return companions

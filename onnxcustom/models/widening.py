@@ -1,0 +1,218 @@
+"""More classes in a model's own last layer, so that it keeps its outputs and their names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxcustom.analysis.logits import find_scores
+from onnxcustom.analysis.outputs import float_tensors
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.lowerings.ml import class_labels
+from onnxcustom.frontend.source import Source, factors
+from onnxcustom.frontend.tracing import Graph, trace
+from onnxcustom.graph import Value
+from onnxcustom.graph.schemas import read_attribute
+from onnxcustom.messages import few
+from onnxcustom.models.class_names import old_and_new, relabelled
+from onnxcustom.models.ending import LOOKUPS, Ending, cannot_widen, described, find_ending
+from onnxcustom.models.grafting import pruned
+from onnxcustom.models.recipe import Problem
+
+Arrays = dict[str, np.ndarray]
+
+
+def with_more_classes(
+    source: Source, problem: Problem, output: str | None, given: Sequence[Any] | None
+) -> Source:
+    """The source with a column for each class that y adds. `given` names the old columns."""
+    graph, model = trace(source), source.structure()
+    float_tensors(graph, output)
+    ending = find_ending(model, source, output)
+    source = _merged(source, next(iter(ending.axes)))
+    arrays = dict(_parameters(source, ending))
+    width = next(arrays[name].shape[axis] for name, axis in ending.axes.items())
+    scores = [graph.outputs[name] for name in float_tensors(graph) if name in ending.tensors]
+    last = problem.last_layer(max((len(x.type.shape or ()) for x in scores), default=0) or 2)
+    if last.labels is not None:
+        old, new = old_and_new(source, max(width, 2), last.labels, given)
+        companions = relabelled(source, old, new, given=given is not None)
+        source = replace(source, companions=companions) if new or given else source
+    elif last.link == "multilabel" and last.width >= width:
+        old, new = list(range(width)), list(range(width, last.width))
+        source = replace(source, companions=relabelled(source, old, new, given=False))
+    else:
+        raise ValueError(
+            "Head: keep_classes is for a classifier, whose y has a label for each row, or a column "
+            f"for each of the model's {width} labels and then for the new ones."
+        )
+    source = replace(
+        source,
+        widened=tuple(ending.axes),
+        frozen=tuple(name for name in source.frozen if name not in ending.axes),
+    )
+    if not new:
+        return source
+    if len(old) == 2 and last.labels is not None:
+        arrays = _for_both_classes(model, ending, graph, arrays, width)
+    if joins := ending.nodes("Concat"):
+        raise cannot_widen(f"its scores are joined by {described(joins[0])}.")
+    for name, axis in ending.axes.items():
+        # The mean of the old scores is never the highest, so the model decides as it did.
+        mean = arrays[name].mean(axis, float, keepdims=True).astype(arrays[name].dtype)
+        arrays[name] = np.concatenate([arrays[name], mean.repeat(len(new), axis)], axis)
+    arrays |= _with_labels(model, ending, source, old, new)
+    arrays |= _with_shapes(ending, source, graph, (width, count := len(old) + len(new)))
+    source = source.resized(model, arrays)
+    return _redeclared(pruned(source), ending, graph, count)
+
+
+def _merged(source: Source, matrix: str) -> Source:
+    """The source with any adapter of this matrix added to it. The matrix is trained in full."""
+    arrays, adapted = dict(source.arrays), dict(source.adapted)
+    if (scale := adapted.pop(matrix, None)) is not None:
+        left, right = map(arrays.pop, factors(matrix))
+        w = arrays[matrix]
+        merged = (w + scale * (left @ right).reshape(w.shape)).astype(w.dtype)
+        source = replace(source, arrays=arrays, adapted=adapted)
+        return source.resized(source.structure(), {matrix: merged})
+    return source
+
+
+def _parameters(source: Source, ending: Ending) -> Iterator[tuple[str, np.ndarray]]:
+    """The layer's weight and biases, as the file has them."""
+    widths = set()
+    for name, axis in ending.axes.items():
+        array = source.arrays[name]
+        array = np.concatenate([-array, array], axis) if name in source.mirrored else array
+        widths.add(array.shape[axis])
+        yield name, array
+    if len(widths) > 1:
+        raise cannot_widen(f"{few(ending.axes)} do not all have an entry for each class.")
+
+
+def _for_both_classes(
+    model: onnx.ModelProto, ending: Ending, graph: Graph, arrays: Arrays, width: int
+) -> Arrays:
+    """A binary model's parameters with a column for each class, and its ending made to suit.
+
+    The sigmoid of ``z`` is the softmax of ``[-z / 2, z / 2]``, so the probabilities stay.
+    """
+    link = None
+    if ending.layer.op_type == "LinearClassifier":
+        setting = next((a for a in ending.layer.attribute if a.name == "post_transform"), None)
+        is_mirrored = all(len(a) == 1 or np.array_equal(a[0], -a[1]) for a in arrays.values())
+        if setting is not None and setting.s == b"LOGISTIC" and is_mirrored:
+            setting.s, link = b"SOFTMAX", "Softmax"
+    elif width == 1:
+        link = _unpaired(model, ending, graph)
+    if width == 1 and link is None:
+        raise cannot_widen(
+            "it gives one score for its two classes, and what reads that would misread several. "
+            "Export it with a score for each class."
+        )
+    if width == 1:
+        arrays = {k: np.concatenate([-a, a], ending.axes[k]) for k, a in arrays.items()}
+    return {name: a / 2 if link == "Softmax" else a for name, a in arrays.items()}
+
+
+def _unpaired(model: onnx.ModelProto, ending: Ending, graph: Graph) -> str | None:
+    """Put one operator in the place of ``[1 - sigmoid(z), sigmoid(z)]`` or ``[-z, z]``; name it."""
+    if len(pairs := ending.nodes("Concat")) != 1:
+        return None
+    pair, scores = pairs[0], find_scores(graph.tensors[pairs[0].output[0]])
+    halves = [n for n in ending.nodes("Sigmoid", "Sub", "Mul", "Neg") if n.output[0] in pair.input]
+    made = {node.output[0] for node in halves}
+    read = {name for node in halves for name in node.input} & ending.tensors - made
+    others = [node for node in ending.tail if node is not pair and node.output[0] not in made]
+    exposed = {x.name for x in model.graph.output}.union(*(node.input for node in others))
+    if [graph.tensors[name] for name in read] != [scores.logits] or exposed & (made | read):
+        return None
+    pair.op_type = "Softmax" if scores.link == "sigmoid" else "Identity"
+    pair.input[:] = read
+    if pair.op_type == "Identity":
+        del pair.attribute[:]
+    return str(pair.op_type)
+
+
+def _with_labels(
+    model: onnx.ModelProto, ending: Ending, source: Source, old: list[Any], new: list[Any]
+) -> Arrays:
+    """Add the new labels to the nodes that list the old ones. Gives the tables of labels."""
+    for node in ending.nodes("LinearClassifier", "ZipMap"):
+        for listed in (a for a in node.attribute if a.name.startswith("classlabels_")):
+            if list(read_attribute(listed)) == old and listed.strings:
+                listed.strings.extend(label.encode() for label in new)
+            elif list(read_attribute(listed)) == old:
+                listed.ints.extend(new)
+            elif listed.strings or listed.ints:
+                raise cannot_widen(f"{described(node)} has other labels than {few(old)}.")
+    tables = {}
+    for node in ending.nodes(*LOOKUPS):
+        table = source.arrays[node.input[0]]
+        tables[node.input[0]] = np.array(old + new).astype(table.dtype)
+        if table.tolist() != old or tables[node.input[0]].tolist() != old + new:
+            raise cannot_widen(
+                f"{described(node)} looks its labels up in {node.input[0]!r}, which cannot be made "
+                f"to hold {few(old + new)}."
+            )
+    for node in model.graph.node:  # skl2onnx's output_class_labels
+        if node.output == ["class_labels"] and node.op_type == "Identity":
+            node.input[0] = name = _unused("class_labels.all", source)
+            tables[name] = np.array(old + new, object if isinstance(old[0], str) else np.int64)
+    return tables
+
+
+def _with_shapes(ending: Ending, source: Source, graph: Graph, sizes: tuple[int, int]) -> Arrays:
+    """New targets for the Reshape nodes that spell out the number of classes."""
+    shapes = {}
+    for node in ending.nodes("Reshape"):
+        shape = graph.tensors[node.input[1]].const
+        if graph.tensors[node.input[0]].type.is_float and shape is not None and sizes[0] in shape:
+            node.input[1] = name = _unused(f"{node.output[0]}.shape", source)
+            shapes[name] = shape.copy()
+            shapes[name][np.flatnonzero(shape == sizes[0])[-1]] = sizes[1]
+    return shapes
+
+
+def _unused(name: str, source: Source) -> str:
+    while name in source.arrays:
+        name += "_"
+    return name
+
+
+def _redeclared(source: Source, ending: Ending, before: Graph, count: int) -> Source:
+    """The source with the shapes that it now has, seen to give `count` scores where it gave any."""
+    model = source.structure()
+    try:
+        after = trace(source)
+    except (ValueError, UnsupportedModelError) as error:
+        raise cannot_widen(f"its nodes do not take {count} scores ({error})") from error
+    for info in model.graph.output:
+        old, new = (graph.outputs[info.name].type.shape or () for graph in (before, after))
+        changed = [i for i, (m, n) in enumerate(zip(old, new)) if isinstance(m, int) and m != n]
+        if any(new[axis] != count for axis in changed) or len(changed) > 1:
+            raise cannot_widen(f"its output {info.name!r} would have the shape {new}.")
+        dims = info.type.tensor_type.shape.dim
+        for axis in (axis for axis in changed if len(dims) == len(new)):
+            if dims[axis].HasField("dim_value"):
+                dims[axis].dim_value = count
+    stale = {
+        name
+        for name, value in after.tensors.items()
+        if name in ending.tensors or name not in before.tensors or _differ(before.tensors[name], value)
+    }
+    infos = [info for info in model.graph.value_info if info.name not in stale]
+    del model.graph.value_info[:]
+    model.graph.value_info.extend(infos)
+    return replace(source, skeleton=model.SerializeToString())
+
+
+def _differ(a: Value, b: Value) -> bool:
+    pairs = zip(a.type.shape or (), b.type.shape or ())
+    return any(isinstance(m, int) and m != n for m, n in pairs)
