@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from onnxcustom import MLP, Head, LoRA
 from onnxcustom.exceptions import UnsupportedModelError
 
-from support import normal, parse, quantized, run, zoo
+from support import normal, parse, quantized, run, texts, zoo
 from support.fitting import classifier, close, labels, regressor, same_weights, stored, torch_fit
 
 W, WORDS, KERNEL = normal(5, 4), normal(9, 4), normal(4, 2, 1, 1)
@@ -288,3 +288,23 @@ LABEL = dense(ending="h = ArgMax <axis = 1> (z)", outputs="int64[N,1] h")
 def test_errors_name_the_cause(head, message):
     with pytest.raises((ValueError, UnsupportedModelError), match=message):
         classifier(head).fit(TEXT, Y)
+
+
+@pytest.mark.parametrize(
+    ("make", "y"),
+    [
+        (classifier, Y % 2),
+        (classifier, Y),
+        (classifier, np.eye(3, dtype=int)[Y]),
+        (regressor, normal(12)),
+        (regressor, normal(12, 2)),
+    ],
+)
+def test_a_target_for_each_text_needs_pooling(make, y):
+    learner, reviews = (
+        make(Head(texts.encoder()), tokenizer=texts.tokenizer()),
+        texts.reviews(12)[0],
+    )
+    for given in (reviews, texts.by_hand(reviews)):
+        with pytest.raises(ValueError, match="pooling="):
+            learner.fit(given, y)

@@ -47,6 +47,12 @@ class Regression:
     def of(cls, network: Network, output: str, loss: BaseLearningLoss, y: np.ndarray) -> Regression:
         prediction = _prediction(network, output)
         row: Any = loss.target_shape((len(y), *network.row_shape(prediction)))[1:]
+        if len(row) > 1 and math.prod(y.shape[1:]) < math.prod(row[:-1]):
+            raise ValueError(
+                f"y has the shape {y.shape}, but {output!r} needs one of shape {(len(y), *row)}, "
+                "as it predicts at each position. Give y a target for each, or pool the positions "
+                "with Head(model, pooling='mean')."
+            )
         return cls(output, loss, prediction.dtype.str, row, y.shape[1:])
 
     def encode(self, y: np.ndarray) -> Arrays:
