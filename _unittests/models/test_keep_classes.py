@@ -16,8 +16,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 from torch import nn
+from torch.nn import functional as F
 
-from onnxcustom import MLP, Head, LoRA
+from onnxcustom import MLP, DistilledClassifier, Head, LoRA
 from onnxcustom.exceptions import UnsupportedModelError
 
 from support import normal, parse, run, texts, untraced
@@ -42,7 +43,7 @@ def widening(model, keep=True, **params):
 
 
 def in_service(estimator, names, count, dtype="f", **options):
-    fitted = estimator.fit(X[Y < count], names[Y[Y < count]])
+    fitted = estimator.fit(X[count > Y], names[Y[count > Y]])
     return to_onnx(fitted, X[:1].astype(dtype), options=options or None)
 
 
@@ -106,7 +107,9 @@ def test_classes_that_y_lacks_are_kept_through_pickles_and_checkpoints(tmp_path)
     twin = pickle.loads(pickle.dumps(learner)).partial_fit(X[rows], WORDS[Y[rows]])
     for epochs in (1, 2):
         resumed = widening(model, checkpoint=tmp_path, max_iter=epochs).fit(X[rows], WORDS[Y[rows]])
-    assert resumed.to_onnx() == twin.to_onnx() == widening(model).load_checkpoint(tmp_path).to_onnx()
+    assert (
+        resumed.to_onnx() == twin.to_onnx() == widening(model).load_checkpoint(tmp_path).to_onnx()
+    )
 
 
 def test_without_new_classes_the_file_stays_as_it_is():
@@ -117,17 +120,21 @@ def test_without_new_classes_the_file_stays_as_it_is():
 def test_our_own_export_gains_classes_twice():
     model = classifier(MLP((8,)), **FAST).fit(X[Y < 2], WORDS[Y[Y < 2]]).to_onnx()
     for count in (3, 5):
-        model = exported(widening(model, **FAST).fit(X[Y < count], WORDS[Y[Y < count]]))
+        model = exported(widening(model, **FAST).fit(X[count > Y], WORDS[Y[count > Y]]))
     np.testing.assert_array_equal(run(model, {"X": X})["label"], WORDS[Y])
 
 
 class Pointwise(nn.Conv1d):
+    def __init__(self, *sizes):
+        super().__init__(*sizes, 1)
+
     def forward(self, x):
         return super().forward(x[:, :, None]).view(-1, self.out_channels)
 
 
 @pytest.mark.parametrize(
-    ("last", "dynamo"), [(nn.Linear, True), (nn.Linear, False), (lambda *n: Pointwise(*n, 1), False)]
+    ("last", "dynamo"),
+    [(nn.Linear, True), (nn.Linear, False), (Pointwise, False)],
 )
 def test_an_export_of_pytorch_trains_as_the_wider_module_does(last, dynamo, tmp_path):
     torch.manual_seed(0)
@@ -165,14 +172,16 @@ def bert(tmp_path_factory):
     from transformers import BertConfig, BertForSequenceClassification
 
     torch.manual_seed(0)
-    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = BertConfig(num_hidden_layers=1, id2label={0: "good", 1: "bad"}, **sizes)
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    config = BertConfig(id2label={0: "good", 1: "bad"}, initializer_range=0.3, **sizes)
     module, folder = BertForSequenceClassification(config).eval(), tmp_path_factory.mktemp("bert")
     feeds = {k: torch.from_numpy(v) for k, v in texts.by_hand(["good", "bad film"]).items()}
     with untraced(), warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             module, (), folder / "model.onnx", kwargs=feeds, input_names=list(feeds),
-            output_names=["logits"], dynamic_axes={k: {0: "N", 1: "T"} for k in feeds}, dynamo=False,
+            output_names=["logits"], dynamic_axes={k: {0: "N", 1: "T"} for k in feeds},
+            dynamo=False,
         )  # fmt: skip
     config.save_pretrained(folder)
     texts.tokenizer().save(str(folder / "tokenizer.json"))
@@ -186,7 +195,7 @@ TEXTS, TOPICS = ["good film", "bad film", "ann in rome"] * 4, ["good", "bad", "a
 def test_id2label_gains_the_new_classes(bert, y, name, tmp_path):
     from transformers import AutoConfig
 
-    learner = widening(bert, **FAST | {"learning_rate": 0.03, "max_iter": 30}).fit(TEXTS, y)
+    learner = widening(bert, **FAST | {"learning_rate": 0.02, "max_iter": 30}).fit(TEXTS, y)
     learner.export(tmp_path)
     config = AutoConfig.from_pretrained(tmp_path)
     assert config.id2label == {0: "good", 1: "bad", 2: name} and config.label2id[name] == 2
@@ -221,7 +230,7 @@ def test_several_labels_at_once_and_a_label_for_each_token():
 
 def test_output_chooses_among_endings_and_the_others_stay():
     model = dense("y = Softmax(z) e = MatMul(x, v)", "float[N,3] y, float[N,3] e", v=normal(5, 3))
-    with pytest.raises(ValueError, match="come from 2 layers. With output="):
+    with pytest.raises(ValueError, match=r"come from 2 layers. With output="):
         widening(model).fit(X, Y)
     learner = classifier(Head(model, "y", keep_classes=True), output="y").fit(X, Y)
     assert {k: a.shape for k, a in stored(exported(learner)).items()} == {
@@ -243,7 +252,7 @@ def test_output_chooses_among_endings_and_the_others_stay():
         ),
         (
             lambda: parse(
-                "g (float[N,5] x) => (float[N,3] y) { w = DequantizeLinear(q, s) y = MatMul(x, w) }",
+                "g (float[N,5] x) => (float[N,3] y) {w = DequantizeLinear(q, s) y = MatMul(x, w)}",
                 q=np.ones((5, 3), np.int8),
                 s=np.float32(0.1),
             ),
@@ -271,3 +280,27 @@ def test_labels_and_settings_that_do_not_fit_are_refused(bert):
             learner.fit(X, y)
     with pytest.warns(UserWarning, match=r"\['Good'\].*only in case or spaces"):
         widening(bert, max_iter=0).fit(["good", "bad"], ["Good", "bad"])
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_the_old_model_teaches_among_the_old_classes_alone(is_named):
+    w, b, rows = normal(5, 3), normal(3), Y != 1
+    if is_named:
+        old = LogisticRegression().fit(X[Y < 3], WORDS[Y[Y < 3]])
+        model, w, b = to_onnx(old, X[:1]), old.coef_.T.astype("f"), old.intercept_.astype("f")
+    else:
+        model = dense("y = Softmax(z)")
+    y = np.array(["cat", "dog", "eel", "ant", "cow"])[Y] if is_named else Y
+    learner = DistilledClassifier(widening(model), model, alpha=0.75).fit(X[rows], y[rows])
+    wide = [torch.tensor(np.concatenate([a, *[a.mean(-1, keepdims=True)] * 2], -1)) for a in (w, b)]
+
+    def loss(x, target):
+        z, theirs = x @ wide[0] + wide[1], x @ torch.tensor(w) + torch.tensor(b)
+        soft = F.kl_div((z[:, :3] / 2).log_softmax(1), (theirs / 2).softmax(1), reduction="sum")
+        return 0.75 * 4 * soft / len(x) + 0.25 * F.cross_entropy(z, target)
+
+    optimizer = torch.optim.SGD([a.requires_grad_() for a in wide], 0.1)
+    torch_fit(lambda x: x, optimizer, X[rows], Y[rows], loss)
+    expected = (torch.from_numpy(X) @ wide[0] + wide[1]).softmax(1)
+    order = np.argsort([y[column == Y][0] for column in range(5)])
+    close(pickle.loads(pickle.dumps(learner)).predict_proba(X), expected[:, order], 1e-3)

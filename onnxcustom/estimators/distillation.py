@@ -15,6 +15,7 @@ from onnxcustom.estimators.base import OnnxEstimator
 from onnxcustom.estimators.callbacks import callbacks_of
 from onnxcustom.estimators.classifier import OnnxClassifier
 from onnxcustom.estimators.regressor import OnnxRegressor
+from onnxcustom.models.head import keeps_classes
 from onnxcustom.models.recipe import LastLayer, Recipe
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
@@ -121,7 +122,8 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
     where both sides of the divergence are softened by the temperature T. ``fit`` runs the teachers
     once on X. With ``y=None`` the student learns from them alone, and so it is for the validation
     loss with ``y_val=None``. ``partial_fit`` only needs ``classes`` if the teachers do not name
-    them.
+    them. If the student's model is ``Head(..., keep_classes=True)``, the divergence is taken among
+    the classes that the teachers know.
 
     Parameters
     ----------
@@ -176,18 +178,20 @@ class DistilledClassifier(_Distilled, OnnxClassifier):
         return [teacher.opinion(X, self._target()) for teacher in self._teachers()]
 
     def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
-        known = all_classes(y, classes)
+        known = all_classes(y, classes, adds=keeps_classes(self._options.model))
         return super()._last_layer(known, known, rank)
 
     def _new_task(self, network: Network, y: Any, classes: Any) -> TaughtClassification:
-        known = all_classes(y, classes)
-        warn_of_untaught(y, known)
+        known = all_classes(y, classes, adds=(adds := keeps_classes(self._options.model)))
+        if not adds:
+            warn_of_untaught(y, known)
         order = declared_order(classes, known)
         task = super()._new_task(network, known, known if order is None else order)
         if isinstance(classes, Settled):
             task, order = replace(task, classes=np.asarray(classes)), None
         dtype = task.predictions(network)["logits"].dtype.str
-        return TaughtClassification(**vars(task), dtype=dtype, unnamed=order, **self._mix())
+        taught = TaughtClassification(**vars(task), dtype=dtype, unnamed=order, **self._mix())
+        return taught.for_old_classes(y.answers) if adds else taught
 
     def _class_weights(
         self, targets: Arrays, weights: np.ndarray | None, reducer: Reducer

@@ -119,7 +119,7 @@ class Source:
         )
 
     def resized(self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Source:
-        """`extended`, where an array may also replace one of any shape, and is then not mirrored."""
+        """`extended`, but an array may also replace one of any shape. It is not mirrored."""
         holders = storage.holders(structure)
         for name in holders.keys() & arrays.keys():
             if not isinstance(holder := holders[name], onnx.TensorProto):

@@ -21,7 +21,7 @@ def old_and_new(
     source: Source, count: int, seen: np.ndarray, given: Sequence[Any] | None
 ) -> tuple[list[Any], list[Any]]:
     """The labels of the model's `count` columns, as y would have them; and y's other labels."""
-    labels = [int(label) if isinstance(label, float) else label for label in seen.tolist()]
+    labels = (seen.astype(int) if seen.dtype.kind in "fb" else seen).tolist()
     are_words = isinstance(labels[0], str)
     named = class_labels(source.structure(), source.arrays)
     if named is None or len(named) != count:
@@ -54,7 +54,7 @@ def old_and_new(
     if twins := [label for label in new if label.strip().casefold() in loose]:
         warnings.warn(
             f"Head: y has the labels {few(twins)}, which become new classes, though they differ "
-            f"from the model's {few(old)} only in case or spaces. If they are the same, rename them.",
+            f"from the model's {few(old)} only in case or spaces. Rename them if need be.",
             stacklevel=2,
         )
     return old, new
@@ -72,7 +72,7 @@ def _further_columns(labels: list[Any], count: int) -> list[Any]:
 
 
 def relabelled(source: Source, old: list[Any], new: list[Any], *, given: bool) -> dict[str, bytes]:
-    """The companions, with the new classes in ``id2label``. Labels that were `given` go there too."""
+    """The companions, with the new classes in ``id2label``; and the old, if they were `given`."""
     companions = dict(source.companions)
     names = {"config.json", posixpath.join(posixpath.dirname(source.path), "config.json")}
     for name in names & companions.keys() or {"config.json"}:

@@ -71,7 +71,7 @@ def find_ending(model: onnx.ModelProto, source: Source, output: str | None) -> E
             is_fine = others == node.input[:1] and others[0] in source.arrays
         elif node.op_type == "Concat":
             is_fine = not others
-        elif node.op_type == "Add" and others and node.input[node.input[0] in others] in layer.output:
+        elif node.op_type == "Add" and others and layer.output[0] in node.input:
             is_fine = True
             axes.update([file.parameter(others[0], -3 if layer.op_type == "Conv" else -1)])
         elif node.op_type in (*_ARITHMETIC, "Equal", "Greater"):

@@ -193,6 +193,13 @@ class Head(Recipe):
         return mean(x * shares, positions) / op.Max(mean(shares, positions), 1e-12)
 
 
+def keeps_classes(model: Any) -> bool:
+    """Whether the last layer of an estimator's model is one that `Head` has kept."""
+    while isinstance(model, Recipe) and not isinstance(model, Head):
+        model = getattr(model, "model", None)
+    return isinstance(model, Head) and bool(np.size(model.keep_classes) > 1 or model.keep_classes)
+
+
 def _is_mask(name: str, value: Value, x: Value) -> bool:
     """Whether an input looks like a mask of padding, for a tensor of this rank."""
     shape = value.type.shape

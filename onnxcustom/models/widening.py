@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import float_tensors
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.lowerings.ml import class_labels
 from onnxcustom.frontend.source import Source, factors
 from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value
@@ -194,25 +192,23 @@ def _redeclared(source: Source, ending: Ending, before: Graph, count: int) -> So
     except (ValueError, UnsupportedModelError) as error:
         raise cannot_widen(f"its nodes do not take {count} scores ({error})") from error
     for info in model.graph.output:
-        old, new = (graph.outputs[info.name].type.shape or () for graph in (before, after))
-        changed = [i for i, (m, n) in enumerate(zip(old, new)) if isinstance(m, int) and m != n]
+        new = after.outputs[info.name].type.shape or ()
+        changed = _resized_axes(before.outputs[info.name], after.outputs[info.name])
         if any(new[axis] != count for axis in changed) or len(changed) > 1:
             raise cannot_widen(f"its output {info.name!r} would have the shape {new}.")
         dims = info.type.tensor_type.shape.dim
         for axis in (axis for axis in changed if len(dims) == len(new)):
             if dims[axis].HasField("dim_value"):
                 dims[axis].dim_value = count
-    stale = {
-        name
-        for name, value in after.tensors.items()
-        if name in ending.tensors or name not in before.tensors or _differ(before.tensors[name], value)
+    stale = ending.tensors | {
+        name for name, x in before.tensors.items() if _resized_axes(x, after.tensors.get(name, x))
     }
-    infos = [info for info in model.graph.value_info if info.name not in stale]
+    infos = [i for i in model.graph.value_info if i.name not in stale]
     del model.graph.value_info[:]
     model.graph.value_info.extend(infos)
     return replace(source, skeleton=model.SerializeToString())
 
 
-def _differ(a: Value, b: Value) -> bool:
-    pairs = zip(a.type.shape or (), b.type.shape or ())
-    return any(isinstance(m, int) and m != n for m, n in pairs)
+def _resized_axes(old: Value, new: Value) -> list[int]:
+    pairs = enumerate(zip(old.type.shape or (), new.type.shape or ()))
+    return [axis for axis, (m, n) in pairs if isinstance(m, int) and m != n]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from onnxcustom.data.classes import match_classes
 from onnxcustom.data.labels import seen_classes
 from onnxcustom.data.rows import SOFT, Arrays, target_key
-from onnxcustom.graph import Value
+from onnxcustom.graph import Value, op
 from onnxcustom.graph.tensors import softplus
 from onnxcustom.messages import few
 from onnxcustom.step.network import Network
@@ -50,6 +50,14 @@ class TaughtClassification(Classification):
     alpha: float
     unnamed: np.ndarray | None = None
     """The class of each column of a teacher that names none. None is the sorted classes."""
+    taught: np.ndarray | None = None
+    """The student's columns that the teachers have a say on. None is all of them."""
+
+    def for_old_classes(self, answers: Sequence[Opinion]) -> TaughtClassification:
+        """The task of a student that has gained classes, which its teachers are not to suppress."""
+        count = max((a.logits.shape[1] for a in answers if a.classes is None), default=0)
+        task = replace(self, unnamed=self.classes[:count], taught=np.arange(len(self.classes)))
+        return replace(task, taught=np.unique(np.concatenate([*map(task._columns, answers)])))
 
     def encode(self, y: Any) -> Arrays:
         soft = np.zeros((len(y.answers[0].logits), len(self.classes)))
@@ -61,13 +69,19 @@ class TaughtClassification(Classification):
         """The student's column for each of a teacher's."""
         columns = {label: i for i, label in enumerate(self.classes.tolist())}
         opinion, count = opinion.named_for(columns), opinion.logits.shape[1]
-        if opinion.classes is None and count == len(columns):
-            order = np.sort(self.classes) if self.unnamed is None else self.unnamed
+        if self.taught is not None:
+            taught = set(self.taught.tolist())
+            columns = {label: i for label, i in columns.items() if i in taught}
+            if opinion.configured is not None and {*opinion.configured.tolist()} <= columns.keys():
+                opinion = opinion.named_for(opinion.configured.tolist())
+        order = np.sort(self.classes) if self.unnamed is None else self.unnamed
+        if opinion.classes is None and count == len(order):
             opinion = opinion._replace(classes=order)
         if opinion.classes is None or not set(opinion.classes.tolist()) <= columns.keys():
             own = f"{count} unnamed" if opinion.classes is None else few(opinion.classes)
             raise ValueError(
-                f"a teacher has the classes {own}, but the student has {few(self.classes)}."
+                f"a teacher has the classes {own}, but the student has {few(columns)}"
+                + ("." if self.taught is None else " to learn from teachers.")
             )
         return np.array([columns[label] for label in opinion.classes.tolist()])
 
@@ -76,7 +90,10 @@ class TaughtClassification(Classification):
         z = scores.logits
         if scores.link == "sigmoid" and z.shape[-1] != 1:
             z = -softplus(-z)  # one class against the rest: the logs of their probabilities
-        soft = Term(scores.logits, t * t * KLDivergence().loss(two_columns(z) / t, data[SOFT]))
+        z, shares = two_columns(z), data[SOFT]
+        if self.taught is not None:
+            z, shares = (op.Gather(x, self.taught, axis=-1) for x in (z, shares))
+        soft = Term(scores.logits, t * t * KLDivergence().loss(z / t, shares))
         hard = super().terms(network, data) if target_key() in data else {}
         return _mixed(soft, hard, self.alpha)
 
@@ -101,8 +118,8 @@ class TaughtRegression(Regression):
         return _mixed(soft, hard, self.alpha)
 
 
-def all_classes(target: SoftTarget, declared: Any) -> np.ndarray:
-    """The sorted labels of the teachers and of y."""
+def all_classes(target: SoftTarget, declared: Any, *, adds: bool = False) -> np.ndarray:
+    """The sorted labels of the teachers and of y. If y `adds` classes, it may lack theirs too."""
     if target.y is not None and target.y.shape[1:] not in ((), (1,)):
         raise ValueError(f"y has the shape {target.y.shape}. Distillation needs one class a row.")
     given = target.y if declared is None else declared
@@ -118,12 +135,14 @@ def all_classes(target: SoftTarget, declared: Any) -> np.ndarray:
     named = [opinion.classes for opinion in answers if opinion.classes is not None]
     seen, taught = ({label for a in arrays for label in a.tolist()} for arrays in (own, named))
     is_mixed = len({isinstance(label, str) for label in seen | taught}) > 1
-    if is_mixed or not (seen <= taught or taught <= seen):
+    if is_mixed or not (adds or seen <= taught or taught <= seen):
         raise ValueError(
             f"the teachers have the classes {', '.join(map(few, named))}, and y has "
             f"{few(sorted(seen))}. Classes are matched by label, so all must use the same labels."
         )
-    known = own[0] if own and seen >= taught else np.array(sorted(taught))
+    known = own[0] if own and seen >= taught else np.array(sorted(taught | seen))
+    if adds and len(known):
+        return known
     for logits, classes, _ in answers:
         count = logits.shape[1]
         if classes is None and len(known) != count:
