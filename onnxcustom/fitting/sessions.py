@@ -73,19 +73,23 @@ class SessionCache:
         self._built.pop("losses", None)
 
     def predict(self, run: Run, rows: Rows, name: str | None, target: Target) -> Arrays:
-        """The task's predictions; or, to save memory, at least the one with this name."""
-        fields, deployed = self._fields("predictions", rows), run.deployed
+        """The task's predictions; or, to save memory, at least the one with this name.
+
+        Those that it lists as ``on_demand`` are built by its methods of their names, and run apart.
+        """
+        kind = name if name and name in getattr(run.task, "on_demand", ()) else "predictions"
+        fields, deployed = self._fields(kind, rows), run.deployed
         run = deployed or run
 
         def build() -> Evaluator:
             network = (
                 Network(run.source, fields, rows) if deployed else self._network(run, fields, rows)
             )
-            outputs = run.task.predictions(network)
+            outputs = getattr(run.task, kind)(network)
             return _evaluator(network, run, outputs, target, network.group_size(outputs.values()))
 
         key = fields, rows.constants, run.task, run.identity if deployed else len(run.raw), target
-        evaluator = self._cached("predictions", key, build)
+        evaluator = self._cached(kind, key, build)
         with blaming_long_rows(run.source, rows):
             return evaluator.concatenated(rows, run.served, name)
 
