@@ -64,6 +64,10 @@ CALLS = {
     "half_products": lambda: fit(precision="mixed"),
     "rounding": lambda: fit(precision="mixed"),
 }
+ON_IMAGES = [
+    e.name for e in pipeline.PASSES if e.stage is pipeline.Stage.LAYERS and e.name not in CALLS
+]
+"""These are tested in ``_unittests/passes/test_images.py``."""
 NEEDED = ("training_mode", "scan")
 """Without these there is no step at all."""
 ON_GPU = [entry.name for entry in pipeline.PASSES if entry.applies is pipeline._on_gpu]
@@ -80,7 +84,7 @@ def operators(call):
 
 
 @pytest.mark.parametrize(
-    "name", [e.name for e in pipeline.PASSES if e.name not in (*NEEDED, *ON_GPU)]
+    "name", [e.name for e in pipeline.PASSES if e.name not in (*NEEDED, *ON_GPU, *ON_IMAGES)]
 )
 def test_a_pass_changes_what_the_runtime_gets(name, monkeypatch):
     call = CALLS.get(name, fit)

@@ -20,9 +20,10 @@ from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.passes import batch_last, hoisting, kernels, modes, precision, recognition
 from onnxcustom.passes.compressed import with_late_dequantization
+from onnxcustom.passes.images import channels_last, depthwise, normalization, patches, winograd
 from onnxcustom.passes.memory import unpacking
 from onnxcustom.passes.simplify import simplify
-from onnxcustom.runtime import Device
+from onnxcustom.runtime import Device, block_size
 
 DUMP = "ONNXCUSTOM_DUMP"
 Mode = Literal["inference", "training", "as exported"]
@@ -109,6 +110,17 @@ def _unscaled_on_cpu(target: Target) -> bool:
     return _on_cpu(target) and target.mode == "training" and not _mixed(target)
 
 
+def _for_images(name: str, rewrite: Any, *given: Callable[[Target], Any]) -> Pass:
+    def arguments(target: Target) -> list[Any]:
+        return [fact(target) for fact in given]
+
+    return Pass(Stage.LAYERS, name, _on_outputs(rewrite), _on_cpu, arguments)
+
+
+def _batch(target: Target) -> int:
+    return target.batch_size
+
+
 PASSES = (
     Pass(Stage.LOSS, "logits", logits.with_logits_in_pieces, _inferring_on_cpu),
     Pass(Stage.LOSS, "logit_gradients", logits.with_gradients_in_pieces, _unscaled_on_cpu),
@@ -117,6 +129,12 @@ PASSES = (
     Pass(Stage.FORWARD, "layers", _on_outputs(recognition.recognise_layers), _in_mode("training")),
     Pass(Stage.FORWARD, "training_mode", modes.for_training, _in_mode("training", "as exported")),
     Pass(Stage.FORWARD, "half_products", _on_outputs(precision.with_half_products), _mixed),
+    _for_images("late_relu", channels_last.with_late_relu),
+    _for_images("folded_normalization", normalization.with_folded_normalization, _batch),
+    _for_images("winograd", winograd.with_winograd, _batch),
+    _for_images("patches", patches.with_patch_products, _batch),
+    _for_images("depthwise", depthwise.with_blocked_depthwise, lambda _: block_size),
+    _for_images("channels_last", channels_last.with_channels_last),
     Pass(Stage.WHOLE, "simplify", _on_outputs(simplify)),
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),

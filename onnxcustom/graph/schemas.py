@@ -16,6 +16,8 @@ OPSET = 21
 Older models are upgraded to it. Later opsets only add to it, so a node that needs one keeps it.
 """
 ML = "ai.onnx.ml"
+BLOCKED = "com.microsoft.nchwc"
+"""The domain of the runtime's kernels for images whose channels lie in blocks."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Images with the batch as their last axis, from one trained convolution to the next.
 
+It serves those that `passes.images` leaves: with groups, or on images whose size is not known.
 The runtime gathers a convolution's patches in runs along the last axis, and a batch makes longer
 runs than a row of a small image. The weights' gradient wants this layout anyway. Each node here is
 put between two transpositions, and those of neighbouring nodes cancel.
@@ -29,7 +30,7 @@ def with_batch_last(outputs: Iterable[Value]) -> list[Value]:
     def move(node: Node) -> Value | None:
         if len(node.outputs) > 1 or any(v.type.shape is None for v in (*node.inputs, node.output)):
             return None
-        if node.op_type == "Conv":
+        if node.op_type == "Conv" and not node.operator.domain:
             return _convolution(node)
         if all(_moved(x) is None for x in node.inputs):
             return None

@@ -3,6 +3,7 @@
 from onnxruntime import OrtValue
 
 from onnxcustom.runtime.bindings import Binding, Tensor
+from onnxcustom.runtime.blocks import block_size
 from onnxcustom.runtime.devices import Device, DeviceLike, resolve_device
 from onnxcustom.runtime.inference import output_types
 from onnxcustom.runtime.sessions import Session, runtime_version
@@ -16,6 +17,7 @@ __all__ = [
     "Session",
     "Tensor",
     "available_threads",
+    "block_size",
     "output_types",
     "resolve_device",
     "runtime_version",

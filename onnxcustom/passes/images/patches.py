@@ -1,0 +1,138 @@
+"""A convolution as one product of its filters with the image's patches, which Gather cuts out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from onnxcustom.graph import op
+from onnxcustom.graph.builder import Node, Value
+from onnxcustom.graph.given import with_gradient
+from onnxcustom.graph.tensors import arange, reshape, reshape_like, size, swap_axes, transpose
+from onnxcustom.passes.images.layout import (
+    BATCH_FIRST,
+    PIXELS_FIRST,
+    Current,
+    Order,
+    Strips,
+    arranged,
+    dimensions,
+    order_of,
+    restored,
+    rewrite_layers,
+)
+from onnxcustom.passes.images.windows import (
+    COPY,
+    Window,
+    added_up,
+    gathered,
+    trained_window,
+    with_zeros,
+)
+
+_FEW_CHANNELS = 8
+"""Below this, the channels of a pixel are too short a run to copy."""
+_MAX_GROWTH, _SMALL = 9, 1 << 23
+"""Patches may be so many times the size of the larger image, or else have so many elements."""
+
+
+def with_patch_products(outputs: Iterable[Value], batch: int) -> list[Value]:
+    """The outputs with a product for each trained convolution that has no groups."""
+
+    def replace(node: Node, current: Current) -> Value | None:
+        if (window := trained_window(node)) is None or node["group"] != 1:
+            return None
+        x, w = map(current, node.inputs[:2])
+        filters, channels = dimensions(w)[:2]
+        if window.is_pointwise:
+            order = order_of(x) or BATCH_FIRST
+            rows = reshape(arranged(x, order), -1, channels)
+            return result(op.Gemm(rows, reshape(w, filters, -1), transB=1), order, node, current)
+        images = max(window.pixels * channels, window.stops * filters)
+        depth = channels if window.is_strided or _is_thin(channels) else max(channels, filters)
+        if window.taps * window.stops * depth > max(_MAX_GROWTH * images, _SMALL / batch):
+            return None
+        layer = _on_few_channels if _is_thin(channels) else _on_many_channels
+        return result(layer(x, w, window), PIXELS_FIRST, node, current)
+
+    return rewrite_layers(outputs, replace)
+
+
+def cost(window: Window, batch: int, channels: int, filters: int) -> float:
+    """Of a layer with a stride of 1 and both its gradients, in multiplications."""
+    matrix, copied = channels * filters, channels if _is_thin(channels) else channels + filters
+    rows = batch * window.stops
+    return window.taps * (rows * (3 * matrix + 2 * COPY * copied) + 3 * COPY * matrix)
+
+
+def result(y: Value, order: Order, node: Node, current: Current) -> Value:
+    """The output of a Conv, from its elements in this order and without the bias."""
+    if (bias := node.optional(2)) is not None:
+        strips = Strips(node.output)
+        y = strips.of(y) + strips.repeated(current(bias))
+    return restored(y, order, node.output)
+
+
+def _is_thin(channels: int) -> bool:
+    return channels < _FEW_CHANNELS
+
+
+def _on_few_channels(x: Value, w: Value, window: Window) -> Value:
+    """The patches are cut from one channel at a time, in runs as long as the batch."""
+    filters, channels = dimensions(w)[:2]
+    table = window.table()
+    planes = np.arange(channels)[:, None, None] * window.pixels
+    table = np.where(table < window.pixels, planes + table, channels * window.pixels)
+
+    def cut(image: Value) -> Value:
+        return reshape(gathered(image, table), channels * window.taps, -1)
+
+    def backward(g: Value, image: Value, w: Value, seen: Value) -> tuple[Value, Value]:
+        parts = reshape(op.Gemm(w, g, transA=1, transB=1), table.size, -1)
+        by_image = added_up(parts, table, math.prod(dimensions(image)[:1]), table.size)
+        return reshape_like(by_image, image), swap_axes(seen @ g)
+
+    image = reshape(arranged(x, (1, 2, 3, 0)), channels * window.pixels, -1)
+    w, seen = reshape(w, filters, -1), cut(image)
+    return with_gradient(op.Gemm(seen, w, transA=1, transB=1), backward, image, w, seen)
+
+
+def _on_many_channels(x: Value, w: Value, window: Window) -> Value:
+    filters, channels = dimensions(w)[:2]
+
+    def by_tap(w: Value) -> Value:
+        return reshape(swap_axes(reshape(w, -1, window.taps)), window.taps, filters, channels)
+
+    def from_patches_of_g(g: Value, x: Value, w: Value) -> tuple[Value, Value]:
+        """Both products share these patches, so that those of `x` need not be kept."""
+        seen = _patches(reshape(g, window.stops, -1), window.back().table()[::-1], filters)
+        by_x = seen @ reshape(by_tap(w), -1, channels)
+        by_w = reshape(op.Gemm(seen, reshape(x, -1, channels), transA=1), window.taps, -1)
+        return reshape_like(by_x, x), reshape_like(swap_axes(by_w), w)
+
+    def from_patches_of_x(g: Value, x: Value, w: Value, seen: Value) -> tuple[Value, Value]:
+        parts = reshape(with_zeros(reshape(g, window.stops, -1)), -1, filters) @ by_tap(w)
+        places = np.pad(window.table(), [(0, 0), (0, 1)], constant_values=window.pixels)
+        by_x = added_up(reshape(parts, places.size, -1), places, window.pixels, window.stops)
+        by_w = reshape(op.Gemm(g, seen, transA=1), filters, window.taps, channels)
+        return reshape_like(by_x, x), reshape_like(swap_axes(by_w), w)
+
+    x = reshape(arranged(x, PIXELS_FIRST), window.pixels, -1)
+    seen = _patches(x, window.table(), channels)
+    matrix = reshape(transpose(reshape(w, filters, channels, -1), [0, 2, 1]), filters, -1)
+    y = op.Gemm(seen, matrix, transB=1)
+    if window.is_strided:
+        return with_gradient(y, from_patches_of_x, x, w, seen)
+    return with_gradient(y, from_patches_of_g, x, w)
+
+
+def _patches(image: Value, table: np.ndarray, channels: int) -> Value:
+    """A matrix with a row for each stop in each image, which holds the channels at each tap."""
+    if len(table) == 1:
+        return reshape(gathered(image, table), -1, channels)
+    batch = size(reshape(image, size(image, 0), -1, channels), 1)
+    image = with_zeros(image) if table.max() == image.shape[0] else image
+    places = op.Mul(table.T[:, None, :].copy(), batch) + reshape(arange(batch), -1, 1)
+    return reshape(op.Gather(reshape(image, -1, channels), places), -1, len(table) * channels)
