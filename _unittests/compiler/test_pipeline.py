@@ -10,17 +10,17 @@ from scipy import sparse
 from onnxcustom import ForwardBackward, OnnxLanguageModel, OnnxRegressor
 from onnxcustom.compiler import pipeline
 from onnxcustom.compiler.pipeline import Target
-from onnxcustom.runtime import Device
+from onnxcustom.runtime import Device, block_size
 
 from support import normal, parse, quantized, texts, watching
 
 MODEL = parse(
     """g (float[N,2,4,4] x) => (float[N,3] y) {
-        c = Conv(x, filters)  r = Relu(c)  f = Flatten(r)  d = Dropout(f, ratio)
+        c = Conv <group = 2> (x, filters)  r = Relu(c)  f = Flatten(r)  d = Dropout(f, ratio)
         n, m, v = BatchNormalization <training_mode = 1> (d, scale, shift, mean, variance)
         p = MatMul(n, w)  y = Add(p, b)
     }""",
-    filters=normal(2, 2, 3, 3), w=normal(8, 3), b=normal(3), ratio=np.float32(0.25),
+    filters=normal(2, 1, 3, 3), w=normal(8, 3), b=normal(3), ratio=np.float32(0.25),
     scale=normal(8), shift=normal(8, seed=1), mean=np.zeros(8, "f"), variance=np.ones(8, "f"),
 )  # fmt: skip
 X, Y = normal(32, 2, 4, 4), normal(32, 3)
@@ -55,7 +55,21 @@ def fit_words():
     words.fit(rows).score(rows)
 
 
+def fit_images():
+    text = """g (float[N,3,10,10] x) => (float[N,48] y) {
+        a = Conv(x, stem)  r = Relu(a)  p = MaxPool <kernel_shape = [3, 3]> (r)
+        c = Conv <pads = [1, 1, 1, 1]> (p, full)  n = BatchNormalization(c, one, one, one, one)
+        d = Conv <group = 48> (n, each)  m = GlobalAveragePool(d)  y = Flatten(m)
+    }"""
+    filters = {"stem": (48, 3, 1, 1), "full": (48, 48, 3, 3), "each": (48, 1, 3, 3)}
+    model = parse(text, one=np.ones(48, "f"), **{k: normal(*v) for k, v in filters.items()})
+    learner = OnnxRegressor(model, trainable=[*filters], max_iter=1, tol=None)
+    learner.fit(normal(32, 3, 10, 10), normal(32, 48))
+
+
+FOR_IMAGES = ["late_relu", "folded_normalization", "winograd", "patches", "channels_last"]
 CALLS = {
+    **dict.fromkeys([*FOR_IMAGES, "depthwise"], fit_images),
     **dict.fromkeys(("logits", "logit_gradients", "float_products", "quick_unpacking"), fit_words),
     "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
@@ -64,10 +78,6 @@ CALLS = {
     "half_products": lambda: fit(precision="mixed"),
     "rounding": lambda: fit(precision="mixed"),
 }
-ON_IMAGES = [
-    e.name for e in pipeline.PASSES if e.stage is pipeline.Stage.LAYERS and e.name not in CALLS
-]
-"""These are tested in ``_unittests/passes/test_images.py``."""
 NEEDED = ("training_mode", "scan")
 """Without these there is no step at all."""
 ON_GPU = [entry.name for entry in pipeline.PASSES if entry.applies is pipeline._on_gpu]
@@ -84,14 +94,15 @@ def operators(call):
 
 
 @pytest.mark.parametrize(
-    "name", [e.name for e in pipeline.PASSES if e.name not in (*NEEDED, *ON_GPU, *ON_IMAGES)]
+    "name", [e.name for e in pipeline.PASSES if e.name not in (*NEEDED, *ON_GPU)]
 )
 def test_a_pass_changes_what_the_runtime_gets(name, monkeypatch):
     call = CALLS.get(name, fit)
+    block_size()  # the first to ask makes a session
     usual = operators(call)
     assert operators(call) == usual
     watching.without_pass(monkeypatch, name)
-    assert operators(call) != usual
+    assert operators(call) != usual or (name == "depthwise" and not block_size())
 
 
 def test_fit_runs_a_scan_of_steps_in_training_mode():

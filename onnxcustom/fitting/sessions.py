@@ -46,9 +46,11 @@ class SessionCache:
             return self._network(run, run.fields, rows)
         return Network(with_weights(run.source, run.raw), run.fields, rows)
 
-    def gradient(self, run: Run, settings: Settings, rows: Rows) -> Gradient:
+    def gradient(
+        self, run: Run, settings: Settings, rows: Rows, batch: int | None = None
+    ) -> Gradient:
         objective = Objective.of(self.network(run, rows), run.task, run.fields)
-        return differentiate(objective, settings, {k: run.source.arrays[k] for k in run.raw})
+        return differentiate(objective, settings, {k: run.source.arrays[k] for k in run.raw}, batch)
 
     def stepper(
         self, run: Run, settings: Settings, rows: Rows, reducer: Reducer, *, is_all: bool
@@ -60,8 +62,13 @@ class SessionCache:
             del self._built["stepper"]
 
         def build() -> Stepper:
+<<<<<<< ours
             gradient = self.gradient(run, settings, rows)
             return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer, reach)
+=======
+            gradient = self.gradient(run, settings, rows, min(settings.batch_size, len(rows)))
+            return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer)
+>>>>>>> theirs
 
         key = run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer
         return self._cached("stepper", key, build)
