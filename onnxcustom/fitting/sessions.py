@@ -62,13 +62,8 @@ class SessionCache:
             del self._built["stepper"]
 
         def build() -> Stepper:
-<<<<<<< ours
-            gradient = self.gradient(run, settings, rows)
-            return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer, reach)
-=======
             gradient = self.gradient(run, settings, rows, min(settings.batch_size, len(rows)))
-            return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer)
->>>>>>> theirs
+            return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer, reach)
 
         key = run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer
         return self._cached("stepper", key, build)
