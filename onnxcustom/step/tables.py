@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from onnxcustom.graph import Value
 from onnxcustom.graph.rewriting import consumers
 from onnxcustom.passes.live_rows import is_lookup, sources_of, with_live_rows
 from onnxcustom.step.buffers import Buffer
+from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.state import AVERAGE, START, Key, State
 
@@ -66,8 +67,8 @@ class Tables:
         self._unchanged: State = {}
         """As they were written: the tensors whose idle rows the step does not touch."""
         if reach is not None:
-            for key in step.gradient.weights:
-                self._try_to_cut(key, step, reach)
+            for key, sources in _looked_up(step.gradient):
+                self._try_to_cut(key, step.gradient.weights[key], sources, reach)
 
     def suit(self, reach: Reach | None) -> bool:
         """Whether the step is right for these rows and this state too."""
@@ -105,10 +106,7 @@ class Tables:
             state[key] = whole
         return state
 
-    def _try_to_cut(self, key: Key, step: StepGraph, reach: Reach) -> None:
-        weight = step.gradient.weights[key]
-        if weight.size < _LEAST_IDLE or (sources := _sources(key, step)) is None:
-            return
+    def _try_to_cut(self, key: Key, weight: np.ndarray, sources: set[Value], reach: Reach) -> None:
         names = {value: name for name, value in self.function.inputs.items()}
         columns: set[Any] = {names.get(x) for x in sources if x.const is None}
         if not columns <= reach.rows.fields.keys():
@@ -137,14 +135,16 @@ def _idle(key: Key) -> Key:
     return Key(key.weight, f"idle rows.{key.role}")
 
 
-def _sources(key: Key, step: StepGraph) -> Collection[Value] | None:
-    """The integers that a weight's rows are looked up by, if it is read in no other way."""
-    table = step.gradient.function.inputs[key]
-    lookups = consumers(step.gradient.function.outputs.values()).get(table, [])
-    if not lookups or not all(is_lookup(node, table) for node in lookups):
-        return None
-    sources = {source for node in lookups for source in sources_of(node.inputs[1])}
-    return sources if all(source.dtype.kind in "iu" for source in sources) else None
+def _looked_up(gradient: Gradient) -> Iterator[tuple[Key, set[Value]]]:
+    """The large weights that are only read by rows, with the integers that choose those."""
+    readers = consumers(gradient.function.outputs.values())
+    for key, weight in gradient.weights.items():
+        table = gradient.function.inputs[key]
+        lookups = readers.get(table, [])
+        if weight.size >= _LEAST_IDLE and all(is_lookup(node, table) for node in lookups):
+            sources = {source for node in lookups for source in sources_of(node.inputs[1])}
+            if sources and all(source.dtype.kind in "iu" for source in sources):
+                yield key, sources
 
 
 def _can_read(rows: Rows, key: str) -> bool:
