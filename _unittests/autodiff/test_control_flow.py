@@ -81,6 +81,15 @@ def test_scan_without_states_that_uses_a_weight_twice():
     verify(parse(text, w=doubles(3, 3)), {"x": doubles(4, 2, 3)})
 
 
+@pytest.mark.parametrize(("read", "write"), [(0, 0), (1, 1), (0, 1), (1, 0)])
+def test_scan_of_a_layer_whose_factors_are_stacked_already(read, write):
+    text = f"""g (double[T, 2, 3] x) => (double[T, 2, 3] y) {{
+        y = Scan(x) <num_scan_inputs=1, scan_input_directions=[{read}],
+            scan_output_directions=[{write}],
+            body = f (double[2, 3] e) => (double[2, 3] o) {{ o = Gemm(e, w, b) }}> }}"""
+    verify(parse(text, w=doubles(3, 3), b=doubles(3)), {"x": doubles(4, 2, 3)}, ["w", "b"])
+
+
 def test_the_batched_scan_of_opset_8_is_refused():
     text = """g (float[1, 4, 2] x) => (float[1, 4, 2] y) {
         y = Scan("", x) <num_scan_inputs=1,

@@ -119,11 +119,14 @@ def test_batch_first_layout_equals_the_transposed_model(kind):
 
 
 @pytest.mark.parametrize("kind", GATES)
-def test_a_step_of_the_reverse_has_one_product(kind):
-    model, _ = layer(kind, "linear_before_reset=1" * (kind == "GRU"))
+@pytest.mark.parametrize("direction", ["forward", "reverse"])
+def test_a_step_of_the_reverse_neither_recomputes_nor_copies_nor_sums(kind, direction):
+    model, _ = layer(kind, f'direction="{direction}"' + ", linear_before_reset=1" * (kind == "GRU"))
     scans = [node for node in gradient(model).graph.node if node.op_type == "Scan"]
     bodies = [a.g for node in scans for a in node.attribute if a.name == "body"]
-    assert [sum(n.op_type in ("Gemm", "MatMul") for n in body.node) for body in bodies] == [1, 1]
+    forward, backward = ([node.op_type for node in body.node] for body in bodies)
+    assert forward.count("Gemm") == backward.count("Gemm") == (2 if kind == "GRU" else 1)
+    assert not {"Identity", "ReduceSum", "Sigmoid", "Tanh"} & {*backward}
 
 
 def test_an_activation_without_its_setting_is_refused():

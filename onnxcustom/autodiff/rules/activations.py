@@ -52,6 +52,9 @@ def celu(node: Node, g: Value) -> Value:
 @rule("Sigmoid")
 def sigmoid(node: Node, g: Value) -> Value:
     y = node.output
+    if (gated := g.made_by("Mul")) is not None:
+        # In a gate ``y * v``, the gradient of v has the first product already, and of tanh both.
+        return gated.input * y * gated.inputs[1] * (1 - y)
     return g * y * (1 - y)
 
 
@@ -77,7 +80,7 @@ def swish(node: Node, g: Value) -> Value:
 @rule("Tanh")
 def tanh(node: Node, g: Value) -> Value:
     y = node.output
-    return g * (1 - y * y)
+    return g - g * y * y
 
 
 @rule("Softplus")

@@ -20,7 +20,7 @@ from onnxcustom.graph.tensors import assume, cast, mask, reshape, size, swap_axe
 
 Activation = Callable[[Value], Value]
 Cell = Callable[..., tuple[Sequence[Value], Sequence[Value]]]
-"""From a step's projected input and its states, the next states and the values worth keeping."""
+"""From a step's projected inputs and its states, the next states and the values worth keeping."""
 
 # name: (how many of alpha and beta it takes, the function)
 _ACTIVATIONS: dict[str, tuple[int, Callable[..., Value]]] = {
@@ -76,6 +76,12 @@ class _Direction:
         both = self.operand(3)
         return (None, None) if both is None else _split(both, 2)
 
+    @property
+    def bias(self) -> Value | None:
+        """The sum of the two."""
+        first, second = self.biases
+        return None if first is None else first + second
+
     def clipped(self, x: Value) -> Value:
         limit = self.node["clip"]
         return x if limit is None else op.Clip(x, -limit, limit)
@@ -85,32 +91,52 @@ def _split(x: Value, count: int, axis: int = -1) -> Sequence[Value]:
     return op.Split.many(count, x, axis=axis, num_outputs=count)
 
 
-def _rnn(side: _Direction, r: Value) -> Cell:
+def _projected(x: Value, w: Value | None, bias: Value | None) -> Value:
+    """The input's share of some gates, at every step."""
+    rows = op.Gemm(op.Flatten(x, axis=2), w, bias, transB=1)
+    whole = reshape(rows, size(x, 0), size(x, 1), size(rows, 1))
+    return assume(whole, (*x.shape[:2], rows.shape[1]))
+
+
+def _rnn(side: _Direction, inputs: Value, r: Value) -> tuple[list[Value], Cell]:
     (f,) = _activations(side.node, side.index)
-    return lambda x, h: ([f(side.clipped(op.Gemm(h, r, x, transB=1)))], [])
-
-
-def _gru(side: _Direction, r: Value) -> Cell:
-    f, g = _activations(side.node, side.index)
-    is_linear, bias = side.node["linear_before_reset"], side.biases[1]
-    r_update, r_reset, r_new = _split(r, 3, axis=0)
-    r_gates = op.Concat(r_update, r_reset, axis=0)
 
     def cell(x: Value, h: Value) -> tuple[list[Value], list[Value]]:
-        x_update, x_reset, x_new = _split(x, 3)
+        return [f(side.clipped(op.Gemm(h, r, x, transB=1)))], []
+
+    return [_projected(inputs, side.operand(1), side.bias)], cell
+
+
+def _gru(side: _Direction, inputs: Value, r: Value) -> tuple[list[Value], Cell]:
+    """The two gates have products of their own, so that a step has little to split and join."""
+    f, g = _activations(side.node, side.index)
+    is_linear = side.node["linear_before_reset"]
+
+    def gates_and_new(whole: Value | None) -> Sequence[Value | None]:
+        if whole is None:
+            return None, None
+        third = vector(size(r, 1))
+        return op.Split.many(2, whole, vector(2 * third, third), axis=0)
+
+    (w_gates, w_new), (r_gates, r_new) = gates_and_new(side.operand(1)), gates_and_new(r)
+    b_gates, b_new = gates_and_new(side.bias)
+    if is_linear:
+        b_new, b_state = (gates_and_new(bias)[1] for bias in side.biases)
+
+    def cell(x_gates: Value, x_new: Value, h: Value) -> tuple[list[Value], list[Value]]:
+        sums = _split(op.Gemm(h, r_gates, x_gates, transB=1), 2)
+        update, reset = (f(side.clipped(x)) for x in sums)
         if is_linear:
-            h_update, h_reset, h_new = _split(op.Gemm(h, r, bias, transB=1), 3)
+            kept = [op.Gemm(h, r_new, b_state, transB=1)]
+            new = g(side.clipped(x_new + reset * kept[0]))
         else:
-            h_update, h_reset = _split(op.Gemm(h, r_gates, transB=1), 2)
-        update, reset = f(side.clipped(x_update + h_update)), f(side.clipped(x_reset + h_reset))
-        recurrent = reset * h_new if is_linear else op.Gemm(reset * h, r_new, transB=1)
-        new = g(side.clipped(x_new + recurrent))
-        return [new + update * (h - new)], [update, reset, new, *([h_new] if is_linear else [])]
+            kept, new = [], g(side.clipped(op.Gemm(reset * h, r_new, x_new, transB=1)))
+        return [new + update * (h - new)], [update, reset, new, *kept]
 
-    return cell
+    return [_projected(inputs, w_gates, b_gates), _projected(inputs, w_new, b_new)], cell
 
 
-def _lstm(side: _Direction, r: Value) -> Cell:
+def _lstm(side: _Direction, inputs: Value, r: Value) -> tuple[list[Value], Cell]:
     f, g, squash = _activations(side.node, side.index)
     peepholes = None if (joined := side.operand(7)) is None else _split(joined, 3)
 
@@ -126,20 +152,10 @@ def _lstm(side: _Direction, r: Value) -> Cell:
         show, shown = gate(1, c), squash(c)
         return [show * shown, c], [admit, new, keep, show, shown]
 
-    return cell
+    return [_projected(inputs, side.operand(1), side.bias)], cell
 
 
 _CELLS = {"LSTM": _lstm, "GRU": _gru, "RNN": _rnn}
-
-
-def _projected(side: _Direction, x: Value) -> Value:
-    """The input's share of the gates at every step, with the biases that can be added to it."""
-    bias, recurrent = side.biases
-    if bias is not None and not side.node["linear_before_reset"]:
-        bias = bias + recurrent
-    rows = op.Gemm(op.Flatten(x, axis=2), side.operand(1), bias, transB=1)
-    whole = reshape(rows, size(x, 0), size(x, 1), size(rows, 1))
-    return assume(whole, (*x.shape[:2], rows.shape[1]))
 
 
 def _run(side: _Direction, x: Value, present: Value | None) -> list[Value]:
@@ -149,17 +165,18 @@ def _run(side: _Direction, x: Value, present: Value | None) -> list[Value]:
     zeros = op.ConstantOfShape(vector(size(x, 1), size(r, 1)), value=np.zeros(1, x.dtype))
     given = [side.operand(i, node["layout"]) for i in ((5, 6) if node.op_type == "LSTM" else (5,))]
     starts = [assume(zeros if s is None else s, (x.shape[1], r.shape[1])) for s in given]
-    cell, n = _CELLS[node.op_type](side, r), len(starts)
+    projected, cell = _CELLS[node.op_type](side, x, r)
+    n, m = len(starts), len(starts) + len(projected)
 
     def step(*arguments: Value) -> list[Value]:
-        states, kept = cell(arguments[n], *arguments[:n])
+        states, kept = cell(*arguments[n:m], *arguments[:n])
         if present is None:
             return [*states, states[0], *kept]
-        inside, outside = arguments[n + 1 :]
+        inside, outside = arguments[m:]
         states = [inside * state for state in states]
         return [*(new + outside * old for new, old in zip(states, arguments)), states[0], *kept]
 
-    inputs = [_projected(side, x), *([] if present is None else [present, 1 - present])]
+    inputs = [*projected, *([] if present is None else [present, 1 - present])]
     backwards = int(side.index == 1 or node["direction"] == "reverse")
     results = scan(
         step,
@@ -188,9 +205,8 @@ def recurrent(node: Node) -> list[Value]:
         present = assume(mask(within, x), (*x.shape[:2], 1))
     count = 2 if node["direction"] == "bidirectional" else 1
     sides = [_run(_Direction(node, index), x, present) for index in range(count)]
-    y, *lasts = (
-        op.Concat(*(op.Unsqueeze(part, [-3]) for part in parts), axis=-3) for parts in zip(*sides)
-    )
+    sides = [[op.Unsqueeze(part, [-3]) for part in side] for side in sides]
+    y, *lasts = sides[0] if count == 1 else (op.Concat(*parts, axis=-3) for parts in zip(*sides))
     if node["layout"]:
         y, lasts = transpose(y, [2, 0, 1, 3]), [swap_axes(last, 0, 1) for last in lasts]
     return [y, *lasts][: len(node.outputs)]

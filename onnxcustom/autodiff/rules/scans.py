@@ -14,7 +14,7 @@ from onnxcustom.autodiff.tangents import zero
 from onnxcustom.graph import Body, Node, Value, op
 from onnxcustom.graph.builder import apply, values_of
 from onnxcustom.graph.control import scan, stacked
-from onnxcustom.graph.tensors import assume
+from onnxcustom.graph.tensors import assume, total, unwrapped
 from onnxcustom.graph.types import Symbol
 
 
@@ -31,6 +31,11 @@ def _lanes(node: Node, kind: str, values: Sequence[Value]) -> list[_Lane]:
         node[f"scan_{kind}_{x}"] or [0] * len(values) for x in ("axes", "directions")
     )
     return list(map(_Lane, values, axes, directions))
+
+
+def _history(node: Node, x: Value) -> _Lane:
+    """A value of each step, in the order of the inputs, so that one stack can serve as both."""
+    return _Lane(x, 0, (node["scan_input_directions"] or [0])[0])
 
 
 def _layout(kind: str, lanes: Sequence[_Lane], *, flipped: bool) -> dict[str, list[int] | None]:
@@ -62,11 +67,17 @@ def reverse_scan(node: Node, *gs: Value | None, live: Container[Value]) -> Gradi
 
     by_slice = {x: given[x]._replace(value=g) for x, g in back.by_parameter.items() if x in given}
     products = {x: p for x, g in back.by_capture.items() if (p := _product(g, body)) is not None}
-    summed = {x: g for x, g in back.by_capture.items() if x not in products}
-    factors = [_Lane(factor, 0, 0) for product in products.values() for factor in product.inputs]
-    written = list(dict.fromkeys([*by_slice.values(), *factors]))
+    factors = [_history(node, x) for product in products.values() for x in product.inputs]
+    biases = {x: lane for x, g in back.by_capture.items() for lane in factors if _sums(g, lane)}
+    summed = {x: g for x, g in back.by_capture.items() if x not in products | biases}
+    stacks = {  # a factor such as the state is stacked already
+        lane: readable[lane.value].value
+        for lane in factors
+        if lane.value in readable and readable[lane.value][1:] == lane[1:]
+    }
+    written = [lane for lane in dict.fromkeys([*by_slice.values(), *factors]) if lane not in stacks]
     formulas = [*back.by_state.values(), *summed.values(), *(lane.value for lane in written)]
-    if not formulas:
+    if not (formulas or stacks):
         return None
     read = [v for v in values_of(formulas, readable) if v in readable] or list(given)[:1]
     n_states, n_carried = len(back.by_state), len(back.by_state) + len(summed)
@@ -78,32 +89,36 @@ def reverse_scan(node: Node, *gs: Value | None, live: Container[Value]) -> Gradi
         return found
 
     starts = [arriving[i] if i in arriving else zero(node.outputs[i]) for i in back.by_state]
-    results = scan(
-        step,
-        [*starts, *map(zero, summed)],
-        [readable[v].value for v in read],
-        node.name,
-        **_layout("input", [readable[v] for v in read], flipped=True),
-        **_layout("output", written, flipped=True),
-    )
-    stacks = dict(zip(written, results[n_carried:]))
+    starts += map(zero, summed)
+    lanes = [readable[v] for v in read]
+    layout = _layout("input", lanes, flipped=True) | _layout("output", written, flipped=True)
+    results = scan(step, starts, [x.value for x in lanes], node.name, **layout) if formulas else ()
+    stacks.update(zip(written, results[n_carried:]))
     found = dict(zip([*(body.parameters[i] for i in back.by_state), *summed], results))
     found |= {x: assume(stacks[lane], given[x].value.type.shape) for x, lane in by_slice.items()}
     for x, product in products.items():
-        rows = (op.Flatten(stacks[_Lane(factor, 0, 0)], axis=2) for factor in product.inputs)
+        rows = (op.Flatten(stacks[_history(node, factor)], axis=2) for factor in product.inputs)
         found[x] = assume(op.Gemm(*rows, **product.attributes), x.type.shape)
+    for x, lane in biases.items():
+        found[x] = assume(total(op.Flatten(stacks[lane], axis=2), [0]), x.type.shape)
     return [found.get(x) for x in (*body.parameters, *node.captures)]
 
 
 def _product(g: Value, body: Body) -> Node | None:
     """The node behind a gradient ``a.T @ b``, whose sum over the steps is one larger product."""
-    while (alias := g.made_by("Identity")) is not None:
-        g = alias.input
-    node = g.made_by("Gemm")
+    node = unwrapped(g).made_by("Gemm")
     if node is None or len(node.inputs) > 2 or not node["transA"] or node["transB"]:
         return None
     # To be stacked, a factor must have the same shape at every step.
     return node if _unknowns(node.inputs) <= _unknowns([*body.parameters, *body.captures]) else None
+
+
+def _sums(g: Value, factor: _Lane) -> bool:
+    """Whether a gradient is the sum of the rows of a matrix, as that of a product's bias is."""
+    node = unwrapped(g).made_by("ReduceSum")
+    if node is None or node.input is not factor.value or node["keepdims"]:
+        return False
+    return (axes := node.optional(1)) is not None and axes.type.content == (0,)
 
 
 def _unknowns(values: Iterable[Value]) -> set[str]:
@@ -118,7 +133,7 @@ def emit_states(node: Node) -> Sequence[Value] | None:
     missing = [state for state in body.parameters[:n] if state not in body.results[n:]]
     if not missing:
         return None
-    lanes = [*_lanes(node, "output", body.results[n:]), *(_Lane(x, 0, 0) for x in missing)]
+    lanes = [*_lanes(node, "output", body.results[n:]), *(_history(node, x) for x in missing)]
     longer = Body(body.parameters, (*body.results, *missing), body.captures)
     attributes = {**node.attributes, **_layout("output", lanes, flipped=False), "body": longer}
     types = [*(y.type for y in node.outputs), *(stacked(state.type) for state in missing)]
