@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -84,6 +85,26 @@ def test_a_stream_and_a_later_call_warn_too():
         linear.partial_fit(X, X[:, 0])
     with pytest.warns(ConvergenceWarning, match="worse.*as large as"):
         linear.partial_fit(X * 10, X[:, 1])
+
+
+def test_a_model_that_recovers_and_is_ruined_again_warns_again(in_service):
+    model, x, y = in_service
+    learner = oc.OnnxClassifier(model, learning_rate=0.01, shuffle=False, max_iter=0).fit(x, y)
+    rises = []
+    for _ in range(8):
+        before = log_loss(y, learner.predict_proba(x))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rise = log_loss(y, learner.partial_fit(x, y).predict_proba(x)) / before
+        assert bool(caught) == (rise > 2) or 1 < rise <= 2
+        rises.append(rise)
+    assert sum(rise > 2 for rise in rises) > 2
+
+
+def test_a_score_that_stays_level_while_the_loss_falls_does_not_blame_a_high_rate():
+    learner = classifier(MODEL, early_stopping=True, scoring="accuracy", learning_rate=1e-3)
+    with pytest.warns(ConvergenceWarning, match="No epoch beat.*val_loss did fall"):
+        learner.fit(X, Y, X_val=X, y_val=Y)
 
 
 def test_convolutions_without_normalisation_are_pointed_out():

@@ -41,8 +41,11 @@ def expected(records, axis):
 
 
 def test_the_curves_are_the_history(tmp_path):
-    fitted = learner().set_callbacks(TensorBoard(tmp_path / "logs")).fit(X, Y, X_val=X, y_val=Y)
-    assert curves(tmp_path / "logs") == expected(fitted.history_, "epoch")
+    fitted = learner().set_params(scoring="r2").set_callbacks(TensorBoard(tmp_path / "logs"))
+    fitted.fit(X, Y, X_val=X, y_val=Y)
+    found = curves(tmp_path / "logs")
+    assert found == expected(fitted.history_, "epoch")
+    assert found["epoch/val_score"][-1] == (3, pytest.approx(fitted.score(X, Y)))
 
 
 def test_steps_and_partial_fit_share_one_file(tmp_path):

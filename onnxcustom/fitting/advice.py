@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxcustom.analysis.constants import X_STD
 from onnxcustom.data.rows import Rows, input_key
 from onnxcustom.fitting.monitor import Monitor
 from onnxcustom.fitting.run import Run
@@ -29,7 +30,11 @@ def review(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> Iterat
         yield (
             f"No epoch beat the starting weights, so they are kept: {name} was "
             f"{run.start[name]:.3g} at the start, and {monitor.records[-1][name]:.3g} at the end. "
-            f"Unless this data has nothing to teach the model, {_cause(run, settings, rows)}"
+        ) + (
+            "val_loss did fall, so the score may need more epochs, a higher learning_rate, or "
+            "more validation rows to show it."
+            if monitor.records[-1]["val_loss"] < run.start["val_loss"]
+            else f"Unless this data has nothing to teach the model, {_cause(run, settings, rows)}"
         )
     if monitor.setback is not None:
         yield (
@@ -51,10 +56,11 @@ def _cause(run: Run, settings: Settings, rows: Rows) -> str:
     if settings.lbfgs:
         return "it has overfitted. Set a penalty."
     cause = "learning_rate is too high: try a tenth of it."
-    if (largest := _largest_feature(rows)) > _UNSCALED:
+    if X_STD not in run.source.arrays and (largest := _largest_feature(rows)) > _UNSCALED:
         cause += (
             f" X has values as large as {largest:,.0f}. Unless the model scales them, such "
-            "unscaled features need a far lower rate, or a StandardScaler."
+            "unscaled features need a far lower rate; or, for a new model, a StandardScaler or "
+            "MLP(standardize=True)."
         )
     operators = {node.op_type for node in run.source.structure().graph.node}
     if "Conv" in operators and not any(name.endswith("Normalization") for name in operators):

@@ -79,14 +79,18 @@ class SetbackCheck:
         """After the `last` epoch, in place of whose tensors others may be `restored`."""
         mass = mass_of(next(iter(stepper.step.gradient.objective.terms)))
         latest = max(last["loss"], self._last[LOSS] / (self._last[mass] or 1))
-        if not self._reducer.any(self._is_suspect(latest)):
+        is_doubted, stepper.doubted_calls = stepper.doubted_calls > 0, stepper.doubted_calls - 1
+        if not self._reducer.any(is_doubted or self._is_suspect(latest)):
             return None
         state = stepper.read()
         try:
             end = replace(self._start, state=self._start.state | state | (restored or {}))
-            return self._measured(stepper, end, mass)
+            found = self._measured(stepper, end, mass)
         finally:
             stepper.write(state)
+        if found is not None:  # beside the losses that follow, more harm would look usual
+            stepper.doubted_calls = _RECENT
+        return found
 
     def _is_suspect(self, latest: float) -> bool:
         first = self._first[FIRST_LOSS]
