@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
 from onnxcustom.printing import HoldsModels
+
+MODELS = ("model", "teachers")
+"""The parameters that hold models. A string in one of them is a path."""
 
 
 class Configurable(HoldsModels):
@@ -21,12 +25,30 @@ class Configurable(HoldsModels):
             if parameter.default is not parameter.empty:
                 self.__dict__.setdefault(name, parameter.default)
 
+    def __sklearn_clone__(self) -> Self:
+        """A learner that stands for a model stays fitted, as a file would keep its weights."""
+        twin: Self = super().__sklearn_clone__()
+        for name in vars(self).keys() & MODELS:
+            setattr(twin, name, _still_fitted(vars(self)[name], vars(twin)[name]))
+        return twin
+
+
+def is_learner(value: Any) -> TypeGuard[Any]:
+    """Whether it is one of our estimators, fitted or not, or a ``FrozenEstimator`` of one."""
+    return hasattr(value, "_as_source")
+
+
+def _still_fitted(given: Any, cloned: Any) -> Any:
+    if type(given) in (list, tuple):
+        return type(given)(map(_still_fitted, given, cloned))
+    # A copy shares the arrays, which are never written to.
+    return copy.copy(given) if isinstance(given, Configurable) and is_learner(given) else cloned
+
 
 def snapshot_of(value: Any) -> Any:
     """Plain data that compares equal for as long as a parameter, however nested, is unchanged."""
     if isinstance(value, BaseEstimator):
-        public = ((k, snapshot_of(v)) for k, v in vars(value).items() if not k.startswith("_"))
-        return type(value).__name__, tuple(public)
+        return type(value).__name__, tuple((k, snapshot_of(v)) for k, v in _parts(value).items())
     if isinstance(value, Mapping):
         return tuple((key, snapshot_of(item)) for key, item in value.items())
     if isinstance(value, np.ndarray):
@@ -42,5 +64,14 @@ def is_snapshot_of(value: Any, snapshot: Any) -> bool:
         return value is snapshot or bool(snapshot_of(value) == snapshot)
     match snapshot:
         case (str(kind), tuple(pairs)) if kind == type(value).__name__:
-            return all(is_snapshot_of(vars(value).get(name), old) for name, old in pairs)
+            return all(is_snapshot_of(_parts(value).get(name), old) for name, old in pairs)
     return False
+
+
+def _parts(estimator: BaseEstimator) -> dict[str, Any]:
+    """Its public attributes; and for a learner, what tells its fit from others."""
+    public = {name: value for name, value in vars(estimator).items() if not name.startswith("_")}
+    if is_learner(estimator) and estimator.__sklearn_is_fitted__():
+        run = estimator._require_fit()
+        public["fit"] = run.seed, len(run.history), [r["loss"] for r in run.history[-1:]]
+    return public

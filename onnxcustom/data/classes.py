@@ -27,7 +27,7 @@ def classes_of(source: Source, count: int, seen: np.ndarray, declared: Any) -> n
     """
     if isinstance(declared, Settled) and len(declared) == count:
         return np.asarray(declared)
-    named = class_labels(source.structure(), source.arrays)
+    named = named_classes(source)
     if named is not None and len(named) == count:
         return match_classes(seen, named, count)
     if (order := declared_order(declared, seen)) is not None and len(order) == count:
@@ -55,6 +55,12 @@ def classes_of(source: Source, count: int, seen: np.ndarray, declared: Any) -> n
                 stacklevel=2,
             )
     return match_classes(seen, None, count)
+
+
+def named_classes(source: Source) -> np.ndarray | None:
+    """The class of each column, by the graph; or by the classifier that it was taken from."""
+    named = class_labels(source.structure(), source.arrays)
+    return source.classes if named is None else named
 
 
 def reordered(own: Any, stored: Any) -> Any:

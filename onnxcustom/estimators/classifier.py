@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import replace
 from functools import reduce
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from onnxcustom.data.text.tagging import Tags, by_word, filled_up, read_tags, re
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.conversion import label_outputs
+from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value
 from onnxcustom.messages import few
 from onnxcustom.models.recipe import LastLayer
@@ -40,9 +42,10 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 
     Parameters
     ----------
-    model : ModelProto, bytes, path or recipe, default=None
+    model : ModelProto, bytes, path, fitted estimator or recipe, default=None
         The model, with the weights to start from. It is never changed. A path may be a folder
-        with one model in it, or ``hf://owner/name/onnx/model.onnx``. None is ``MLP()``.
+        with one model in it, or ``hf://owner/name/onnx/model.onnx``. A fitted estimator of this
+        package stands for its export. None is ``MLP()``.
     output : str, optional
         The tensor to train on, which may be an inner one. Needed if there is no obvious one.
     trainable, frozen : list of str, optional
@@ -189,6 +192,10 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     def _column_classes(self) -> np.ndarray:
         return np.asarray(self._task.classes)
 
+    def _as_source(self) -> Source:
+        source = super()._as_source()
+        return source if self._task.multilabel else replace(source, classes=self._column_classes())
+
     def fit(
         self,
         X: Any,
@@ -274,6 +281,10 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         For rows of words, a matrix for each. They are only calibrated if the loss is the log loss.
         """
         return self._predict(X, "probabilities")["probabilities"]
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`, which stays finite where that rounds to 0."""
+        return self._predict(X, "log_probabilities")["log_probabilities"]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy; over the tokens that have a label, if each has its own."""

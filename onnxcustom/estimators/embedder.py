@@ -20,7 +20,6 @@ from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import features_of, is_batches, joined, streams_of
 from onnxcustom.estimators.parameters import with_shared_parameters
 from onnxcustom.fitting.monitor import Outcome
-from onnxcustom.frontend import exporting
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph import Value
@@ -150,8 +149,11 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         The pooling is no part of it. A folder gets sentence-transformers' configuration for any
         ``pooling`` or ``normalize`` that you set.
         """
-        place, source = exporting.destination(path), self._require_fit().source
-        exporting.export(self.to_onnx(adapters), self._task.described_in(source), place)
+        super().export(path, adapters)
+
+    def _described(self) -> Source:
+        described: Source = self._task.described_in(super()._described())
+        return described
 
     def _vectors(self, X: Any) -> tuple[np.ndarray, Rows]:
         """The vectors of X, and the rows that it was read as."""

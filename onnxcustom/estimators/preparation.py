@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
-from onnxcustom.configurable import snapshot_of
+from onnxcustom.configurable import is_learner, snapshot_of
 from onnxcustom.data.arrays import check_length, read_sample_weight
 from onnxcustom.data.batches import Batches, Stream, Table
 from onnxcustom.data.constants import Constants
@@ -37,7 +37,7 @@ from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.fitting.validation import Validation
 from onnxcustom.frontend.source import Source
 from onnxcustom.models import MLP
-from onnxcustom.models.recipe import LastLayer, Problem, source_of
+from onnxcustom.models.recipe import LastLayer, Problem, Recipe, source_of
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
@@ -210,6 +210,7 @@ class Preparation(ResultsMixin, Parameters):
         inputs = Inputs(source, type(self).__name__)
         tokens = self._tokenized(X, inputs.text(self._options.max_length), y)
         self._check_names(X, tokens, inputs, reset=True)
+        self._check_names_of_model(X, inputs)
         rows, has_nan = inputs.read(tokens, self._options.constants)
         network = Network(source, rows.fields, rows)
         with blaming_long_rows(source, rows):
@@ -232,6 +233,15 @@ class Preparation(ResultsMixin, Parameters):
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
         if reset and len(shape := X.shape if hasattr(X, "shape") else np.asarray(X).shape) > 1:
             self.n_features_in_ = shape[1]
+
+    def _check_names_of_model(self, X: Any, inputs: Inputs) -> None:
+        """A learner that is given as the model knows the order of the columns, unlike its graph."""
+        model = self._options.model
+        while isinstance(model, Recipe):
+            model = getattr(model, "model", None)
+        are_named = column_names(X) is not None and hasattr(model, "feature_names_in_")
+        if is_learner(model) and are_named and not inputs.picks_by_name(X, self._options.constants):
+            validate_data(model, X, reset=False, skip_check_array=True, ensure_2d=False)
 
     def _read(self, X: Any) -> Rows:
         tokens = self._tokenized(X, self._reader())

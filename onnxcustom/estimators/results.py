@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import onnx
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from onnxcustom.data.rows import Arrays
@@ -14,6 +16,7 @@ from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.frontend import exporting
 from onnxcustom.frontend.adapters import saving
+from onnxcustom.frontend.source import Source
 
 
 class ResultsMixin:
@@ -49,7 +52,22 @@ class ResultsMixin:
             As for `to_onnx`.
         """
         place = exporting.destination(path)
-        exporting.export(self.to_onnx(adapters), self._require_fit().source, place)
+        exporting.export(self.to_onnx(adapters), self._described(), place)
+
+    def _described(self) -> Source:
+        """The source, with the files that go beside an export."""
+        return self._require_fit().source
+
+    def _as_source(self) -> Source:
+        """What it stands for where a model is wanted: its export as a folder."""
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(
+                f"the {type(self).__name__} that is given as a model is not fitted. A search "
+                "resets those in its grid: list their to_onnx(), or wrap each in FrozenEstimator."
+            )
+        own = self._described()
+        beside: Any = {name: getattr(own, name) for name in ("path", "data_path", "companions")}
+        return replace(Source.load(self.to_onnx()), **beside)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Write only what `LoRA` has learned, with any new head, whole or not at all.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any, Protocol
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -11,7 +12,14 @@ from google.protobuf.message import DecodeError
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend import folders, hub, storage, validation
 
-ModelLike = onnx.ModelProto | bytes | str | os.PathLike[str]
+
+class Learner(Protocol):
+    """A fitted estimator of ours, which stands for its export. `Source.load` takes one."""
+
+    def _as_source(self) -> Any: ...
+
+
+ModelLike = onnx.ModelProto | bytes | str | os.PathLike[str] | Learner
 
 
 def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
@@ -28,7 +36,8 @@ def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
         return _read(path), path
     raise TypeError(
         f"a model is an onnx.ModelProto, its bytes or its path, not {type(model).__name__}. "
-        "Export it to ONNX first; from_sklearn does that for a scikit-learn estimator."
+        "Export it to ONNX first; from_sklearn does that for a scikit-learn estimator. Only the "
+        "fitted estimators of onnxcustom are taken as they are."
     )
 
 

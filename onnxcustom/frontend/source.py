@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxcustom.configurable import is_learner
 from onnxcustom.frontend import folders, storage
 from onnxcustom.frontend.loading import ModelLike, load, locate
 from onnxcustom.frontend.lowerings import ml
@@ -53,9 +54,14 @@ class Source:
     """What a run of release 0.1 has trained. It goes on with those, which were chosen otherwise."""
     widened: tuple[str, ...] = ()
     """The weights of its own last layer, if `Head` has kept that and its classes."""
+    classes: np.ndarray | None = None
+    """The class of each column, if it was taken from a fitted classifier."""
 
     @classmethod
     def load(cls, model: ModelLike) -> Source:
+        if is_learner(model):
+            exported: Source = model._as_source()
+            return exported
         path, companions = cls.path, dict[str, bytes]()
         if isinstance(model, str | os.PathLike):
             model, folder = locate(model)

@@ -11,8 +11,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from onnxcustom.data.classes import configured_labels
-from onnxcustom.frontend.lowerings.ml import class_labels
+from onnxcustom.data.classes import configured_labels, named_classes
 from onnxcustom.frontend.source import Source
 from onnxcustom.messages import few
 
@@ -23,7 +22,7 @@ def old_and_new(
     """The labels of the model's `count` columns, as y would have them; and y's other labels."""
     labels = (seen.astype(int) if seen.dtype.kind in "fb" else seen).tolist()
     are_words = isinstance(labels[0], str)
-    named = class_labels(source.structure(), source.arrays)
+    named = named_classes(source)
     if named is None or len(named) != count:
         named = configured_labels(source, count, strict=are_words and given is None)
         if named is not None and named.dtype.kind == "U" and not are_words and given is None:

@@ -22,6 +22,7 @@ import onnx
 from google.protobuf.message import Message
 from scipy import sparse
 
+from onnxcustom.configurable import MODELS, is_learner
 from onnxcustom.data.deferred import deferred
 from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.data.text.kinds import as_rows, is_nested, is_uneven
@@ -30,8 +31,6 @@ from onnxcustom.frontend import storage
 from onnxcustom.frontend.adapters import peft
 from onnxcustom.frontend.loading import load
 
-_MODELS = ("model", "teachers")
-"""The parameters in which a string is the path of a model."""
 _REMARKS = {"doc_string", "metadata_props", "producer_name", "producer_version", "value_info"}
 """Fields that mean nothing to training, and that may differ between two exports of a model."""
 _CHUNK_ELEMENTS = 1 << 20
@@ -107,9 +106,11 @@ def _plain(value: Any, name: str) -> Any:
         files = filter(Path.exists, map(peft.locate(value).joinpath, peft.FILES))
         return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
     if isinstance(value, onnx.ModelProto | bytes | os.PathLike) or (
-        isinstance(value, str) and name in _MODELS
+        isinstance(value, str) and name in MODELS
     ):
         return _of_message(*load(value))
+    if name == "model" and is_learner(value):
+        return _of_message(value._as_source().to_onnx({}), None)
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, Real | np.bool_):

@@ -14,14 +14,14 @@ from onnxcustom.analysis.logits import Scores, find_scores, from_probabilities
 from onnxcustom.analysis.outputs import feature_axis
 from onnxcustom.analysis.scores import are_distances, layer_width
 from onnxcustom.data import labels
-from onnxcustom.data.classes import classes_of
+from onnxcustom.data.classes import classes_of, named_classes
 from onnxcustom.data.deferred import as_type
 from onnxcustom.data.rows import Arrays, target_key
 from onnxcustom.data.soft import SoftLabels, refuse_unsorted
 from onnxcustom.data.text.tagging import Tags
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.lowerings.ml import class_labels
 from onnxcustom.graph import Value, op
+from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.tensors import assume, cast, mask, mean, reshape, softplus, total, transpose
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
@@ -44,6 +44,8 @@ class Classification:
     """The axis of the output along which the classes lie."""
     log: bool = False
     """Whether the output holds probabilities that have no logits behind them."""
+    on_demand = ("log_probabilities",)
+    """The predictions that are only computed for those who ask."""
 
     @classmethod
     def of(
@@ -95,7 +97,7 @@ class Classification:
         if y.names is None and declared is not None:
             refuse_unsorted(declared)
         elif y.names is None:
-            named = class_labels(network.source.structure(), network.source.arrays)
+            named = named_classes(network.source)
             seen = seen if named is None else np.sort(named)
         self._refuse_positions(network, row[-1], seen, declared)
         return replace(self, classes=classes_of(network.source, max(row[-1], 2), seen, declared))
@@ -194,8 +196,7 @@ class Classification:
             probabilities = own
         else:
             probabilities = op.Softmax(-softplus(-z) if scores.link == "sigmoid" else z)
-        if (np.diff(order := np.argsort(self.classes)) != 1).any():
-            probabilities = op.Gather(probabilities, order, axis=-1)
+        probabilities = self._sorted(probabilities)
         if self.multilabel:
             decisions = z > 0
         elif z.shape[-1] == 1:
@@ -203,6 +204,25 @@ class Classification:
         else:
             decisions = op.ArgMax(z, axis=-1, keepdims=0)
         return {"logits": z, "probabilities": probabilities, "decisions": decisions}
+
+    def log_probabilities(self, network: Network) -> dict[str, Value]:
+        """From the logits, where the probabilities themselves would round to 0 or 1."""
+        scores = self._scores(network)
+        z, own = scores.logits, scores.probabilities
+        if not self.multilabel and own is not None and _is_clipped(network.tensor(self.output)):
+            return {"log_probabilities": op.Log(self.predictions(network)["probabilities"])}
+        if self.multilabel:
+            logs = -softplus(-z)
+        elif z.shape[-1] == 1:
+            logs = -softplus(op.Concat(z, -z, axis=-1))
+        else:
+            logs = op.LogSoftmax(-softplus(-z) if scores.link == "sigmoid" else z)
+        return {"log_probabilities": self._sorted(logs)}
+
+    def _sorted(self, by_column: Value) -> Value:
+        """The last axis in the order of the sorted classes."""
+        order = np.argsort(self.classes)
+        return op.Gather(by_column, order, axis=-1) if (np.diff(order) != 1).any() else by_column
 
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         scores, target = self._scores(network), data[target_key()]
@@ -219,6 +239,12 @@ class Classification:
         if target.rank == z.rank:
             z = op.Unsqueeze(z, [-1])
         return {self.output: Term(scores.logits, label_loss(self.loss, z, target), mask=counted)}
+
+
+def _is_clipped(output: Value) -> bool:
+    """Whether probabilities are clipped scores, as with the modified Huber loss."""
+    scores = find_scores(output)
+    return any(node.op_type == "Clip" for node in nodes_of([output], stop={scores.logits}))
 
 
 def label_loss(loss: BaseLearningLoss, logits: Value, target: Value) -> Value:

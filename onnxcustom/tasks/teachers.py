@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.compiler.pipeline import Target
+from onnxcustom.configurable import is_learner
 from onnxcustom.data.classes import configured_labels
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.inputs import Inputs
@@ -185,10 +186,17 @@ def read_teachers(teachers: Any, constants: Any = None) -> list[Teacher]:
         raise ValueError("teachers is empty. Give an ONNX model, a fitted estimator, or a list.")
     return [
         EstimatorTeacher(teacher, name)
-        if hasattr(teacher, "fit")
+        if _predicts_itself(teacher)
         else ModelTeacher(teacher, name, constants)
         for name, teacher in named.items()
     ]
+
+
+def _predicts_itself(teacher: Any) -> bool:
+    """Our other estimators, such as `OnnxLearner`, stand for their models."""
+    if is_learner(teacher):
+        return bool(is_classifier(teacher) or is_regressor(teacher))
+    return hasattr(teacher, "fit")
 
 
 def _unnamed(X: Any) -> Any:
