@@ -35,6 +35,12 @@ def test_a_cnn_learns_digits(output_of):
     assert before < 0.3 < 0.75 < after
 
 
+def test_federated_clients_learn_what_none_has_seen_alone(output_of):
+    output = output_of("examples/federated_averaging.py", "--clients=3", "--rounds=8")
+    alone, together = map(float, re.findall(r": (\S+)", output))
+    assert alone < 0.45 and together > 0.8
+
+
 def test_minilm_learns_word_order_without_pytorch(output_of, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)  # importing it raises
     before, after = scores(output_of("examples/minilm_lora.py", "--rows=192"))
