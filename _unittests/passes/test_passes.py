@@ -102,6 +102,14 @@ def test_column_sums_are_a_product(rows, keepdims):
     assert "MatMul" in operators_after(with_quick_kernels, y, {x: normal(rows, 6)})
 
 
+def test_a_scalar_takes_the_rank_of_pointwise_filters():
+    w, rate = placeholder("f", [40, 30, 1, 1]), placeholder("f")
+    (y,) = with_quick_kernels([rate / w])
+    assert [x.rank for x in y.node.inputs] == [4, 4]
+    feeds = {w: normal(40, 30, 1, 1), rate: np.array(0.5, "f")}
+    np.testing.assert_array_equal(evaluate([y], feeds)[0], feeds[rate] / feeds[w])
+
+
 @pytest.mark.parametrize("rows", [0, 3])
 def test_large_zeros_are_made_from_the_updates(rows):
     updates = placeholder("f", ["N", 4])

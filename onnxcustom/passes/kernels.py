@@ -10,9 +10,9 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.cost import elements
 from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.tensors import size, vector
+from onnxcustom.graph.tensors import reshape, size, vector
 
-_LARGE = 1 << 20
+_LARGE, _MANY = 1 << 20, 1 << 10
 
 
 def with_quick_kernels(outputs: Iterable[Value]) -> list[Value]:
@@ -58,4 +58,16 @@ def _late_zeros(node: Node) -> Value | None:
     return apply(node.operator, [zeros, indices, updates], node.attributes, [base.type])[0]
 
 
+def _long_runs(node: Node) -> Value | None:
+    """A scalar in its partner's rank. Else 1 x 1 filters would be taken one element at a time."""
+    shape = node.output.type.shape
+    if not shape or shape[-1] != 1 or all(x.type.shape != () for x in node.inputs):
+        return None
+    if elements(node.output, {}) < _MANY:
+        return None
+    operands = [reshape(x, *[1] * len(shape)) if x.type.shape == () else x for x in node.inputs]
+    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+
+
 _QUICKER = {"Cast": _relu_mask, "ReduceSum": _column_sums, "ScatterElements": _late_zeros}
+_QUICKER |= dict.fromkeys(("Add", "Div", "Max", "Min", "Mul", "Sub"), _long_runs)

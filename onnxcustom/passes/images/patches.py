@@ -10,7 +10,15 @@ import numpy as np
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.given import with_gradient
-from onnxcustom.graph.tensors import arange, reshape, reshape_like, size, swap_axes, transpose
+from onnxcustom.graph.tensors import (
+    arange,
+    reshape,
+    reshape_like,
+    size,
+    swap_axes,
+    transpose,
+    vector,
+)
 from onnxcustom.passes.images.layout import (
     BATCH_FIRST,
     PIXELS_FIRST,
@@ -34,6 +42,8 @@ from onnxcustom.passes.images.windows import (
 
 _FEW_CHANNELS = 8
 """Below this, the channels of a pixel are too short a run to copy."""
+_WIDENING = 4
+"""From this many filters for each channel, a copy of the input costs less than adding a bias."""
 _MAX_GROWTH, _SMALL = 9, 1 << 23
 """Patches may be so many times the size of the larger image, or else have so many elements."""
 
@@ -47,9 +57,11 @@ def with_patch_products(outputs: Iterable[Value], batch: int) -> list[Value]:
         x, w = map(current, node.inputs[:2])
         filters, channels = dimensions(w)[:2]
         if window.is_pointwise:
-            order = order_of(x) or BATCH_FIRST
-            rows = reshape(arranged(x, order), -1, channels)
-            return result(op.Gemm(rows, reshape(w, filters, -1), transB=1), order, node, current)
+            order, bias = order_of(x) or BATCH_FIRST, node.optional(2)
+            rows, w = reshape(arranged(x, order), -1, channels), reshape(w, filters, -1)
+            if bias is not None and filters >= _WIDENING * channels:
+                return restored(_widened(rows, w, current(bias)), order, node.output)
+            return result(op.Gemm(rows, w, transB=1), order, node, current)
         images = max(window.pixels * channels, window.stops * filters)
         depth = channels if window.is_strided or _is_thin(channels) else max(channels, filters)
         if window.taps * window.stops * depth > max(_MAX_GROWTH * images, _SMALL / batch):
@@ -79,6 +91,20 @@ def _is_thin(channels: int) -> bool:
     return channels < _FEW_CHANNELS
 
 
+def _widened(rows: Value, w: Value, bias: Value) -> Value:
+    """A 1 x 1 layer with its bias as the weights of a channel of ones, which spares two passes."""
+    channels = dimensions(w)[1]
+
+    def backward(g: Value, _: Value, w: Value, __: Value, longer: Value) -> list[Value]:
+        by_w, by_bias = op.Split.many(2, op.Gemm(longer, g, transA=1), [channels, 1])
+        return [g @ w, swap_axes(by_w), reshape(by_bias, -1)]
+
+    ones = op.ConstantOfShape(vector(size(rows, 0), 1), value=np.ones(1, np.float32))
+    longer = op.Concat(rows, ones, axis=1)
+    y = op.Gemm(longer, op.Concat(w, reshape(bias, -1, 1), axis=1), transB=1)
+    return with_gradient(y, backward, rows, w, bias, longer)
+
+
 def _on_few_channels(x: Value, w: Value, window: Window) -> Value:
     """The patches are cut from one channel at a time, in runs as long as the batch."""
     filters, channels = dimensions(w)[:2]
@@ -96,7 +122,10 @@ def _on_few_channels(x: Value, w: Value, window: Window) -> Value:
 
     image = reshape(arranged(x, (1, 2, 3, 0)), channels * window.pixels, -1)
     w, seen = reshape(w, filters, -1), cut(image)
-    return with_gradient(op.Gemm(seen, w, transA=1, transB=1), backward, image, w, seen)
+    # A product is slow to transpose its first factor, so the smaller of two matrices is turned.
+    is_deep = channels * window.taps > filters
+    y = swap_axes(w @ seen) if is_deep else op.Gemm(seen, w, transA=1, transB=1)
+    return with_gradient(y, backward, image, w, seen)
 
 
 def _on_many_channels(x: Value, w: Value, window: Window) -> Value:
