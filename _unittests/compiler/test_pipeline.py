@@ -67,10 +67,19 @@ def fit_images():
     learner.fit(normal(32, 3, 10, 10), normal(32, 48))
 
 
+def fit_padded():
+    text = """g (float[N,5,3] x, float[N,5,1] mask) => (float[N,5,3] y) {
+        h = MatMul(x, w)  y = Mul(h, mask) }"""
+    rows = {"x": normal(4, 5, 3), "mask": np.ones((4, 5, 1), "f")}
+    learner = OnnxRegressor(parse(text, w=normal(3, 3)), max_iter=1, tol=None)
+    learner.fit(rows, rows["x"]).predict(rows)
+
+
 FOR_IMAGES = ["late_relu", "folded_normalization", "winograd", "patches", "channels_last"]
 CALLS = {
     **dict.fromkeys([*FOR_IMAGES, "depthwise"], fit_images),
     **dict.fromkeys(("logits", "logit_gradients", "float_products", "quick_unpacking"), fit_words),
+    **dict.fromkeys(("packing", "inference_packing"), fit_padded),
     "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
     "inference_mode": lambda: fit().predict(X),
@@ -125,7 +134,8 @@ def test_the_graph_is_written_after_each_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXCUSTOM_DUMP", str(tmp_path / "graphs"))
     fit()
     files = {file.stem.split("-")[2]: file for file in sorted((tmp_path / "graphs").iterdir())}
-    expected = [entry.name for entry in pipeline.pipeline(Target(mode="training", batch_size=32))]
+    passes = pipeline.pipeline(Target(mode="training", batch_size=32))
+    expected = [entry.name for entry in passes if entry.stage is not pipeline.Stage.CHUNK]
     assert list(files)[-len(expected) :] == expected
 
     def has(name, op_type):

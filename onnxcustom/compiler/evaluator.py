@@ -50,7 +50,7 @@ class _ChunkProgram:
         else:
             self.chunk = max(1, self.chunk // group) * group
         cost = seconds(results, sizes(min(self.chunk, 200)))
-        self.program = Program(function.pruned(), target, cost)
+        self.program = Program(run_passes(Stage.CHUNK, function.pruned(), target), target, cost)
 
 
 class Evaluator:

@@ -18,7 +18,7 @@ from onnxcustom.compiler import logits
 from onnxcustom.compiler.gpu import faults, indices, operators, singles, steps
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
-from onnxcustom.passes import batch_last, hoisting, kernels, modes, precision, recognition
+from onnxcustom.passes import batch_last, hoisting, kernels, modes, packing, precision, recognition
 from onnxcustom.passes.compressed import with_late_dequantization
 from onnxcustom.passes.images import channels_last, depthwise, normalization, patches, winograd
 from onnxcustom.passes.memory import unpacking
@@ -56,6 +56,8 @@ class Stage(Enum):
     """After the gradient and the update, and before anything is split off."""
     KERNELS = auto()
     """What ``fit`` runs on each batch: without a frozen trunk, and with sparse products."""
+    CHUNK = auto()
+    """What is run on each chunk of rows with no gradient: a prediction, a loss, a frozen trunk."""
     STEPS = auto()
     """A step, which is to be taken several times in one run of its session."""
     RUN = auto()
@@ -129,6 +131,7 @@ PASSES = (
     Pass(Stage.FORWARD, "layers", _on_outputs(recognition.recognise_layers), _in_mode("training")),
     Pass(Stage.FORWARD, "training_mode", modes.for_training, _in_mode("training", "as exported")),
     Pass(Stage.FORWARD, "half_products", _on_outputs(precision.with_half_products), _mixed),
+    Pass(Stage.LAYERS, "packing", packing.for_training, _on_cpu, lambda target: [_batch(target)]),
     _for_images("late_relu", channels_last.with_late_relu),
     _for_images("folded_normalization", normalization.with_folded_normalization, _batch),
     _for_images("winograd", winograd.with_winograd, _batch),
@@ -142,6 +145,7 @@ PASSES = (
     Pass(Stage.KERNELS, "float_products", _on_outputs(unpacking.with_float_products), _on_cpu),
     Pass(Stage.KERNELS, "quick_unpacking", _on_outputs(unpacking.with_quick_unpacking), _on_cpu),
     Pass(Stage.KERNELS, "late_dequantization", _on_outputs(with_late_dequantization)),
+    Pass(Stage.CHUNK, "inference_packing", packing.for_inference, _on_cpu),
     Pass(Stage.STEPS, "scan", hoisting.scanned, _on_cpu),
     Pass(Stage.STEPS, "single_step", steps.singly, _on_gpu),
     Pass(Stage.RUN, "float32", singles.in_float32, _on_gpu),

@@ -25,6 +25,11 @@ def seconds(outputs: Iterable[Value], sizes: Mapping[str, int]) -> float:
     return sum(_seconds(node, sizes) for node in nodes_of(outputs))
 
 
+def is_product(node: Node) -> bool:
+    """Whether it is a product of matrices or a convolution, quantized or not."""
+    return node.op_type in PRODUCTS or node.op_type in _QUANTIZED_PRODUCTS
+
+
 def elements(value: Value, sizes: Mapping[str, int]) -> int:
     shape = value.type.shape
     return _UNKNOWN_SIZE**3 if shape is None else _number(product(shape), sizes)
@@ -46,8 +51,7 @@ def _seconds(node: Node, sizes: Mapping[str, int]) -> float:
     written = elements(node.output, sizes)
     if node.op_type in ("Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"):
         return _PER_NODE
-    is_product = node.op_type in PRODUCTS or node.op_type in _QUANTIZED_PRODUCTS
-    if not is_product or any(v.type.shape is None for v in node.inputs):
+    if not is_product(node) or any(v.type.shape is None for v in node.inputs):
         return _PER_NODE + _PER_ELEMENT * written
     a, b = node.input, node.inputs[_QUANTIZED_PRODUCTS.get(node.op_type, 1)]
     depth = a.shape[0 if node["transA"] else -1]

@@ -8,14 +8,14 @@ computed after it.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
 
+from onnxcustom.analysis.sizes import InputSizes
 from onnxcustom.graph import Function, Next, op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of, values_of
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.rewriting import dependents, rewrite, substitute
-from onnxcustom.graph.tensors import Size, assume, size, vector
-from onnxcustom.graph.types import Dim, Symbol, product
+from onnxcustom.graph.tensors import assume, size, vector
+from onnxcustom.graph.types import Symbol, product
 from onnxcustom.passes.simplify import ELEMENTWISE, is_random, simplify
 
 _SMALL = 256
@@ -57,7 +57,7 @@ def hoisted_scan(
     """
     count = size(next(iter(stacks.values())), 0)
     unchanged = {state: first[state] for state, new in zip(first, following) if new is state}
-    results = rewrite([*following, *outputs], _SizesFrom(stacks), unchanged)
+    results = rewrite([*following, *outputs], InputSizes(stacks.values()).measure, unchanged)
     results = simplify(results)
     nexts, outputs = dict(zip(first, results)), results[len(first) :]
     lasts, ahead = dict(unchanged), dict(stacks)
@@ -99,31 +99,6 @@ def hoisted_scan(
         ahead[y] if y in ahead else op.Expand(y, vector(count, *[1] * y.rank)) for y in outputs
     ]
     return [lasts[state] for state in first], stacked
-
-
-class _SizesFrom:
-    """Rewrites Shape and Size to read the stacks, not tensors that are made in each iteration."""
-
-    def __init__(self, stacks: Mapping[Value, Value]) -> None:
-        self.known = {
-            dim.factors[0]: size(stack, axis)
-            for stack in stacks.values()
-            for axis, dim in enumerate(stack.shape)
-            if isinstance(dim, Symbol) and dim == Symbol(dim.factors[:1])
-        }
-
-    def __call__(self, node: Node) -> Value | None:
-        dims = node.output.type.content if node.op_type in ("Shape", "Size") else None
-        factors = {factor for dim in dims or () for factor in getattr(dim, "factors", ())}
-        if not dims or not factors <= self.known.keys():
-            return None
-        sizes = vector(*map(self._size, dims))
-        return sizes if node.op_type == "Shape" else op.Squeeze(sizes)
-
-    def _size(self, dim: Dim) -> Size:
-        if isinstance(dim, int):
-            return dim
-        return reduce(lambda a, b: a * b, [self.known[f] for f in dim.factors]) * dim.coefficient
 
 
 def _counts(state: Value, following: Value) -> bool:

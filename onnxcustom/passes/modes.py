@@ -131,10 +131,10 @@ def _uniform(like: Value, key: Value, stream: int) -> Value:
             seed = op.Mod(seed * seed + op.Mod(seed * salt + stream, _PRIME), _PRIME)
         words.append(cast(seed, np.int32))
     # Products wrap round and mix bits upwards; each quotient brings the high bits down again.
-    h = op.Range(0, cast(op.Size(like), np.int32), 1) * 0x2C1B3C6D + words[0]
+    h = reshape_like(op.Range(0, cast(op.Size(like), np.int32), 1), like) * 0x2C1B3C6D + words[0]
     h = op.BitwiseXor(h, h / 2**15) * 0x297A2D39 + words[1]
     h = op.BitwiseXor(h, h / 2**13) * 0x21F0AAAD
-    return reshape_like(op.BitwiseAnd(h, _PRIME), like)
+    return op.BitwiseAnd(h, _PRIME)
 
 
 def running_statistics(outputs: Iterable[Value]) -> list[Value]:

@@ -1,0 +1,1 @@
+"""Which tokens of a batch the results depend on, as masks that are computed when it runs."""
