@@ -1,9 +1,15 @@
+import gc
+import sys
 from collections import Counter
+from functools import cache, partial
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from onnxcustom.autodiff import registry
+
+from support import untraced
 
 # A property sizes itself as a share of `settings().max_examples`, so that "long" scales it.
 settings.register_profile(
@@ -31,6 +37,35 @@ def only_built_in_rules():
     for table, original in BUILT_IN:
         table.clear()
         table.update(original)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_set_aside():
+    """Imports leave a million objects, which each full collection would otherwise visit."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_collection_finish():
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.onnx.export = partial(quick_export, torch.onnx.export)
+
+
+def quick_export(export, *arguments, **options):
+    """PyTorch lists its operators anew for each export, which takes longer than a small one."""
+    with untraced():
+        if options.get("dynamo") is False:
+            return export(*arguments, **options)
+        with one_list_of_operators():
+            return export(*arguments, **options)
+
+
+@cache
+def one_list_of_operators():
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    listing = staticmethod(cache(ONNXRegistry.from_torchlib))
+    return patch.object(ONNXRegistry, "from_torchlib", listing)
 
 
 def pytest_collection_modifyitems(items):

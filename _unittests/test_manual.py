@@ -10,6 +10,8 @@ import pytest
 
 from onnxcustom import OnnxClassifier
 
+from support import untraced
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "_doc").glob("*.md"))]
 CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -26,7 +28,8 @@ def test_code_blocks(page, tmp_path, monkeypatch):
 
         save_built(tmp_path / "smollm2-int4", "int4")
     (script := tmp_path / "page.py").write_text("\n".join(CODE.findall(page.read_text())))
-    runpy.run_path(str(script), run_name="__main__")
+    with untraced():
+        runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,7 +9,7 @@ import onnx
 import torch
 from torch import nn
 
-from support import language, tabular, untraced, vision
+from support import language, tabular, vision
 
 # The shape of one row of each float input; "ids" and "mask" are integers.
 IMAGE, ROW, TEXT = {"x": (3, 8, 8)}, {"x": (6,)}, {"ids": (7,)}
@@ -77,7 +77,7 @@ def to_onnx(made, feeds, dynamo, axes=("batch",), **options):
     """A module as one of PyTorch's two exporters writes it by default. Its output is "y"."""
     arguments = tuple(map(torch.from_numpy, feeds.values()))
     options |= {"input_names": list(feeds), "output_names": ["y"], "dynamo": dynamo}
-    with untraced(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if dynamo:
             shapes = [dict(enumerate(axes)) for _ in feeds]
