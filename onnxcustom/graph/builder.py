@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,8 @@ class Node:
     attributes: Mapping[str, Any]
     name: str = ""
     outputs: tuple[Value, ...] = ()
+    op_type: str = field(init=False)
+    bodies: tuple[Body, ...] = field(init=False)
     captures: tuple[Value, ...] = field(init=False)
     """The outer values that the node's bodies read."""
     inputs: tuple[Value, ...] = field(init=False)
@@ -113,16 +116,14 @@ class Node:
     born: int = field(default_factory=_clock.__next__)
 
     def __post_init__(self) -> None:
-        self.captures = tuple(dict.fromkeys(v for body in self.bodies for v in body.captures))
-        self.inputs = (*[v for v in self.operands if v is not None], *self.captures)
-
-    @property
-    def op_type(self) -> str:
-        return self.operator.op_type
-
-    @property
-    def bodies(self) -> list[Body]:
-        return [value for value in self.attributes.values() if isinstance(value, Body)]
+        # Every pass builds every node again, so the usual node takes the short way.
+        operands: Any = self.operands
+        self.op_type, self.bodies, self.captures = self.operator.op_type, (), ()
+        self.inputs = tuple(v for v in operands if v is not None) if None in operands else operands
+        if Body in map(type, self.attributes.values()):
+            self.bodies = tuple(v for v in self.attributes.values() if isinstance(v, Body))
+            self.captures = tuple(dict.fromkeys(v for body in self.bodies for v in body.captures))
+            self.inputs += self.captures
 
     @property
     def input(self) -> Value:
@@ -208,8 +209,12 @@ def apply(
         outputs = infer(operator, types, constants, attributes, outputs)
     if len(outputs) == 1 and is_constant(known := outputs[0]):
         return (constant(np.reshape(known.content, known.shape), known.dtype),)  # type: ignore[arg-type]
-    node = Node(operator, values, attributes, name)
-    node.outputs = tuple(Value(known, node) for known in outputs)
+    return with_outputs(Node(operator, values, attributes, name), outputs)
+
+
+def with_outputs(node: Node, types: Iterable[Type]) -> tuple[Value, ...]:
+    """Give a new node its outputs."""
+    node.outputs = tuple([Value(known, node) for known in types])
     return node.outputs
 
 
@@ -243,19 +248,18 @@ def _dtype_at(operator: Operator, operands: Sequence[Any], position: int) -> Any
 def values_of(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
     """The outputs and all that they are computed from, in order, looking no further than `stop`."""
     seen, pending = set(), list(outputs)
-    while pending:
-        value = pending.pop()
+    for value in pending:
         if value not in seen:
             seen.add(value)
             if value.node is not None and value not in stop:
-                pending.extend(value.node.inputs)
-    return sorted(seen, key=lambda value: value.born)
+                pending += value.node.inputs
+    return sorted(seen, key=attrgetter("born"))
 
 
 def nodes_of(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Node]:
     """The nodes that compute the outputs from `stop` and the graph's inputs, in order."""
     values = values_of(outputs, stop)
-    return list(dict.fromkeys(v.node for v in values if v.node is not None and v not in stop))
+    return list({v.node: None for v in values if v.node is not None and v not in stop})
 
 
 def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:

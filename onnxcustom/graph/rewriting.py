@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from onnxcustom.graph.builder import Body, Node, Value, apply, nodes_of
+from onnxcustom.graph.builder import Body, Node, Value, apply, nodes_of, with_outputs
 from onnxcustom.graph.types import Type
 
 Retype = Callable[[Type], Type]
@@ -55,9 +55,16 @@ def rebuild(
     retype: Retype | None = None,
 ) -> Sequence[Value]:
     """The outputs of a node that reads the `new` version of each of its inputs."""
-    changed = [(old, new[old]) for old in node.inputs if new.get(old, old) is not old]
-    if not (changed or copy or (function and node.bodies)):
+    current: Any = new.get  # gives None for None, which stands for an operand that is left out
+    operands = tuple(map(current, node.operands, node.operands))
+    has_changed = operands != node.operands
+    if node.bodies:
+        has_changed |= bool(function) or any(current(x, x) is not x for x in node.captures)
+    if not (has_changed or copy):
         return node.outputs
+    if retype is None and not node.bodies:
+        twin = Node(node.operator, operands, node.attributes, node.name)
+        return with_outputs(twin, [value.type for value in node.outputs])
 
     def types(values: Iterable[Value]) -> list[Type]:
         return [value.type if retype is None else retype(value.type) for value in values]
@@ -74,13 +81,8 @@ def rebuild(
         return Body.trace(call, types(body.parameters))
 
     # A replacement has the same elements, so what was known about the outputs still holds.
-    return apply(
-        node.operator,
-        [None if value is None else new.get(value, value) for value in node.operands],
-        {key: retraced(value) for key, value in node.attributes.items()},
-        types(node.outputs),
-        node.name,
-    )
+    attributes = {key: retraced(value) for key, value in node.attributes.items()}
+    return apply(node.operator, operands, attributes, types(node.outputs), node.name)
 
 
 def dependents(outputs: Iterable[Value], sources: Iterable[Value]) -> set[Value]:

@@ -17,6 +17,7 @@ ELEMENTWISE = BROADCASTING | {
     "Abs", "Cast", "Ceil", "Cos", "Erf", "Exp", "Floor", "Identity", "Log", "Neg", "Not",
     "Reciprocal", "Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh",
 }  # fmt: skip
+_ARITHMETIC = ELEMENTWISE - {"Identity"}
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
@@ -38,10 +39,7 @@ def _shortcut(node: Node) -> Value | None:
         return None
     x, y = node.input, node.output
     same = [v for v in node.inputs if v.type.shape == y.shape]
-    if (
-        node.op_type in ELEMENTWISE - {"Identity"}
-        and (moved := _before_expanding(node)) is not None
-    ):
+    if node.op_type in _ARITHMETIC and (moved := _before_expanding(node)) is not None:
         return moved
     match node.op_type:
         case "Reshape" | "Expand" if x in same:
@@ -106,19 +104,23 @@ def _merge_repeats(outputs: Sequence[Value]) -> list[Value]:
     seen: dict[Hashable, Any] = {}
     for node in nodes_of(outputs):
         for value in node.operands:
-            if value is not None and value.const is not None and value.const.size <= 8:
-                new.setdefault(value, seen.setdefault(_key(value.const), value))
+            if value is not None and value not in new and _is_small_constant(value):
+                new[value] = seen.setdefault(_key(value.const), value)
         if is_random(node) or node.bodies:
             key: Hashable = node
         else:
-            operands = tuple(None if v is None else new.get(v, v) for v in node.operands)
-            attributes = tuple((name, _key(v)) for name, v in sorted(node.attributes.items()))
+            operands = tuple([None if v is None else new.get(v, v) for v in node.operands])
+            attributes = tuple([(name, _key(v)) for name, v in sorted(node.attributes.items())])
             shape = node.output.type.shape if node.op_type == "Identity" else None
             key = node.operator, operands, attributes, len(node.outputs), shape
-        if key not in seen:
-            seen[key] = rebuild(node, new)
-        new.update(zip(node.outputs, seen[key]))
+        if (results := seen.get(key)) is None:
+            results = seen[key] = rebuild(node, new)
+        new.update(zip(node.outputs, results))
     return [new.get(value, value) for value in outputs]
+
+
+def _is_small_constant(value: Value) -> bool:
+    return value.const is not None and value.const.size <= 8
 
 
 def _key(attribute: Any) -> Hashable:
