@@ -11,8 +11,10 @@ from onnxcustom import ForwardBackward, OnnxLanguageModel, OnnxRegressor
 from onnxcustom.compiler import pipeline
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.runtime import Device, block_size
+from onnxcustom.step import stepper
 
 from support import normal, parse, quantized, texts, watching
+from support.fitting import same_weights
 
 MODEL = parse(
     """g (float[N,2,4,4] x) => (float[N,3] y) {
@@ -75,11 +77,21 @@ def fit_padded():
     learner.fit(rows, rows["x"]).predict(rows)
 
 
+def fit_attention():
+    text = """g (float[N,2,T,4] x) => (float[N,2,T,4] y) {
+        a = MatMul(x, w)  b = Tanh(a)  c = MatMul(b, w)  q = Tanh(c)
+        k = Transpose <perm = [0, 1, 3, 2]> (x)
+        s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, x) }"""
+    x = normal(2, 2, 130, 4)
+    OnnxRegressor(parse(text, w=normal(4, 4)), max_iter=1, tol=None, recompute=True).fit(x, x)
+
+
 FOR_IMAGES = ["late_relu", "folded_normalization", "winograd", "patches", "channels_last"]
 CALLS = {
     **dict.fromkeys([*FOR_IMAGES, "depthwise"], fit_images),
     **dict.fromkeys(("logits", "logit_gradients", "float_products", "quick_unpacking"), fit_words),
     **dict.fromkeys(("packing", "inference_packing"), fit_padded),
+    **dict.fromkeys(("attention", "recomputation"), fit_attention),
     "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
     "inference_mode": lambda: fit().predict(X),
@@ -87,7 +99,7 @@ CALLS = {
     "half_products": lambda: fit(precision="mixed"),
     "rounding": lambda: fit(precision="mixed"),
 }
-NEEDED = ("training_mode", "scan")
+NEEDED = ("training_mode", "scan", "single_step")
 """Without these there is no step at all."""
 ON_GPU = [entry.name for entry in pipeline.PASSES if entry.applies is pipeline._on_gpu]
 """These are tested on a device, in ``_unittests/device``."""
@@ -119,6 +131,14 @@ def test_fit_runs_a_scan_of_steps_in_training_mode():
     assert found["Scan"] == 1 and found["BitwiseXor"] and not found["Dropout"]
 
 
+def test_a_slow_step_learns_the_same_without_a_scan(monkeypatch):
+    expected = fit(batch_size=10).weights_
+    monkeypatch.setattr(stepper, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(stepper, "_RUN_SECONDS", 0)
+    assert not operators(fit)["Scan"]
+    same_weights(fit(batch_size=10).weights_, expected)
+
+
 def test_the_target_chooses_the_passes():
     def names(**target):
         return {entry.name for entry in pipeline.pipeline(Target(mode="training", **target))}
@@ -126,7 +146,7 @@ def test_the_target_chooses_the_passes():
     on_cpu = names(batch_size=64, mixed_precision=True)
     on_gpu = names(batch_size=64, mixed_precision=True, device=Device("cuda"))
     assert {"rounding", "quick_kernels", "batch_last", "scan"} <= on_cpu - on_gpu
-    assert on_gpu - on_cpu == set(ON_GPU)
+    assert on_gpu - on_cpu == {*ON_GPU, "single_step"}
     assert on_cpu - names(batch_size=8) == {"half_products", "rounding", "batch_last"}
 
 

@@ -14,14 +14,14 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from onnxcustom.compiler import logits
-from onnxcustom.compiler.gpu import faults, indices, operators, singles, steps
+from onnxcustom.compiler import logits, single_step
+from onnxcustom.compiler.gpu import faults, indices, operators, singles
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.passes import batch_last, hoisting, kernels, modes, packing, precision, recognition
 from onnxcustom.passes.compressed import with_late_dequantization
 from onnxcustom.passes.images import channels_last, depthwise, normalization, patches, winograd
-from onnxcustom.passes.memory import unpacking
+from onnxcustom.passes.memory import attention, recomputation, unpacking
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Device, block_size
 
@@ -41,6 +41,9 @@ class Target:
     """What Dropout and BatchNormalization do."""
     mixed_precision: bool = False
     batch_size: int = 1
+    recompute: bool = False
+    is_slow: bool = False
+    """Whether a step takes so long that nothing is gained by taking several in one run."""
 
 
 class Stage(Enum):
@@ -52,6 +55,8 @@ class Stage(Enum):
     """The model and its loss, before the gradient is taken."""
     LAYERS = auto()
     """The same once it is lowered, for ``fit`` alone. A pass may give a layer its gradient."""
+    GRADIENT = auto()
+    """The forward and the backward pass of an objective, without the update."""
     WHOLE = auto()
     """After the gradient and the update, and before anything is split off."""
     KERNELS = auto()
@@ -123,6 +128,14 @@ def _batch(target: Target) -> int:
     return target.batch_size
 
 
+def _recomputing(target: Target) -> bool:
+    return target.recompute
+
+
+def _scanning(target: Target) -> bool:
+    return _on_cpu(target) and not target.is_slow
+
+
 PASSES = (
     Pass(Stage.LOSS, "logits", logits.with_logits_in_pieces, _inferring_on_cpu),
     Pass(Stage.LOSS, "logit_gradients", logits.with_gradients_in_pieces, _unscaled_on_cpu),
@@ -138,6 +151,8 @@ PASSES = (
     _for_images("patches", patches.with_patch_products, _batch),
     _for_images("depthwise", depthwise.with_blocked_depthwise, lambda _: block_size),
     _for_images("channels_last", channels_last.with_channels_last),
+    Pass(Stage.LAYERS, "attention", attention.with_attention_in_pieces, _recomputing),
+    Pass(Stage.GRADIENT, "recomputation", recomputation.with_blocks_again, _recomputing),
     Pass(Stage.WHOLE, "simplify", _on_outputs(simplify)),
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
@@ -146,8 +161,8 @@ PASSES = (
     Pass(Stage.KERNELS, "quick_unpacking", _on_outputs(unpacking.with_quick_unpacking), _on_cpu),
     Pass(Stage.KERNELS, "late_dequantization", _on_outputs(with_late_dequantization)),
     Pass(Stage.CHUNK, "inference_packing", packing.for_inference, _on_cpu),
-    Pass(Stage.STEPS, "scan", hoisting.scanned, _on_cpu),
-    Pass(Stage.STEPS, "single_step", steps.singly, _on_gpu),
+    Pass(Stage.STEPS, "scan", hoisting.scanned, _scanning),
+    Pass(Stage.STEPS, "single_step", single_step.singly, lambda target: not _scanning(target)),
     Pass(Stage.RUN, "float32", singles.in_float32, _on_gpu),
     Pass(Stage.EXPORT, "clean_up", _on_outputs(simplify)),
     Pass(Stage.EXPORT, "checked_indices", _on_outputs(indices.with_checked_indices), _on_gpu),

@@ -112,6 +112,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     scoring : str or callable, optional
         A scikit-learn scorer, its name, or a function of ``(estimator, X, y)``; greater is better.
         It is measured on the validation data as ``val_score``, and early stopping goes by it.
+    recompute : bool, default=False
+        Whether to trade time for memory: the backward pass computes activations again, a block of
+        layers at a time. The results are the same, but for rounding.
 
     Attributes
     ----------
@@ -179,6 +182,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         tokenizer: Any = None,
         max_length: int | None = None,
         scoring: Any = None,
+        recompute: bool = False,
     ) -> None:
         # scikit-learn reads the parameters from this signature, so it has to list them again.
         params = {name: value for name, value in locals().items() if name != "self"}

@@ -72,6 +72,7 @@ class Parameters(Configurable):
         tokenizer: Any = None,
         max_length: int | None = None,
         scoring: Any = None,
+        recompute: bool = False,
     ) -> None:
         self.model = model
         self.output = output
@@ -102,6 +103,7 @@ class Parameters(Configurable):
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.scoring = scoring
+        self.recompute = recompute
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn.

@@ -112,10 +112,11 @@ def differentiate(
     outputs = dict(zip(outputs, without_given_gradients(outputs.values())))
     if unreached := {key: value for key, value in weights.items() if key.weight not in gradients}:
         outputs = Function(inputs, outputs)(unreached)  # they become constants again
+    function = Function({k: v for k, v in inputs.items() if k not in unreached}, outputs)
     return Gradient(
         objective,
         settings,
-        Function({k: v for k, v in inputs.items() if k not in unreached}, outputs),
+        run_passes(Stage.GRADIENT, function, settings.target("training")),
         weights={Key(name): numbers_of(stored[name]) for name in gradients},
         statistics={key: numbers_of(value) for key, value in statistics.items()},
         candidates=choice.weights,

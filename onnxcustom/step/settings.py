@@ -25,7 +25,7 @@ ONE_RATE = ""
 """Stands for a pattern where all the weights have the same learning rate."""
 _AS_GIVEN = (
     "trainable", "frozen", "clip_norm", "accumulate", "shuffle", "tol", "n_iter_no_change",
-    "early_stopping", "n_threads",
+    "early_stopping", "n_threads", "recompute",
 )  # fmt: skip
 # parameter: (its interval, its type, the one other value that it may have)
 _NUMBERS: dict[str, tuple[str, type, Any]] = {
@@ -62,6 +62,7 @@ class Settings:
     early_stopping: bool
     device: Device
     n_threads: int | None
+    recompute: bool
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any]) -> Settings:
@@ -90,9 +91,10 @@ class Settings:
         return any(schedule.spans_fit for schedule in self.schedules.values())
 
     def target(self, mode: Mode = "inference", batch_size: int = 1) -> Target:
-        """What to compile for. Only training has mixed precision."""
+        """What to compile for. Only training has mixed precision, or computes anything again."""
         mixed = self.mixed_precision and mode == "training"
-        return Target(self.device, self.n_threads, mode, mixed, batch_size)
+        again = bool(self.recompute) and mode == "training"
+        return Target(self.device, self.n_threads, mode, mixed, batch_size, again)
 
 
 def _schedules(rates: Any) -> dict[str, BaseLearningRate]:
@@ -120,7 +122,7 @@ def check_setting(name: str, value: Any) -> None:
 def _check(params: Mapping[str, Any]) -> None:
     for name in _NUMBERS:
         check_setting(name, params[name])
-    for name in ("shuffle", "early_stopping", "warm_start"):
+    for name in ("shuffle", "early_stopping", "warm_start", "recompute"):
         if not isinstance(params[name], bool | np.bool_):
             raise ValueError(f"{name} must be True or False, not {params[name]!r}.")
     for name in ("trainable", "frozen"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,7 @@ class Stepper:
         self.prepared = feed.prepare
         """Gives rows as `run` reads them."""
         self._seconds = seconds(feed.function.outputs.values(), {str(BATCH): batch})
+        target = replace(target, is_slow=self._seconds > _SLOW_SECONDS)
         function = run_passes(Stage.KERNELS, feed.function, target)
         self._summation = None
         if own is not None:

@@ -24,7 +24,10 @@ from onnxcustom.training.base import check_format
 
 logger = logging.getLogger("onnxcustom")
 _START = {"epoch": int, "val_loss": float}
-_LEFT_OUT = ("max_iter", "verbose", "device", "n_threads", "checkpoint", "random_state", "student")
+_LEFT_OUT = (
+    "max_iter", "verbose", "device", "n_threads", "recompute", "checkpoint", "random_state",
+    "student",
+)  # fmt: skip
 """Of a run's identity. A random state counts by its seed, and a student by its own parameters."""
 
 

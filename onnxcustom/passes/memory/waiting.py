@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from onnxcustom.graph import Value, op
+from onnxcustom.graph.builder import apply
+from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import assume, cast, total
 
 
@@ -16,4 +18,9 @@ def zero_after(*events: Value) -> Value:
 
 def delayed(x: Value, zero: Value) -> Value:
     """`x`, once an int64 zero is there. A Reshape copies nothing."""
-    return assume(op.Reshape(x, op.Shape(x) + zero, allowzero=1), x.type.shape)
+    if x.type.shape == ():
+        return op.Squeeze(delayed(op.Unsqueeze(x, [0]), zero), [0])
+    # With the shape that inference would find for it, the node would be dropped as idle.
+    unknown = x.type.without_content().with_shape(None)
+    (y,) = apply(earliest("Reshape"), [x, op.Shape(x) + zero], {"allowzero": 1}, [unknown])
+    return assume(y, x.type.shape)
