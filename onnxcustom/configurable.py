@@ -14,6 +14,7 @@ from onnxcustom.printing import HoldsModels
 
 MODELS = ("model", "teachers")
 """The parameters that hold models. A string in one of them is a path."""
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 class Configurable(HoldsModels):
@@ -47,6 +48,8 @@ def _still_fitted(given: Any, cloned: Any) -> Any:
 
 def snapshot_of(value: Any) -> Any:
     """Plain data that compares equal for as long as a parameter, however nested, is unchanged."""
+    if type(value) in _SCALARS:  # most are, and each call of partial_fit takes several snapshots
+        return value
     if isinstance(value, BaseEstimator):
         return type(value).__name__, tuple((k, snapshot_of(v)) for k, v in _parts(value).items())
     if isinstance(value, Mapping):

@@ -134,7 +134,9 @@ class TrainingCurveDisplay:
         if len(twins) > 1:
             twins[_RATE].spines["right"].set_position(("outward", 55))
         lines = [line for axes in (ax, *twins.values()) for line in axes.lines]
-        ax.legend(handles=[line for line in lines if not line.get_label().startswith("_")])
+        # Left to itself, a legend avoids only the losses, and covers a score that has risen.
+        place = "center right" if _SCORE in twins else "best"
+        ax.legend(handles=[line for line in lines if line.get_label()[0] != "_"], loc=place)
         return self
 
     def _has(self, key: str) -> bool:
