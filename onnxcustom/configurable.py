@@ -36,7 +36,7 @@ class Configurable(HoldsModels):
 
 def is_learner(value: Any) -> TypeGuard[Any]:
     """Whether it is one of our estimators, fitted or not, or a ``FrozenEstimator`` of one."""
-    return hasattr(value, "_as_source")
+    return hasattr(value, "_as_source") and not isinstance(value, type)
 
 
 def _still_fitted(given: Any, cloned: Any) -> Any:

@@ -158,7 +158,7 @@ def test_a_model_that_declares_any_size_but_only_runs_on_one_row(shape, grouped)
 @pytest.mark.parametrize("ending", ["y = Squeeze(z)", "s = Squeeze(z) y = Tanh(s)"])
 def test_a_squeeze_that_drops_the_axis_of_a_lone_row(ending, rows):
     made = model(f"z = MatMul(x, c) {ending}", rows, c=normal(4, 1))
-    fitted = regressor(made).fit(X[:9], Y[:9, 0])  # the last batch has one row
+    fitted = regressor(made, learning_rate=0.01).fit(X[:9], Y[:9, 0])  # the last batch has one row
     z = X @ fitted.weights_["c"][:, 0]
     for count in (1, 5):
         close(fitted.predict(X[:count]), (np.tanh(z) if "Tanh" in ending else z)[:count])

@@ -35,7 +35,7 @@ from support.twins import network
         {},
         EVERYTHING,
         {"model": Head(LoRA(network(), rank=2), output="h")},
-        {"optimizer": SGD(momentum=0.9), "average": SWA(2), "learning_rate": CosineDecay(0.1, 25)},
+        {"optimizer": SGD(momentum=0.9), "average": SWA(2), "learning_rate": CosineDecay(0.1, 99)},
         {"precision": "mixed", "accumulate": 2, "class_weight": "balanced", "frozen": "layer0.*"},
     ],
 )
