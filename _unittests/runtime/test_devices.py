@@ -3,35 +3,24 @@
 import pickle
 import sys
 
-import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone
 
-from onnxcustom import MLP, ForwardBackward, OnnxRegressor
+from onnxcustom import MLP, OnnxRegressor
 from onnxcustom.exceptions import ProviderError
 from onnxcustom.runtime import devices, plugins, resolve_device
-from onnxcustom.runtime.buffers import download
-from onnxcustom.training import Adam, SquaredError
 
-from support import normal, parse
+from support import normal
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 X, Y = normal(40, 3), normal(40)
-needs_gpu = pytest.mark.skipif(
-    "cuda:0" not in devices.available_devices(), reason="no CUDA device starts here"
-)
 
 
 def regressor(device):
     return OnnxRegressor(MLP((4,)), max_iter=3, tol=None, random_state=0, device=device)
-
-
-def layer():
-    text = "g (float[N,3] x) => (float[N,2] y) { z = MatMul(x, w)  y = Tanh(z) }"
-    return parse(text, w=normal(3, 2))
 
 
 @pytest.fixture
@@ -175,25 +164,3 @@ def test_a_pickle_that_names_an_absent_device_loads_and_moves():
         loaded.predict(X)
     assert_allclose(loaded.set_params(device="cpu").predict(X), expected)
     assert loaded.partial_fit(X, Y).n_iter_ == 4
-
-
-@needs_gpu
-def test_training_on_a_gpu_equals_the_cpu_and_moves_there():
-    expected, fitted = regressor("cpu").fit(X, Y).predict(X), regressor("cuda").fit(X, Y)
-    assert_allclose(fitted.predict(X), expected, atol=1e-2)
-    moved = pickle.loads(pickle.dumps(fitted)).set_params(device="cpu")
-    assert_allclose(moved.predict(X), expected, atol=1e-2)
-
-
-@needs_gpu
-def test_a_hand_written_step_stays_on_the_gpu():
-    weights = {}
-    for device in ("cpu", "cuda"):
-        passes, adam = ForwardBackward(layer(), device=device), Adam().to(device)
-        y = passes.forward({"x": X})["y"]
-        _, g = SquaredError().to(device)(y, np.zeros((40, 2)))
-        state = adam(adam.start(passes.weights["w"]), passes.backward({"y": g})["w"], 0.1)
-        assert {value.device_name() for value in (y, g, state["weight"])} == {device}
-        passes.set_weights({"w": state["weight"]})
-        weights[device] = download(pickle.loads(pickle.dumps(passes)).weights["w"])
-    assert_allclose(weights["cuda"], weights["cpu"], atol=1e-3)

@@ -93,6 +93,31 @@ def test_an_epoch_elsewhere_is_an_epoch_here(learner, fitted, tmp_path):
         learner.partial_fit(X, NAMES)
 
 
+def test_a_step_for_gpus_has_no_doubles_and_trains_the_same(tmp_path):
+    learner = classifier(NORMALISED, learning_rate=t.Exponential(0.05, 0.9), average=t.EMA(0.5))
+    step = learner.training_step(X, NAMES, target="gpu")
+    inferred = onnx.shape_inference.infer_shapes(step.model).graph
+    tensors = [*inferred.input, *inferred.value_info, *inferred.output]
+    assert onnx.TensorProto.DOUBLE not in {x.type.tensor_type.elem_type for x in tensors}
+    assert not {"LogSoftmax", "Size", "BitwiseXor"} & {node.op_type for node in inferred.node}
+    step.save(tmp_path)
+    train_elsewhere(tmp_path, X, NUMBERS)
+    loaded = clone(learner).load_state(tmp_path, X, NAMES)
+    assert_same(loaded.weights_, learner.fit(X, NAMES).weights_)
+    with pytest.raises(ValueError, match="target must be 'cpu' or 'gpu', not 'cuda'"):
+        learner.training_step(X, NAMES, target="cuda")
+
+
+def test_a_float64_learner_takes_back_the_float32_state_of_a_step_for_gpus(tmp_path):
+    learner, data = OnnxRegressor(MLP((5,)), **PLAIN, random_state=0), (X.astype(float), X[:, :2])
+    with pytest.warns(UserWarning, match="trains it in float32"):
+        learner.training_step(*data, target="gpu").save(tmp_path)
+    train_elsewhere(tmp_path, *data)
+    loaded = clone(learner).load_state(tmp_path, *data)
+    assert loaded.weights_["layer0.weight"].dtype == np.float64
+    assert_same(loaded.weights_, learner.fit(*data).weights_)
+
+
 def test_a_regressor_in_float64(tmp_path):
     learner, data = OnnxRegressor(**PLAIN), (X.astype(float), X[:, :2])
     learner.set_params(random_state=0).training_step(*data).save(tmp_path)

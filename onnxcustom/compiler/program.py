@@ -32,6 +32,18 @@ def exported(
     return to_model(final.inputs, final.outputs, external=external, nodes=nodes)
 
 
+def compiled(
+    function: Function, device: Device, n_threads: int = 1, *, plan_memory: bool = False
+) -> Session:
+    """A function whose names are strings, as a session. What a device leaves out is logged."""
+    external: dict[str, np.ndarray] = {}
+    nodes: dict[str, Node] = {}
+    model = exported(function, external, device, nodes).SerializeToString()
+    session = Session(model, device, n_threads, external, plan_memory=plan_memory)
+    log_fallbacks(session, nodes)
+    return session
+
+
 class Program:
     """A compiled function. Its cost in `seconds` decides the threads, unless the target does."""
 
@@ -39,13 +51,8 @@ class Program:
         self, function: Function, target: Target, seconds: float = 0, *, plan_memory: bool = False
     ) -> None:
         self.inputs, self.outputs = tensor_names(function)
-        external: dict[str, np.ndarray] = {}
-        nodes: dict[str, Node] = {}
-        named = with_tensor_names(function)
-        model = exported(named, external, target.device, nodes).SerializeToString()
-        threads = threads_for(seconds, target.n_threads)
-        self.session = Session(model, target.device, threads, external, plan_memory=plan_memory)
-        log_fallbacks(self.session, nodes)
+        named, threads = with_tensor_names(function), threads_for(seconds, target.n_threads)
+        self.session = compiled(named, target.device, threads, plan_memory=plan_memory)
 
     def places(self) -> dict[Any, Device]:
         """For each input, the memory in which it is read without a copy."""

@@ -245,7 +245,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         """Become fitted with a run that was stored."""
         self._trainer = Trainer(run, Inputs(run.source, type(self).__name__), origin)
 
-    def training_step(self, X: Any, y: Any) -> TrainingStep:
+    def training_step(self, X: Any, y: Any, *, target: str = "cpu") -> TrainingStep:
         """One whole step as a plain ONNX model, with the state that it starts from.
 
         That is the state after the last fit, if there was one. The estimator does not change.
@@ -255,6 +255,9 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         X, y
             Rows as for `fit`. They only set the types, sizes and classes, and the statistics of a
             new ``MLP(standardize=True)``.
+        target : {"cpu", "gpu"}, default="cpu"
+            A step for "gpu" has no float64 and avoids the operators that WebGPU lacks, so its
+            tensors stay on the device. A CPU runs it too.
 
         Returns
         -------
@@ -265,7 +268,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         if self.__sklearn_is_fitted__():
             twin._trainer = replace(self._trainer)
         rows, _ = twin._prepare(settings, X, y, None, resume=True)
-        return portable_step(twin._trainer.run, settings, rows, twin._column_classes())
+        return portable_step(twin._trainer.run, settings, rows, twin._column_classes(), target)
 
     def load_state(self, step: Any, X: Any, y: Any = None) -> Self:
         """Become fitted with the state of a step that was trained elsewhere.

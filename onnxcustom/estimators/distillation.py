@@ -65,9 +65,9 @@ class _Distilled(OnnxEstimator):
         self.__dict__.pop("_loaded", None)  # a teacher's file may have changed
         return super()._fit(data, reducer)
 
-    def training_step(self, X: Any, y: Any = None) -> TrainingStep:
+    def training_step(self, X: Any, y: Any = None, *, target: str = "cpu") -> TrainingStep:
         """One whole step as a plain ONNX model. The teachers' answers are ``target.teachers``."""
-        return super().training_step(X, y)
+        return super().training_step(X, y, target=target)
 
     @property
     def student_(self) -> OnnxEstimator:

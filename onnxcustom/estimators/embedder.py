@@ -114,9 +114,9 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         """
         return self._partial_fit(arguments(items.as_table(X), y, sample_weight))
 
-    def training_step(self, X: Any, y: Any = None) -> TrainingStep:
+    def training_step(self, X: Any, y: Any = None, *, target: str = "cpu") -> TrainingStep:
         """One whole step as a plain ONNX model. A second item's inputs are ``item1.<input>``."""
-        return super().training_step(X, y)
+        return super().training_step(X, y, target=target)
 
     def transform(self, X: Any) -> np.ndarray:
         """A vector for each item: (rows, features), or for pairs (rows, 2, features)."""

@@ -85,9 +85,9 @@ class OnnxLanguageModel(OnnxEstimator):
         """
         return self._partial_fit(arguments(X, y, sample_weight))
 
-    def training_step(self, X: Any, y: Any = None) -> TrainingStep:
+    def training_step(self, X: Any, y: Any = None, *, target: str = "cpu") -> TrainingStep:
         """One whole step as a plain ONNX model. Its target is each next token, or -100."""
-        return super().training_step(X, y)
+        return super().training_step(X, y, target=target)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the mean loss of a token that fit learns. ``exp(-score)`` is the perplexity."""

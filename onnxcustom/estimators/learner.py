@@ -94,9 +94,9 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         """
         return self._partial_fit(arguments(X, y, sample_weight, classes=classes))
 
-    def training_step(self, X: Any, y: Any = None) -> TrainingStep:
+    def training_step(self, X: Any, y: Any = None, *, target: str = "cpu") -> TrainingStep:
         """One whole step as a plain ONNX model. Several targets are called ``target.<output>``."""
-        return super().training_step(X, y)
+        return super().training_step(X, y, target=target)
 
     def predict(self, X: Any) -> Arrays:
         """The model's outputs by name, but for losses. Inputs that only those read are optional."""

@@ -9,7 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
+from onnxcustom.compiler.gpu.singles import rounded
+from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import exported
 from onnxcustom.data.rows import Arrays, Rows, input_key, target_key
 from onnxcustom.exceptions import CheckpointError
@@ -19,23 +22,37 @@ from onnxcustom.graph import Function, Next
 from onnxcustom.messages import brief, few
 from onnxcustom.passes.compressed import with_late_dequantization
 from onnxcustom.passes.simplify import simplify
+from onnxcustom.runtime import Device
 from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.objective import LOSS
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import Key
 from onnxcustom.training.portable import TrainingStep
 
+_TARGETS = {"cpu": Device(), "gpu": Device("gpu")}
+_FOR_GPU = onnx.StringStringEntryProto(key="onnxcustom.target", value="gpu")
+"""Marks the model of a step whose state is float32 where the learner's is float64."""
 
-def portable_step(run: Run, settings: Settings, rows: Rows, classes: Any = None) -> TrainingStep:
+
+def portable_step(
+    run: Run, settings: Settings, rows: Rows, classes: Any = None, target: str = "cpu"
+) -> TrainingStep:
     """`classes` has the class of each column, if there are any; by output if it has several."""
-    step = _step(run, settings, rows)
+    if target not in list(_TARGETS):
+        raise ValueError(f"target must be 'cpu' or 'gpu', not {target!r}.")
+    step, device = _step(run, settings, rows), _TARGETS[target]
     function, names = step.function, _names(step)
     inputs = {name: function.inputs[key] for key, name in names.items()}
     outputs = {f"{names[key]}_next": function.outputs[Next(key)] for key in step.buffers}
     whole = Function(inputs, outputs | {LOSS: function.outputs[LOSS]})
-    model = exported(whole.rewritten(lambda results: with_late_dequantization(simplify(results))))
+    whole = whole.rewritten(lambda results: with_late_dequantization(simplify(results)))
+    if not device.is_host:
+        whole = run_passes(Stage.RUN, whole, Target(device))
+    model = exported(whole, device=device)
+    model.metadata_props.extend([] if device.is_host else [_FOR_GPU])
     known = run.prepared_for(step).state
     state = {names[key]: known[key].copy() for key in step.buffers}
+    state |= {k: rounded(a) for k, a in state.items() if a.dtype != whole.inputs[k].dtype}
     return TrainingStep(model, state, _labels(classes, rows), _frozen_digest(run, step))
 
 
@@ -69,7 +86,11 @@ def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, cl
             f"{brief(str(labels), 200)}."
         )
     names = _names(step)
-    _check_state(state, {names[key]: run.state[key] for key in step.buffers})
+    expected = {names[key]: run.state[key] for key in step.buffers}
+    if _FOR_GPU in given.model.metadata_props:
+        doubles = {name for name, array in expected.items() if array.dtype == np.float64}
+        state |= {k: a.astype(float) for k, a in state.items() if k in doubles and a.dtype == "f"}
+    _check_state(state, expected)
     if given.frozen_digest != _frozen_digest(run, step):
         raise CheckpointError(
             "the step was made from a model whose untrained tensors differ from this one's. Use "

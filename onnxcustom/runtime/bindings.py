@@ -102,10 +102,8 @@ class Binding:
                 )
             read.add(value.data_ptr())
         allocated = [name for name in names if name not in out]
-        for name in allocated:
-            self._io._iobinding.bind_output(
-                name, self.session.memory
-            )  # the wrapper takes no vendor
+        for name in allocated:  # natively, since the wrapper cannot name a plugin's memory
+            self._io._iobinding.bind_output(name, self.session.memory)
         self.run()
         # By index: iterating gives references, which older runtimes overwrite in the next run.
         made = self._io.get_outputs_as_ortvaluevector()

@@ -107,6 +107,9 @@ class Session:
             options.add_external_initializers(list(self._external), list(self._external.values()))
         if not self.device.is_host:
             options.add_session_config_entry(_RECORD_PLACES, "1")
+        if self.device.is_plugin:
+            # A tensor from the session's own allocator crashes if it is freed after the session.
+            options.add_session_config_entry("session.use_env_allocators", "1")
         providers = self.device.request(options)
         try:
             native = _load(self.model, options, providers)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import onnx
 
-from onnxcustom.compiler.program import exported
+from onnxcustom.compiler.program import compiled, exported
 from onnxcustom.configurable import Configurable, snapshot_of
 from onnxcustom.graph import Function, Value, placeholder
 from onnxcustom.runtime import Binding, DeviceLike, OrtValue, Session, Tensor, resolve_device
@@ -87,9 +87,12 @@ class BaseLearningOnnx(Configurable):
             self._compiled = _Cache()
         return self._compiled
 
-    def _model(self, build: Build, inputs: Mapping[str, Value]) -> onnx.ModelProto:
+    def _function(self, build: Build, inputs: Mapping[str, Value]) -> Function:
         self.check()
-        return exported(Function(dict(inputs), dict(build(**inputs))))
+        return Function(dict(inputs), dict(build(**inputs)))
+
+    def _model(self, build: Build, inputs: Mapping[str, Value]) -> onnx.ModelProto:
+        return exported(self._function(build, inputs))
 
     def _run(
         self, build: Build, inputs: Mapping[str, Tensor], out: Mapping[str, OrtValue] | None = None
@@ -104,11 +107,14 @@ class BaseLearningOnnx(Configurable):
             for name, shape in shapes.items()
         )
         key = build.__name__, types
-        if key not in cache.graphs:
-            values = {name: placeholder(dtype, shape) for name, dtype, shape in types}
-            cache.graphs[key] = self._model(build, values).SerializeToString()
         if key not in cache.sessions:
-            cache.sessions[key] = Session(cache.graphs[key], cache.device)
+            values = {name: placeholder(dtype, shape) for name, dtype, shape in types}
+            if cache.device.is_host:
+                if key not in cache.graphs:
+                    cache.graphs[key] = self._model(build, values).SerializeToString()
+                cache.sessions[key] = Session(cache.graphs[key], cache.device)
+            else:  # a device's graph is its own, and stays out of pickles
+                cache.sessions[key] = compiled(self._function(build, values), cache.device)
         # Each set of the caller's own buffers gets a binding, so alternating two is free.
         slot = key, tuple(value.data_ptr() for value in out.values())
         binding = cache.bindings.pop(slot, None) or Binding(cache.sessions[key])

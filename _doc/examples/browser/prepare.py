@@ -22,7 +22,7 @@ learner = OnnxClassifier(
 
 
 def prepare(folder):
-    learner.training_step(X, y).save(folder)
+    learner.training_step(X, y, target="gpu").save(folder)  # WebAssembly runs it too
     data = {"pixels": X.ravel().tolist(), "labels": y.tolist()}
     plan = {"epochs": learner.max_iter, "batchSize": learner.batch_size}
     (folder / "data.json").write_text(json.dumps(data | plan))

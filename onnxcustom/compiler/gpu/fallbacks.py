@@ -20,11 +20,15 @@ def log_fallbacks(session: Session, nodes: Mapping[str, Node]) -> None:
     if not (on_host := session.host_nodes()):
         return
     computed: set[Value] = set()
-    harmless = set()
+    # The runtime adds a Gather where it moves a Transpose past a Shape, and export adds an Identity
+    # to pass a counter on.
+    added = on_host.keys() - nodes.keys()
+    harmless = {name for name in added if on_host[name] in ("Gather", "Identity")}
     for name, node in nodes.items():
         if not any(x in computed or _holds_floats(x) for x in node.inputs):
             harmless.add(name)
-        elif node.op_type not in ("Shape", "Size"):
+        is_fed = any(x.node is None and x.const is None and _holds_floats(x) for x in node.inputs)
+        if node.op_type not in ("Shape", "Size") and (is_fed or computed.intersection(node.inputs)):
             computed.update(node.outputs)
     for level, names, what in (
         (logging.WARNING, on_host.keys() - harmless, "has left to the CPU, with a copy each way,"),

@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from onnxcustom.graph import Node, Value, constant, op
-from onnxcustom.graph.builder import apply
+from onnxcustom.graph.builder import apply, values_of
 from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.tensors import arange, assume, cast, size, unwrapped
+from onnxcustom.graph.tensors import arange, assume, cast, reshape, size, unwrapped
 
 _INDEXED = ("Gather", "GatherElements", "ScatterElements")
 _CHOOSING = ("ArgMax", "ArgMin", "MaxPool", "NonZero", "TopK")
@@ -45,7 +45,7 @@ def _with_check(node: Node) -> Sequence[Value] | None:
         return None
     if node.op_type in _INDEXED:
         length = size(x, node["axis"])
-        if indices.const is not None and isinstance(length, int):
+        if isinstance(length, int) and (indices.const is not None or _are_bytes(indices, length)):
             return None
         checked = _checked(indices, length)
     elif indices.const is None and isinstance(depth := indices.shape[-1], int):
@@ -60,6 +60,12 @@ def _with_check(node: Node) -> Sequence[Value] | None:
     return apply(node.operator, [x, checked, *rest], node.attributes, types, node.name)
 
 
+def _are_bytes(indices: Value, length: int) -> bool:
+    """Whether the indices are quantized codes, in a table that has a row for every byte."""
+    widening = unwrapped(indices).made_by("Cast")
+    return widening is not None and widening.input.type.dtype == np.uint8 and length >= 256
+
+
 def _looked_up(indices: Value, length: int | Value) -> Value:
     """The indices, none negative. The host does this Gather, since its table is int64."""
     return op.Gather(arange(length), indices)
@@ -69,7 +75,20 @@ def _checked(indices: Value, length: int | Value) -> Value:
     if expansion := unwrapped(indices).made_by("Expand"):
         expanded = op.Expand(_checked(expansion.input, length), expansion.inputs[1])
         return assume(expanded, indices.shape)
-    return cast(_looked_up(indices, length), np.int32)
+    if isinstance(length, int) or not _is_table(indices):
+        return cast(_looked_up(indices, length), np.int32)
+    # A table, such as a convolution's windows, stays on the device. The host looks up only its
+    # furthest index, and the table waits for that through its shape.
+    flat = cast(reshape(indices, -1), np.int64)
+    furthest = op.Max(op.ReduceMax(flat), -1 - op.ReduceMin(flat))
+    shape = op.Shape(indices) + (_looked_up(furthest, length) - furthest)
+    return assume(op.Reshape(cast(indices, np.int32), shape), indices.shape)
+
+
+def _is_table(x: Value) -> bool:
+    """Whether a tensor has elements, and the runtime computes them once, as it loads the model."""
+    sources = (value for value in values_of([x]) if value.node is None)
+    return 0 not in x.shape and all(value.const is not None for value in sources)
 
 
 def with_narrow_integers(outputs: Iterable[Value]) -> list[Value]:

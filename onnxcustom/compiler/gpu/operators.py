@@ -69,6 +69,19 @@ def _size(node: Node) -> Value:
     return op.ReduceProd(op.Shape(node.input), keepdims=0)
 
 
+@_formula("Cast")
+def _awaited_zero(node: Node) -> Value | None:
+    """Late dequantization waits for a tensor by a sum of none of it. Its size needs no copy."""
+    summed = node.input.made_by("ReduceSum") if node.output.type.dtype == np.int64 else None
+    if summed is None or node.output.type.shape != ():
+        return None
+    part = inner.input if (inner := summed.input.made_by("Cast")) else summed.input
+    cut = part.made_by("Slice")
+    if cut is None or any(x.const is None or x.const.tolist() != [0] for x in cut.inputs[1:3]):
+        return None
+    return op.Min(op.Size(cut.input), 0)
+
+
 @_formula("ConstantOfShape", dtypes=(*_FLOATS, np.int32, np.bool_))
 def _filled(node: Node) -> Value:
     fill = np.zeros(1, np.float32) if node["value"] is None else node["value"]
@@ -112,7 +125,7 @@ def _logic(node: Node) -> Value:
     a, b = node.inputs
     if node.op_type == "Or":
         return ~(~a & ~b)
-    return op.Where(a, b, ~b) if node.op_type == "Equal" else op.Where(a, ~b, b)
+    return (a & b) | (~a & ~b) if node.op_type == "Equal" else (a & ~b) | (~a & b)
 
 
 @_formula("Concat", "Pad", "Shape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu",

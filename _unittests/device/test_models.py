@@ -1,0 +1,68 @@
+"""Whole models train on a device as on the CPU, and their tensors stay there."""
+
+import numpy as np
+import pytest
+
+from onnxcustom import MLP, LoRA, OnnxLanguageModel
+from onnxcustom.step import stepper
+
+from support import normal, run, zoo
+from support.decoders import save_built, save_decoder
+from support.devices import DEVICE, close, fit_on_both, profiled, tensors
+from support.fitting import PLAIN, classifier, labels, regressor
+
+ROWS = 8
+ARCHITECTURES = [
+    "experts", "factorization_machine", "lenet", "resnet", "mobilenet", "convnext", "unet",
+    "wavenet", "gru", "vit", "bert", "llama",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_trains_as_on_the_cpu(name):
+    model, feeds = zoo.export(name, dynamo=False), zoo.inputs(name, ROWS)
+    before = run(model, feeds)["y"]
+    y = before + normal(*before.shape)
+    found, expected = fit_on_both(regressor(model, learning_rate=0.01, max_iter=1), feeds, y)
+    after = expected.predict(feeds)
+    assert np.abs(after - before).max() > 1e-3
+    close(found.predict(feeds), after)
+
+
+@pytest.mark.parametrize("kind", ["with past", "int4"])
+def test_a_language_model_trains_and_writes_as_on_the_cpu(kind, tmp_path):
+    folder = (save_built if kind == "int4" else save_decoder)(tmp_path, kind)
+    prompts, answers = ["w7 w8", "w9", "w10 w11 w12", "w14"], ["w20 w21", "w23 w24", "w25", "w26"]
+    model = OnnxLanguageModel(LoRA(folder, rank=2), **PLAIN)
+    found, expected = fit_on_both(model, prompts, answers)
+    assert found.loss_curve_[1] < found.loss_curve_[0]
+    assert found.generate(prompts[:1], 3) == expected.generate(prompts[:1], 3)
+
+
+@pytest.mark.parametrize("name", ["mlp", "resnet", "bert"])
+def test_only_batches_go_up_and_only_a_summary_comes_down(name, monkeypatch, tmp_path, caplog):
+    model = MLP((5,), dropout=0.2) if name == "mlp" else zoo.export(name, dynamo=False)
+    model, feeds = LoRA(model, rank=2) if name == "bert" else model, zoo.inputs(name, ROWS)
+    learner = classifier(model, optimizer="adam", clip_norm=1.0, max_iter=1, device=DEVICE)
+    on_host, allocate = [], stepper.allocate
+
+    def recorded(shape, dtype, device):
+        on_host.extend([(tuple(shape), np.dtype(dtype).kind)] * device.is_host)
+        return allocate(shape, dtype, device)
+
+    monkeypatch.setattr(stepper, "allocate", recorded)
+    with profiled(monkeypatch, tmp_path) as events:
+        learner.fit(feeds["x"] if name == "mlp" else feeds, labels(ROWS))
+
+    summary, *counters = on_host
+    assert summary[0][0] < 10 and set(counters) == {((), "i")}
+    assert {"MatMul", "Gemm"} & {e["op_name"] for e in events if "CPU" not in e["provider"]}
+    integers = [x[0].size for x in feeds.values() if x.dtype.kind == "i"]
+    largest = learner.batch_size * max(integers, default=1)
+    for event in events:
+        assert event["op_name"] != "MemcpyToHost", event
+        if "CPU" in event["provider"]:
+            assert {dtype for dtype, _ in tensors(event, "input")} <= {"int64", "int32"}, event
+        elif event["op_name"] == "MemcpyFromHost":
+            assert tensors(event, "input")[0][1] <= largest, event
+    assert "left to the CPU" not in caplog.text

@@ -1,0 +1,46 @@
+"""Finding WebGPU, for real: by its names, without an adapter, and with one that is software."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import onnxruntime as ort
+import pytest
+
+from onnxcustom.runtime import probe, resolve_device
+from onnxcustom.runtime.plugins import WEBGPU
+
+from support.devices import NAME, close
+from support.resumable import X, Y, learner
+
+pytestmark = pytest.mark.skipif(NAME != "webgpu", reason="another device was asked for")
+
+
+def test_every_spelling_trains_and_pickles():
+    (plugin,) = (device for device in ort.get_ep_devices() if device.ep_name == WEBGPU)
+    expected = learner(max_iter=1).fit(X, Y).predict_proba(X)
+    for device in (plugin, WEBGPU, "webgpu:0", [(WEBGPU, {"preferredLayout": "NCHW"})]):
+        assert str(resolve_device(device)) == "webgpu:0"
+        fitted = pickle.loads(pickle.dumps(learner(max_iter=1, device=device).fit(X, Y)))
+        close(fitted.predict_proba(X), expected)
+
+
+def test_auto_takes_hardware_only():
+    is_software = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER" in os.environ
+    assert resolve_device("auto").is_host == is_software
+    assert sys.platform != "linux" or probe.vulkan_has_hardware() != is_software
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the driver is hidden from Vulkan's loader")
+def test_without_an_adapter_there_is_advice_and_a_clean_exit(tmp_path):
+    script = """if True:
+        from onnxcustom.exceptions import ProviderError
+        from onnxcustom.runtime import resolve_device
+        try:
+            resolve_device("webgpu")
+        except ProviderError as error:
+            print(error)"""
+    hidden = dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))
+    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | hidden)
+    assert b"did not start" in output and b"needs a GPU and its driver" in output
