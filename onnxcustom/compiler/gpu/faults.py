@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 
-from onnxcustom.compiler.gpu.operators import with_formulas
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.tensors import Size, size, total, vector
+from onnxcustom.graph.builder import apply
+from onnxcustom.graph.padding import pad
+from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.tensors import Size, arange, assume, reshape, size, total, vector
 
 _BUFFERS = 8
 """The tensors that one shader may read and write, on every adapter."""
 
 
 def without_faulty_kernels(outputs: Iterable[Value]) -> list[Value]:
-    def formula(node: Node) -> Value | Sequence[Value] | None:
-        way = _WAYS_ROUND.get(node.op_type)
-        return way(node) if way and node.input.type.shape is not None else None
+    def replaced(node: Node) -> Sequence[Value] | None:
+        way = None if node.operator.domain else _WAYS_ROUND.get(node.op_type)
+        if way is None or node.input.type.shape is None or (found := way(node)) is None:
+            return None
+        results = [found] if isinstance(found, Value) else found
+        return [assume(y, old.type.shape) for y, old in zip(results, node.outputs)]
 
-    return with_formulas(outputs, formula)
+    return rewrite(outputs, replaced)
 
 
 def _split(node: Node) -> Sequence[Value] | None:
@@ -50,4 +55,36 @@ def _empty_product(node: Node) -> Value | None:
     return total(a, [-1], keepdims=True) * total(b, [-2], keepdims=True)
 
 
-_WAYS_ROUND = {"MatMul": _empty_product, "Split": _split, "Where": _where}
+def _convolution(node: Node) -> Value | None:
+    """With 6, 9, 15... input channels the kernel gives wrong numbers. So zeros are added."""
+    x, w, *bias = node.inputs
+    if node["group"] != 1 or w.type.shape is None:
+        return None
+    channels = size(w, 1)
+    if isinstance(channels, int) and (channels == 3 or channels % 3 or channels % 4 == 0):
+        return None
+    missing = -channels % 4 if isinstance(channels, int) else op.Mod(-channels, 4)
+    operands = [*(pad(tensor, vector(0, missing), [1]) for tensor in (x, w)), *bias]
+    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+
+
+def _transposed_convolution(node: Node) -> Value | None:
+    """Groups of several inputs and one output come out wrong. So each output is made twice."""
+    (x, w, *bias), groups = node.inputs, node["group"]
+    if groups == 1 or w.type.shape is None or w.shape[0] == groups:
+        return None
+    if isinstance(width := size(w, 1), int) and width != 1:
+        return None
+    (twice,) = apply(node.operator, [x, op.Concat(w, w, axis=1)], node.attributes, 1, node.name)
+    channels = arange(groups * width)
+    y = op.Gather(twice, channels + channels / width * width, axis=1)
+    return y + reshape(bias[0], -1, *[1] * (x.rank - 2)) if bias else y
+
+
+_WAYS_ROUND: dict[str, Callable[[Node], Value | Sequence[Value] | None]] = {
+    "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
+    "MatMul": _empty_product,
+    "Split": _split,
+    "Where": _where,
+}

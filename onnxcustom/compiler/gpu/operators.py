@@ -24,7 +24,7 @@ _XOR = constant(np.bitwise_xor.outer(*[np.arange(256, dtype=np.int32)] * 2).rave
 _FORMULAS: dict[str, tuple[Formula, tuple[type, ...]]] = {}
 
 
-def with_formulas(outputs: Iterable[Value], formula: Formula) -> list[Value]:
+def _with_formulas(outputs: Iterable[Value], formula: Formula) -> list[Value]:
     """The outputs with a formula for each node that has one, and for the nodes of the formulas."""
 
     def replaced(node: Node) -> Sequence[Value] | None:
@@ -46,7 +46,7 @@ def without_missing_operators(outputs: Iterable[Value]) -> list[Value]:
         is_on_device = typed.type.dtype in dtypes and typed.type.content is None
         return build(node) if is_on_device else None
 
-    return with_formulas(outputs, formula)
+    return _with_formulas(outputs, formula)
 
 
 def _formula(*op_types: str, dtypes: tuple[type, ...] = _FLOATS) -> Callable[[Formula], Formula]:
