@@ -1,9 +1,13 @@
 """Each pass for images gives the results and the gradients that the plain rules give."""
 
 from collections import Counter
+from copy import deepcopy
+from fnmatch import fnmatch
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
 from onnxcustom.autodiff.sweep import backward, lower
 from onnxcustom.compiler import pipeline
@@ -14,7 +18,9 @@ from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.given import without_given_gradients
 from onnxcustom.graph.tensors import mean, total
 
-from support import normal
+from support import normal, zoo
+from support.fitting import classifier, close, labels, torch_fit
+from support.vision import ConvNorm, pooled_head
 
 
 class Net:
@@ -60,7 +66,7 @@ class Net:
         assert found.keys() == expected.keys()
         for key, array in expected.items():
             np.testing.assert_allclose(found[key], array, 0, 1e-4 * max(abs(array).max(), 1))
-        return acted, Counter(operators(quick))
+        return acted, Counter(operators(quick.rewritten(without_given_gradients)))
 
     def _run(self, function, count, target):
         results = [function.outputs[i] for i in range(count)]
@@ -205,3 +211,26 @@ def test_other_convolutions_are_left_alone():
     frozen, grouped = op.Conv(net.x, normal(4, 8, 3, 3)), net.conv(net.x, 4, group=2)
     free = net.given(normal(3, 8, 7, 5), ["N", 8, "H", 5])
     assert net.check(frozen, grouped, net.conv(free, 4))[0] == set()
+
+
+@pytest.mark.parametrize("frozen", [None, "0.*", "[26].*", "?.1.*"])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_fit_with_a_short_last_batch_takes_the_steps_of_pytorch(training, frozen):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = nn.Sequential(
+            *(ConvNorm(3, 8, 5, stride=2), nn.Tanh(), ConvNorm(8, 48, 1), nn.ReLU6()),
+            *(ConvNorm(48, 48, stride=2, groups=48), nn.SiLU(), ConvNorm(48, 64), pooled_head(64)),
+        ).train(training)
+        for array in module.state_dict().values():  # the exporter merges equal tensors
+            array += (0.1 * torch.rand(array.shape)).to(array.dtype)
+    X, y = normal(11, 3, 30, 37), labels(11)
+    mode = torch.onnx.TrainingMode.PRESERVE
+    model = zoo.to_onnx(deepcopy(module), {"x": X}, False, training=mode, do_constant_folding=False)
+    fitted = classifier(model, frozen=frozen, batch_size=8, max_iter=1).fit(X, y)
+    trained = [p for name, p in module.named_parameters() if not fnmatch(name, frozen or "")]
+    torch_fit(module, torch.optim.SGD(trained, 0.1), X, y, epochs=1, batch_size=8)
+    assert len(fitted.weights_) >= len(trained)
+    for name, weight in fitted.weights_.items():
+        if "running_var" not in name:  # PyTorch's is unbiased
+            close(weight, module.state_dict()[name], 1e-3)

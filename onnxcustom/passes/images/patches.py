@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
 
 from onnxcustom.graph import op
-from onnxcustom.graph.builder import Node, Value
-from onnxcustom.graph.given import with_gradient
+from onnxcustom.graph.builder import Node, Value, apply
+from onnxcustom.graph.given import with_gradient, without_gradient
 from onnxcustom.graph.tensors import (
     arange,
     reshape,
@@ -66,8 +65,9 @@ def with_patch_products(outputs: Iterable[Value], batch: int) -> list[Value]:
         depth = channels if window.is_strided or _is_thin(channels) else max(channels, filters)
         if window.taps * window.stops * depth > max(_MAX_GROWTH * images, _SMALL / batch):
             return None
-        layer = _on_few_channels if _is_thin(channels) else _on_many_channels
-        return result(layer(x, w, window), PIXELS_FIRST, node, current)
+        if _is_thin(channels):
+            return result(_on_few_channels(x, w, window, node), PIXELS_FIRST, node, current)
+        return result(_on_many_channels(x, w, window), PIXELS_FIRST, node, current)
 
     return rewrite_layers(outputs, replace)
 
@@ -105,27 +105,29 @@ def _widened(rows: Value, w: Value, bias: Value) -> Value:
     return with_gradient(y, backward, rows, w, bias, longer)
 
 
-def _on_few_channels(x: Value, w: Value, window: Window) -> Value:
-    """The patches are cut from one channel at a time, in runs as long as the batch."""
+def _on_few_channels(x: Value, w: Value, window: Window, node: Node) -> Value:
+    """The patches are cut from one channel at a time: first across, and then as whole rows."""
     filters, channels = dimensions(w)[:2]
-    table = window.table()
-    planes = np.arange(channels)[:, None, None] * window.pixels
-    table = np.where(table < window.pixels, planes + table, channels * window.pixels)
-
-    def cut(image: Value) -> Value:
-        return reshape(gathered(image, table), channels * window.taps, -1)
-
-    def backward(g: Value, image: Value, w: Value, seen: Value) -> tuple[Value, Value]:
-        parts = reshape(op.Gemm(w, g, transA=1, transB=1), table.size, -1)
-        by_image = added_up(parts, table, math.prod(dimensions(image)[:1]), table.size)
-        return reshape_like(by_image, image), swap_axes(seen @ g)
-
-    image = reshape(arranged(x, (1, 2, 3, 0)), channels * window.pixels, -1)
-    w, seen = reshape(w, filters, -1), cut(image)
+    down, across = window.slides
+    after = [max(slide.overhang, 0) for slide in window.slides]
+    image = op.Pad(arranged(x, (1, 2, 3, 0)), [0, down.before, across.before, 0, 0, *after, 0])
+    lines = op.Gather(image, across.places() + across.before, axis=2)
+    lines = reshape(lines, channels, (down.before + down.length + after[0]) * across.kernel, -1)
+    rows = (down.places()[:, None] + down.before) * across.kernel + np.arange(across.kernel)[
+        :, None
+    ]
+    seen = reshape(op.Gather(lines, rows, axis=1), channels * window.taps, -1)
+    matrix = reshape(w, filters, -1)
     # A product is slow to transpose its first factor, so the smaller of two matrices is turned.
     is_deep = channels * window.taps > filters
-    y = swap_axes(w @ seen) if is_deep else op.Gemm(seen, w, transA=1, transB=1)
-    return with_gradient(y, backward, image, w, seen)
+    y = swap_axes(matrix @ seen) if is_deep else op.Gemm(seen, matrix, transA=1, transB=1)
+
+    def backward(g: Value, plain: Value, _: Value, seen: Value) -> tuple[Value, Value]:
+        return reshape_like(g, plain), swap_axes(seen @ g)
+
+    # The image seldom needs a gradient. It has it from a plain layer, which itself is never run.
+    (plain,) = apply(node.operator, [x, without_gradient(w)], node.attributes, [node.output.type])
+    return with_gradient(y, backward, arranged(plain, PIXELS_FIRST), matrix, seen)
 
 
 def _on_many_channels(x: Value, w: Value, window: Window) -> Value:
