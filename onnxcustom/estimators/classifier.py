@@ -115,6 +115,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     recompute : bool, default=False
         Whether to trade time for memory: the backward pass computes activations again, a block of
         layers at a time. The results are the same, but for rounding.
+    relative_steps : bool or float, default=False
+        For a model with its batch normalisation folded in: train each filter as a fixed scale
+        times one whose root mean square is this number. True is 0.2.
 
     Attributes
     ----------
@@ -183,6 +186,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         max_length: int | None = None,
         scoring: Any = None,
         recompute: bool = False,
+        relative_steps: bool | float = False,
     ) -> None:
         # scikit-learn reads the parameters from this signature, so it has to list them again.
         params = {name: value for name, value in locals().items() if name != "self"}

@@ -32,6 +32,7 @@ _FACTS: dict[str, tuple[str, Callable[[Params, Settings], Any]]] = {
     "no epochs": ("max_iter", lambda p, s: p["max_iter"] == 0),
     "rate by epoch": ("learning_rate", lambda p, s: any(r.start() for r in s.schedules.values())),
     "rate over the fit": ("learning_rate", lambda p, s: s.spans_fit),
+    "relative steps": ("relative_steps", lambda p, s: s.filter_size is not None),
     "schedule": ("learning_rate", lambda p, s: not isinstance(p["learning_rate"], Real)),
     "scoring": ("scoring", lambda p, s: p["scoring"] is not None),
     "warm start": ("warm_start", lambda p, s: p["warm_start"]),
@@ -46,6 +47,7 @@ _AS_DICT = "Pass a dict, such as one from compute_class_weight"
 _CONFLICTS = (
     ("lbfgs", "kinked penalty", "it needs a smooth penalty, such as L2"),
     ("lbfgs", "schedule", "it sizes its own steps"),
+    ("lbfgs", "relative steps", "it sizes its own steps"),
     ("lbfgs", "clipping", "it needs the exact gradient"),
     ("lbfgs", "mixed precision", "it needs the exact gradient"),
     ("lbfgs", "average", "it leaves no noise to average out"),

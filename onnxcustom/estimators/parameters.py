@@ -73,6 +73,7 @@ class Parameters(Configurable):
         max_length: int | None = None,
         scoring: Any = None,
         recompute: bool = False,
+        relative_steps: bool | float = False,
     ) -> None:
         self.model = model
         self.output = output
@@ -104,6 +105,7 @@ class Parameters(Configurable):
         self.max_length = max_length
         self.scoring = scoring
         self.recompute = recompute
+        self.relative_steps = relative_steps
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn.

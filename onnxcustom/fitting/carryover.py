@@ -31,8 +31,10 @@ class Optimizer:
 
     @classmethod
     def of(cls, settings: Settings, weights: Iterable[Key]) -> Optimizer:
-        kinds = type(settings.update).__name__, type(settings.average).__name__
-        return cls(*kinds, tuple(sorted(key.weight for key in weights)))
+        update = type(settings.update).__name__
+        if settings.filter_size is not None:  # its slots are in other units
+            update += f" on filters of size {settings.filter_size}"
+        return cls(update, type(settings.average).__name__, tuple(sorted(k.weight for k in weights)))
 
 
 def missed_updates(state: State, old: Optimizer, new: Optimizer) -> dict[str, int]:

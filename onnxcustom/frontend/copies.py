@@ -115,14 +115,17 @@ def with_copies(graph: Graph, source: Source) -> Graph:
     return replace(graph, outputs=outputs, stored=stored, tensors=tensors)
 
 
-def numbers_of(stored: Value) -> np.ndarray:
-    """The elements of one of a graph's stored tensors, which may be a float copy."""
+def numbers_of(stored: Value, array: np.ndarray | None = None) -> np.ndarray:
+    """The elements of one of a graph's stored tensors, which may be a float copy.
+
+    With an `array`, they are those that it would have if the file held that in its place.
+    """
     if stored.const is not None:
-        return stored.const
+        return stored.const if array is None else array
     assert stored.node is not None
     grid = _grid(stored.node, stored.node.input)
     assert grid is not None
-    return grid.real()
+    return (grid if array is None else replace(grid, codes=array)).real()
 
 
 def rounded_back(source: Source, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

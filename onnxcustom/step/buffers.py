@@ -67,6 +67,13 @@ class Buffer:
             return arrays[self.key]
         return np.concatenate([arrays[key].ravel() for key in self.shapes])
 
+    def factors(self, scales: State) -> np.ndarray:
+        """What to multiply the buffer by, so that each of its tensors that has a scale gets it."""
+        if len(self.shapes) == 1:
+            return scales[self.key]
+        one = np.ones((), self.dtype)
+        return self.pack({k: np.broadcast_to(scales.get(k, one), s) for k, s in self.shapes.items()})
+
     def unpack(self, buffer: np.ndarray) -> State:
         if len(self.shapes) == 1:
             return {self.key: buffer}

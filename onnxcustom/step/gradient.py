@@ -41,6 +41,8 @@ class Gradient:
     """The running means and variances, likewise."""
     candidates: Mapping[str, Weight]
     """Every tensor that could be trained, for patterns to be matched with."""
+    initial: Mapping[str, np.ndarray]
+    """As the file has them, the tensors that training has changed since."""
 
     @property
     def is_random(self) -> bool:
@@ -120,6 +122,7 @@ def differentiate(
         weights={Key(name): numbers_of(stored[name]) for name in gradients},
         statistics={key: numbers_of(value) for key, value in statistics.items()},
         candidates=choice.weights,
+        initial=initial or {},
     )
 
 

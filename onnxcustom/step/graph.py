@@ -16,6 +16,7 @@ from onnxcustom.step.buffers import Buffer, packed
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.groups import WeightGroup, weight_groups
 from onnxcustom.step.objective import LOSS, add_up, mass_of, mean_of
+from onnxcustom.step.relative import channel_scales
 from onnxcustom.step.state import GRADIENT, LOSS_SCALE, MASK_KEY, START, Key, State
 from onnxcustom.training import BaseLearningUpdate
 
@@ -34,10 +35,11 @@ class StepGraph:
         self, gradient: Gradient, seed: int, missed: Mapping[str, int], *, pack: bool
     ) -> None:
         self.gradient, self.settings = gradient, gradient.settings
-        self.updates = [
-            transforms.Update(group, _buffers_of(group, gradient, pack))
-            for group in weight_groups(gradient, missed)
-        ]
+        self.updates, scales = list[transforms.Update](), channel_scales(gradient)
+        for group in weight_groups(gradient, missed):
+            own = _buffers_of(group, gradient, pack)
+            scaled = {b.key: b.factors(scales) for b in own if scales.keys() & b.shapes}
+            self.updates.append(transforms.Update(group, own, scaled))
         self._weights = [buffer for update in self.updates for buffer in update.weights]
         statistics = [Buffer.holding({key: array}) for key, array in gradient.statistics.items()]
         self._tensors = [*self._weights, *statistics]
@@ -93,6 +95,8 @@ class StepGraph:
             yield transforms.Penalise(self._pulls(penalty), self._starts)
         if settings.mixed_precision:
             yield transforms.OverflowGuard()
+        if scales := {key: s for update in self.updates for key, s in update.scales.items()}:
+            yield transforms.Rescale(scales)
         if settings.clip_norm is not None:
             yield transforms.Clip(settings.clip_norm)
         yield from self.updates

@@ -21,6 +21,8 @@ from onnxcustom.training.schedules import BaseLearningRate, as_schedule
 from onnxcustom.training.updates import BaseLearningUpdate
 
 AUTO_BATCH = 200
+FILTER_SIZE = 0.2
+"""What ``relative_steps=True`` stands for: about that of timm's ResNets. A larger one is safer."""
 ONE_RATE = ""
 """Stands for a pattern where all the weights have the same learning rate."""
 _AS_GIVEN = (
@@ -63,6 +65,8 @@ class Settings:
     device: Device
     n_threads: int | None
     recompute: bool
+    filter_size: float | None
+    """With relative steps, the root mean square that the update sees each filter start at."""
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any]) -> Settings:
@@ -81,6 +85,7 @@ class Settings:
             schedules=_schedules(params["learning_rate"]),
             mixed_precision=params["precision"] == "mixed",
             batch_size=AUTO_BATCH if params["batch_size"] == "auto" else int(params["batch_size"]),
+            filter_size=_filter_size(params["relative_steps"]),
             device=resolve_device(params["device"]),
             **{name: copy(params[name]) for name in _AS_GIVEN},
         )
@@ -106,6 +111,13 @@ def _schedules(rates: Any) -> dict[str, BaseLearningRate]:
             f"{{'head.*': 1e-3, '*': 1e-4}}, not {list(rates)}."
         )
     return {k: copy(as_schedule(f"learning_rate[{k!r}]", rate)) for k, rate in rates.items()}
+
+
+def _filter_size(given: Any) -> float | None:
+    if isinstance(given, bool | np.bool_):
+        return FILTER_SIZE if given else None
+    check_number("relative_steps, unless it is True or False,", given, "(0, inf)")
+    return float(given)
 
 
 def is_lbfgs(optimizer: Any) -> bool:

@@ -115,6 +115,16 @@ class OverflowGuard(Transform):
 
 
 @dataclass
+class Rescale(Transform):
+    """Gives the gradients by the weights over their scales, which is what `Update` moves."""
+
+    scales: State
+
+    def apply(self, state: Values, gradients: Values, rest: Rest) -> Values:
+        return rest(state, gradients | {k: gradients[k] * s for k, s in self.scales.items()})
+
+
+@dataclass
 class Clip(Transform):
     """Scales all the gradients down, if their joint norm is above a limit."""
 
@@ -132,6 +142,8 @@ class Update(Transform):
 
     group: WeightGroup
     weights: Sequence[Buffer]
+    scales: State
+    """For the buffers that take relative steps: the rule moves their weights over these."""
 
     @property
     def watched(self) -> dict[str, Key]:
@@ -163,7 +175,10 @@ class Update(Transform):
         for key in (buffer.key for buffer in self.weights):
             slots = [Key(key.weight, slot) for slot in update.slots]
             kept = [state[slot] for slot in slots]
-            results = update.apply(state[key], gradients[key], rate, kept, done)
+            scale = self.scales.get(key)
+            weight = state[key] if scale is None else state[key] / scale
+            results = update.apply(weight, gradients[key], rate, kept, done)
+            results[0] = results[0] if scale is None else results[0] * scale
             moved.update(zip([key, *slots], results))
         return moved | rest(state | moved, gradients)
 
