@@ -70,3 +70,29 @@ def test_external_data_trains_pickles_and_exports(output_of, options):
     output = output_of("bench/large_model.py", "--layers=3", "--width=200", *options)
     losses = [float(number) for number in re.findall(r"\d\.\d{4}", output)]
     assert losses[0] > losses[1] > losses[2] > losses[3]
+
+
+def test_a_digit_is_added_and_the_old_ones_are_kept(output_of):
+    found = re.findall(r"old (\S+) +new (\S+)", output_of("examples/add_a_digit.py"))
+    before, alone, *_, after = np.array(found, float)
+    assert before[1] == 0 and alone[0] < 0.9 < after.min()
+
+
+def test_a_folded_resnet_is_compared_with_its_module(output_of, tmp_path):
+    import torch
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    torch.manual_seed(0)
+    config = ResNetConfig(embedding_size=32, hidden_sizes=[64], depths=[1], layer_type="basic")
+    network = ResNetForImageClassification(config)
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.normal_(layer.weight, std=0.2)
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+    network(torch.randn(8, 3, 28, 28))  # the statistics that are folded in
+    network.save_pretrained(tmp_path)
+    arguments = f"--model={tmp_path}", "--rows=200", "--rates=0.005"
+    output = output_of("examples/folded_resnet.py", *arguments)
+    _, original, folded, relative = map(float, re.findall(r": (\S+)", output))
+    assert folded + 0.1 < relative == pytest.approx(original, abs=0.05)
