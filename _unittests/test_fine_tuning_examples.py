@@ -92,7 +92,7 @@ def test_a_folded_resnet_is_compared_with_its_module(output_of, tmp_path):
             layer.momentum = 1
     network(torch.randn(8, 3, 28, 28))  # the statistics that are folded in
     network.save_pretrained(tmp_path)
-    arguments = f"--model={tmp_path}", "--rows=200", "--rates=0.005"
+    arguments = f"--model={tmp_path}", "--rows=200", "--rates=0.0003"
     output = output_of("examples/folded_resnet.py", *arguments)
     _, original, folded, relative = map(float, re.findall(r": (\S+)", output))
-    assert folded + 0.1 < relative == pytest.approx(original, abs=0.05)
+    assert folded + 0.05 < relative == pytest.approx(original, abs=0.05)

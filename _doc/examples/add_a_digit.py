@@ -48,4 +48,6 @@ learner.set_params(class_weight="balanced")
 report("with balanced classes", learner.fit(X_new, y_new).to_onnx())
 learner.set_params(penalty=Proximal(0.01))
 report("with Proximal too", learner.fit(X_new, y_new).to_onnx())
-report("with distillation too", DistilledClassifier(learner, in_service).fit(X_new, y_new).to_onnx())
+report(
+    "with distillation too", DistilledClassifier(learner, in_service).fit(X_new, y_new).to_onnx()
+)

@@ -53,7 +53,9 @@ def main():
     pixels, digits = mnist_data()
     images = (np.float32(pixels.reshape(-1, 1, 28, 28) / 255) - MEAN) / STD
     sizes = {"train_size": options.rows, "test_size": options.rows}
-    X, X_test, y, y_test = train_test_split(images, digits, stratify=digits, random_state=0, **sizes)
+    X, X_test, y, y_test = train_test_split(
+        images, digits, stratify=digits, random_state=0, **sizes
+    )
     network = digit_classifier(options.model, X, y)
     sample, batch = (torch.from_numpy(X[:2]),), [{0: "batch"}]
     folded = torch.onnx.export(network, sample, dynamic_shapes=batch, verbose=False).model_proto

@@ -112,6 +112,12 @@ def test_classes_that_y_lacks_are_kept_through_pickles_and_checkpoints(tmp_path)
     )
 
 
+def test_the_order_of_declared_classes_does_not_move_the_old_ones():
+    model = dense("y = Identity(z)", w=4 * np.eye(5, 3, dtype="f"))
+    learner = widening(model, max_iter=0).fit(X[Y < 3], Y[Y < 3], classes=[3, 0, 1, 2])
+    assert learner.classes_.tolist() == [0, 1, 2, 3] and learner.score(X[Y < 3], Y[Y < 3]) == 1
+
+
 def test_without_new_classes_the_file_stays_as_it_is():
     model = in_service(LogisticRegression(), WORDS, 2)
     assert widening(model, max_iter=0).fit(X[Y == 1], WORDS[Y[Y == 1]]).to_onnx() == model

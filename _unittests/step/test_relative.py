@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from torch import nn
 
@@ -125,6 +126,15 @@ def test_a_change_of_the_setting_starts_the_optimizer_anew():
     fresh = classifier(learner.to_onnx(), optimizer="adam").partial_fit(X, Y)
     learner.set_params(relative_steps=False).partial_fit(X, Y)
     same_weights(learner.weights_, fresh.weights_)
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_the_warning_of_harm_names_the_setting_unless_it_is_set(is_set):
+    model = folded(original())
+    learner = regressor(model, optimizer="adam", learning_rate=0.5, relative_steps=is_set)
+    with pytest.warns(ConvergenceWarning, match="worse") as caught:
+        learner.partial_fit(X, run(model, {"x": X})["y"] + 0.3)
+    assert ("relative_steps=True" in str(caught[0].message)) != is_set
 
 
 def test_it_is_searched_and_checked():

@@ -63,7 +63,8 @@ def _cause(run: Run, settings: Settings, rows: Rows) -> str:
             "MLP(standardize=True)."
         )
     operators = {node.op_type for node in run.source.structure().graph.node}
-    if "Conv" in operators and not any(name.endswith("Normalization") for name in operators):
+    is_folded = "Conv" in operators and not any(k.endswith("Normalization") for k in operators)
+    if is_folded and settings.filter_size is None:
         cause += (
             " The model has convolutions and no normalisation. If that was folded into the "
             "filters, as PyTorch's export does, set relative_steps=True."

@@ -34,7 +34,9 @@ class Optimizer:
         update = type(settings.update).__name__
         if settings.filter_size is not None:  # its slots are in other units
             update += f" on filters of size {settings.filter_size}"
-        return cls(update, type(settings.average).__name__, tuple(sorted(k.weight for k in weights)))
+        return cls(
+            update, type(settings.average).__name__, tuple(sorted(k.weight for k in weights))
+        )
 
 
 def missed_updates(state: State, old: Optimizer, new: Optimizer) -> dict[str, int]:

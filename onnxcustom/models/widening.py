@@ -41,7 +41,8 @@ def with_more_classes(
         old, new = old_and_new(source, max(width, 2), last.labels, given)
         companions = relabelled(source, old, new, given=given is not None)
         source = replace(source, companions=companions) if new or given else source
-        if source.classes is not None:
+        # So that the order of classes= cannot move an old class. y may spell accents otherwise.
+        if source.classes is not None or {*last.labels.tolist()} <= {*old, *new}:
             source = replace(source, classes=np.array([*old, *new]))
     elif last.link == "multilabel" and last.width >= width:
         old, new = list(range(width)), list(range(width, last.width))

@@ -72,7 +72,9 @@ class Buffer:
         if len(self.shapes) == 1:
             return scales[self.key]
         one = np.ones((), self.dtype)
-        return self.pack({k: np.broadcast_to(scales.get(k, one), s) for k, s in self.shapes.items()})
+        return self.pack(
+            {k: np.broadcast_to(scales.get(k, one), s) for k, s in self.shapes.items()}
+        )
 
     def unpack(self, buffer: np.ndarray) -> State:
         if len(self.shapes) == 1:
