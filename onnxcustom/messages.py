@@ -1,14 +1,17 @@
-"""Parts of error messages."""
+"""Parts of error messages, and warnings that point at the user's code."""
 
 from __future__ import annotations
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 FEW = 8
+_OWN_FRAMES = ("onnxcustom.", "sklearn.callback.")
 
 
 def few(items: Iterable[Any], limit: int = FEW) -> str:
@@ -21,6 +24,14 @@ def few(items: Iterable[Any], limit: int = FEW) -> str:
 def brief(text: str, limit: int = 600) -> str:
     """A text of any length, such as another library's error, less its middle if it is long."""
     return text if len(text) <= limit else f"{text[: limit * 2 // 3]} ... {text[-limit // 3 :]}"
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called this package, however deep the estimator's own calls go."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, level)
 
 
 def hint(name: str, known: Iterable[str]) -> str:

@@ -101,6 +101,13 @@ def test_a_model_that_recovers_and_is_ruined_again_warns_again(in_service):
     assert sum(rise > 2 for rise in rises) > 2
 
 
+def test_a_warning_points_at_the_call_from_any_estimator():
+    distilled = oc.DistilledClassifier(classifier(MODEL, learning_rate=9, max_iter=1), MODEL)
+    with pytest.warns(ConvergenceWarning, match="worse") as caught:
+        distilled.fit(X, Y)
+    assert caught[0].filename == __file__
+
+
 def test_a_score_that_stays_level_while_the_loss_falls_does_not_blame_a_high_rate():
     learner = classifier(MODEL, early_stopping=True, scoring="accuracy", learning_rate=1e-3)
     with pytest.warns(ConvergenceWarning, match="No epoch beat.*val_loss did fall"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -31,6 +30,7 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.fitting.validation import Validation
+from onnxcustom.messages import warn
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.stored import pickling, resuming
@@ -134,7 +134,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         logger.info("%s ended after %d epochs: %s", type(self).__name__, self.n_iter_, outcome)
         if outcome in _UNCONVERGED and options.tol is not None and options.max_iter:
             message = _UNCONVERGED[outcome].format(options.max_iter)
-            warnings.warn(f"{message}, or set tol=None.", ConvergenceWarning, 3)
+            warn(f"{message}, or set tol=None.", ConvergenceWarning)
         return self
 
     def _partial_fit(self, data: dict[str, Any]) -> Self:
@@ -204,9 +204,9 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         if callbacks is not None:
             callbacks.on_fitted()
         if outcome == "interrupted":
-            warnings.warn("Training was interrupted. The weights so far are kept.", stacklevel=5)
+            warn("Training was interrupted. The weights so far are kept.")
         for concern in concerns:
-            warnings.warn(concern, ConvergenceWarning, stacklevel=5)
+            warn(concern, ConvergenceWarning)
         return outcome
 
     def _callbacks(self, method: str, data: dict[str, Any], epochs: int) -> Callbacks:
