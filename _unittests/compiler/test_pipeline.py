@@ -106,12 +106,16 @@ ON_GPU = [entry.name for entry in pipeline.PASSES if entry.applies is pipeline._
 
 
 def operators(call):
+    """Counts the operators, their attributes, and which operator reads which."""
     with watching.sessions() as made:
         call()
-    nodes = (node for graph, _ in made for node in watching.nodes_in(graph))
-    return Counter(
-        key for node in nodes for key in (node.op_type, *(a.name for a in node.attribute))
-    )
+    counts = Counter()
+    for graph, _ in made:
+        makers = {name: node.op_type for node in watching.nodes_in(graph) for name in node.output}
+        for node in watching.nodes_in(graph):
+            counts.update([node.op_type, *(a.name for a in node.attribute)])
+            counts.update((makers.get(name), node.op_type) for name in node.input)
+    return counts
 
 
 @pytest.mark.parametrize(
