@@ -10,6 +10,10 @@ PARTS = ", ".join(f"p{i}" for i in range(20))
 CASES = {
     "six channels": ("y = Conv(x, w, b)", {"x": (2, 6, 4, 4), "w": (4, 6, 3, 3), "b": (4,)}),
     "nine channels on a line": ("y = Conv(x, w)", {"x": (2, 9, 7), "w": (8, 9, 3)}),
+    "groups of six outputs": (
+        "y = Conv<group=2>(x, w, b)",
+        {"x": (2, 4, 5, 5), "w": (12, 2, 3, 3), "b": (12,)},
+    ),
     "groups with one output": (
         "y = ConvTranspose<group=3, strides=[2,2]>(x, w, b)",
         {"x": (2, 6, 3, 3), "w": (6, 1, 3, 3), "b": (3,)},

@@ -9,7 +9,7 @@ from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.padding import pad
 from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.tensors import Size, arange, assume, reshape, size, total, vector
+from onnxcustom.graph.tensors import Size, arange, assume, reshape, size, sizes, total, vector
 
 _BUFFERS = 8
 """The tensors that one shader may read and write, on every adapter."""
@@ -56,28 +56,53 @@ def _empty_product(node: Node) -> Value | None:
 
 
 def _convolution(node: Node) -> Value | None:
+    if node.inputs[1].type.shape is None:
+        return None
+    return _with_inputs_in_fours(node) if node["group"] == 1 else _with_groups_in_fours(node)
+
+
+def _with_inputs_in_fours(node: Node) -> Value | None:
     """With 6, 9, 15... input channels the kernel gives wrong numbers. So zeros are added."""
     x, w, *bias = node.inputs
-    if node["group"] != 1 or w.type.shape is None:
-        return None
     channels = size(w, 1)
     if isinstance(channels, int) and (channels == 3 or channels % 3 or channels % 4 == 0):
         return None
-    missing = -channels % 4 if isinstance(channels, int) else op.Mod(-channels, 4)
-    operands = [*(pad(tensor, vector(0, missing), [1]) for tensor in (x, w)), *bias]
+    operands = [*(pad(tensor, vector(0, _to_fours(channels)), [1]) for tensor in (x, w)), *bias]
     return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+
+
+def _with_groups_in_fours(node: Node) -> Value | None:
+    """The kernel computes up to four outputs at once, even from two groups."""
+    w, groups = node.inputs[1], node["group"]
+    filters, *rest = sizes(w)
+    width = filters // groups if isinstance(filters, int) else filters / groups
+    if isinstance(width, int) and (width < 4 or width % 4 == 0):
+        return None
+    spare = _to_fours(width)
+    wider = pad(reshape(w, groups, width, -1), vector(0, spare), [1])
+    return _without_spare_outputs(node, reshape(wider, -1, *rest), width, spare)
 
 
 def _transposed_convolution(node: Node) -> Value | None:
     """Groups of several inputs and one output come out wrong. So each output is made twice."""
-    (x, w, *bias), groups = node.inputs, node["group"]
+    w, groups = node.inputs[1], node["group"]
     if groups == 1 or w.type.shape is None or w.shape[0] == groups:
         return None
     if isinstance(width := size(w, 1), int) and width != 1:
         return None
-    (twice,) = apply(node.operator, [x, op.Concat(w, w, axis=1)], node.attributes, 1, node.name)
-    channels = arange(groups * width)
-    y = op.Gather(twice, channels + channels / width * width, axis=1)
+    return _without_spare_outputs(node, op.Concat(w, w, axis=1), width, width)
+
+
+def _to_fours(count: Size) -> Size:
+    return -count % 4 if isinstance(count, int) else op.Mod(-count, 4)
+
+
+def _without_spare_outputs(node: Node, w: Value, width: Size, spare: Size) -> Value:
+    """A convolution's result, from filters that have `spare` outputs after each group's own."""
+    x, _, *bias = node.inputs
+    (wide,) = apply(node.operator, [x, w], node.attributes, 1, node.name)
+    channels = arange(node["group"] * width)
+    y = op.Gather(wide, channels + channels / width * spare, axis=1)
     return y + reshape(bias[0], -1, *[1] * (x.rank - 2)) if bias else y
 
 
