@@ -1,11 +1,13 @@
 """Building graphs from formulas, rewriting them, and exporting them."""
 
+import gc
+
 import numpy as np
 import onnx
 import pytest
 
 from onnxcustom.graph import constant, op, placeholder
-from onnxcustom.graph.builder import UnknownShapeError, nodes_of
+from onnxcustom.graph.builder import UnknownShapeError, nodes_of, uncollected
 from onnxcustom.graph.control import branch, loop, scan
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.rewriting import consumers, dependents, rewrite, substitute
@@ -137,3 +139,24 @@ def test_substitution_shares_what_it_does_not_touch(x):
     assert kept.node in nodes_of([y])
     assert other not in dependents([y], [x])
     assert [node.op_type for node in consumers([y])[x]] == ["Exp", "Neg"]
+
+
+def test_like_nodes_do_not_share_a_size_that_is_unknown(x):
+    first, second = (op.NonZero(x + shift) for shift in (0, 1))
+    assert first.shape[0] == second.shape[0] == 2 and first.shape[1] != second.shape[1]
+
+
+def test_like_nodes_are_typed_by_their_own_attributes_and_constants(x):
+    assert [op.Flatten(x, axis=axis).shape[0] for axis in (0, 1, 0)] == [1, x.shape[0], 1]
+    assert [op.Range(0.0, n, 1.0).shape for n in (2.0, 3.0)] == [(2,), (3,)]
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_the_collector_is_left_as_it_was_found(switch):
+    switch()
+    with pytest.raises(TypeError), uncollected():
+        assert not gc.isenabled()
+        raise TypeError
+    is_enabled = gc.isenabled()
+    gc.enable()
+    assert is_enabled == (switch is gc.enable)

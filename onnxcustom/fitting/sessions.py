@@ -17,7 +17,7 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.validation import Validator
 from onnxcustom.frontend.copies import with_weights
 from onnxcustom.graph import Function, Values, op
-from onnxcustom.graph.builder import nodes_of
+from onnxcustom.graph.builder import nodes_of, uncollected
 from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import dependents
 from onnxcustom.step.gradient import Gradient, differentiate
@@ -160,7 +160,8 @@ class SessionCache:
         with self._lock:
             if kind not in self._built or self._built[kind][0] != key:
                 self._built.pop(kind, None)  # first, so that two are never in memory at once
-                self._built[kind] = key, build()
+                with uncollected():
+                    self._built[kind] = key, build()
             built: Built = self._built[kind][1]
             return built
 

@@ -7,8 +7,10 @@ costs nothing at run time.
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -26,6 +28,22 @@ _clock = itertools.count()
 
 class UnknownShapeError(TypeError):
     """A formula needs a rank or a size that is only known at run time."""
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Python's garbage collector waits for the end of this block, in which graphs are built.
+
+    Each pass makes many objects that outlive it. That sets off one full collection after another,
+    each through all that the program has imported.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _infix(op_type: str, *, reflected: bool = False) -> Callable[[Value, Any], Value]:

@@ -6,7 +6,7 @@ so the operators that read one are finished here.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,8 @@ _READS_FLOAT_CONSTANTS = frozenset({"OneHot", "Range", "Resize"})
 _OR_EQUAL = ("GreaterOrEqual", "LessOrEqual")
 _NO_END = 2**31 - 1
 _LIKE_THEIR_INPUT = frozenset({"GroupNormalization", "MeanVarianceNormalization"})
+_MOST_KEPT = 4096
+_kept: dict[Hashable, list[Type]] = {}
 
 
 def infer(
@@ -38,7 +40,41 @@ def infer(
     attributes: Mapping[str, Any],
     n_outputs: int,
 ) -> list[Type]:
-    """Raises ``TypeError`` for a node that no runtime could execute."""
+    """Raises ``TypeError`` for a node that no runtime could execute.
+
+    The layers of a model ask the same questions, so answers are kept: except those with a new
+    symbol, since two unknown sizes must not be taken for equal.
+    """
+    settings = tuple([(k, tuple(v) if type(v) is list else v) for k, v in attributes.items()])
+    is_plain = all(_is_plain(value) for _, value in settings)
+    if not is_plain or operator.schema is None or operator.op_type in _READS_FLOAT_CONSTANTS:
+        return _inferred(operator, inputs, constants, attributes, n_outputs)
+    question = operator, tuple(inputs), settings, n_outputs
+    if (answer := _kept.get(question)) is None:
+        answer = _inferred(operator, inputs, constants, attributes, n_outputs)
+        if _symbols(answer) <= _symbols(inputs):
+            if len(_kept) >= _MOST_KEPT:
+                _kept.clear()
+            _kept[question] = answer
+    return answer
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in (int, float, str)
+
+
+def _symbols(types: Iterable[Type | None]) -> set[str]:
+    dims = (d for t in types if t is not None for d in (*(t.shape or ()), *(t.content or ())))
+    return {name for dim in dims if isinstance(dim, Symbol) for name in dim.factors}
+
+
+def _inferred(
+    operator: Operator,
+    inputs: Sequence[Type | None],
+    constants: Sequence[np.ndarray | None],
+    attributes: Mapping[str, Any],
+    n_outputs: int,
+) -> list[Type]:
     present = [t for t in inputs if t is not None]
     if operator.schema is None or any(t.dtype is None and not t.container for t in present):
         return [Type()] * n_outputs

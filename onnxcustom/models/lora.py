@@ -16,6 +16,7 @@ from onnxcustom.frontend.adapters.loading import applied
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
+from onnxcustom.graph.builder import uncollected
 from onnxcustom.messages import hint
 from onnxcustom.models import head, saved_head
 from onnxcustom.models.recipe import Problem, Recipe, source_of
@@ -102,6 +103,7 @@ class LoRA(Recipe):
         return [adapter for adapter in vacant if adapter in chosen]
 
 
+@uncollected()
 def _vacant(source: Source) -> list[Adapter]:
     """The adapters of frozen parameters, where an inner recipe has not put one already."""
     graph = trace(source)

@@ -14,7 +14,7 @@ from onnxcustom.data.rows import BATCH, Field, Rows, input_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, op
-from onnxcustom.graph.builder import apply, values_of
+from onnxcustom.graph.builder import apply, uncollected, values_of
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import Size, assume, size, sizes, transpose, vector
@@ -41,7 +41,7 @@ class Network:
             source,
             arrays={k: a.astype(widened(a.dtype), copy=False) for k, a in source.arrays.items()},
         )
-        with blaming_long_rows(source, sample):
+        with blaming_long_rows(source, sample), uncollected():
             self._batching = Batching(self.source, fields, self.constants)
         self.graph, self._batch = self._batching.graph, self._batching.arguments.batch
         self.data = {input_key(name): x for name, x in self._batching.arguments.columns.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -85,6 +86,7 @@ class Stepper:
 
         steps, self._totals = _summarised(run_passes(Stage.STEPS, function, target), step)
         steps = run_passes(Stage.RUN, steps, target)
+        gc.collect(0)  # the graphs of the passes, which make room for the session
         program = Program(steps, target, self._seconds, plan_memory=self._seconds < _QUICK_SECONDS)
         self._data = {k: (own, steps.inputs[k].dtype) for k, own in program.inputs.items()}
         self._data = {name: item for name, item in self._data.items() if name not in tables.buffers}
