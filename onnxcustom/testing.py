@@ -36,7 +36,7 @@ def check_gradient(
 
     Parameters
     ----------
-    model : ModelProto, bytes or path
+    model : ModelProto, bytes, path or fitted learner
         Use float64 where the runtime has the kernels: the check is then far sharper.
     inputs : dict of arrays
         The point to check at. It should lie clear of kinks, such as Relu's at 0.

@@ -27,7 +27,7 @@ def gradient(model: ModelLike, wrt: Names = None, outputs: Names = None) -> onnx
 
     Parameters
     ----------
-    model : ModelProto, bytes or path
+    model : ModelProto, bytes, path or fitted learner
         It is not changed.
     wrt : list of str, optional
         The inputs and stored tensors to differentiate by. By default, the weights.

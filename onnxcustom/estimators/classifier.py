@@ -9,9 +9,7 @@ from functools import reduce
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import ClassifierMixin
-from sklearn.metrics import accuracy_score
 
 from onnxcustom.data import class_weights, labels
 from onnxcustom.data.arrays import require_target
@@ -30,6 +28,7 @@ from onnxcustom.messages import few
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import Reducer
+from onnxcustom.tasks.accuracy import hits
 from onnxcustom.tasks.classification import Classification
 from onnxcustom.training import BaseLearningLoss, Poisson
 from onnxcustom.training.names import choose_loss
@@ -42,7 +41,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 
     Parameters
     ----------
-    model : ModelProto, bytes, path, fitted estimator or recipe, default=None
+    model : ModelProto, bytes, path, fitted learner or recipe, default=None
         The model, with the weights to start from. It is never changed. A path may be a folder
         with one model in it, or ``hf://owner/name/onnx/model.onnx``. A fitted estimator of this
         package stands for its export. None is ``MLP()``.
@@ -303,23 +302,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         return float(right / total)
 
     def _hits(self, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
-        """The weight of the labels that are predicted, and that of all."""
         y = self._labels_to_score(X, y)
         decisions = self._predict(X, "decisions")["decisions"]
-        task = self._task
-        if decisions.dtype == object:
-            width = y.shape[1]
-            decisions = np.array([np.pad(row, (0, width - len(row))) for row in decisions])
-        predicted = sparse.csr_array(decisions) if task.multilabel else task.labels_of(decisions)
-        if task.per_item:
-            y = labels.dense(y)
-            weights = (labels.labelled(y).T * (1 if sample_weight is None else sample_weight)).T
-            return np.sum(weights * (predicted == y), dtype=float), np.sum(weights, dtype=float)
-        total = len(decisions) if sample_weight is None else np.sum(sample_weight, dtype=float)
-        if not total:
-            return 0, 0
-        right = accuracy_score(y, predicted, normalize=False, sample_weight=sample_weight)
-        return right, float(total)
+        return hits(self._task, decisions, y, sample_weight)
 
     def _labels_to_score(self, X: Any, y: Any) -> Any:
         y = OnnxClassifier._target_for(self, X, y)

@@ -112,8 +112,8 @@ def describe(
 
     Parameters
     ----------
-    model : ModelProto, bytes, path, LoRA or Images
-        Other recipes are sized from the data: describe a fitted learner's ``to_onnx()`` instead.
+    model : ModelProto, bytes, path, fitted learner, LoRA or Images
+        Other recipes are sized from the data: describe the fitted learner instead.
     output, trainable, frozen, constants : optional
         As in `OnnxClassifier`.
 

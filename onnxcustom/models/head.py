@@ -41,7 +41,7 @@ class Head(Recipe):
 
     Parameters
     ----------
-    model : ModelProto, bytes, path or recipe
+    model : ModelProto, bytes, path, fitted learner or recipe
         The pretrained model, in opset 9 or later. It is never changed.
     output : str, optional
         The tensor that the layer reads, which may be an inner one. By default it is the model's

@@ -43,7 +43,7 @@ class Images(Recipe):
 
     Parameters
     ----------
-    model : ModelProto, bytes, path or recipe
+    model : ModelProto, bytes, path, fitted learner or recipe
         The pretrained model, in opset 9 or later. It is never changed.
     size : int or (int, int), optional
         The height and the width that the model is given. By default they are those of its input,

@@ -33,7 +33,7 @@ class LoRA(Recipe):
 
     Parameters
     ----------
-    model : ModelProto, bytes, path or recipe
+    model : ModelProto, bytes, path, fitted learner or recipe
         The pretrained model. It is never changed.
     rank : int, default=8
         The inner size of each update.

@@ -50,7 +50,7 @@ class ForwardBackward:
 
     Parameters
     ----------
-    model : ModelProto, bytes or path
+    model : ModelProto, bytes, path or fitted learner
         It is not changed.
     wrt : list of str, optional
         The inputs and stored tensors to differentiate by. By default, the weights.

@@ -1,0 +1,31 @@
+"""How many of a classifier's decisions are right, in sums that add up over batches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.metrics import accuracy_score
+
+from onnxcustom.data import labels
+from onnxcustom.tasks.classification import Classification
+
+
+def hits(
+    task: Classification, decisions: np.ndarray, y: Any, sample_weight: Any
+) -> tuple[float, float]:
+    """The weight of the labels that are predicted, and that of all."""
+    if decisions.dtype == object:
+        width = y.shape[1]
+        decisions = np.array([np.pad(row, (0, width - len(row))) for row in decisions])
+    predicted = sparse.csr_array(decisions) if task.multilabel else task.labels_of(decisions)
+    if task.per_item:
+        y = labels.dense(y)
+        weights = (labels.labelled(y).T * (1 if sample_weight is None else sample_weight)).T
+        return np.sum(weights * (predicted == y), dtype=float), np.sum(weights, dtype=float)
+    total = len(decisions) if sample_weight is None else np.sum(sample_weight, dtype=float)
+    if not total:
+        return 0, 0
+    right = accuracy_score(y, predicted, normalize=False, sample_weight=sample_weight)
+    return right, float(total)
