@@ -94,7 +94,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     warm_start : bool, default=False
         Whether ``fit`` goes on from the last fit, optimizer and schedule included.
     device : str, default="cpu"
-        "cpu", "cuda", "cuda:1" or "auto"; or a list of execution providers.
+        "cpu", "webgpu", "cuda", "cuda:1" or "auto"; a plugin; or a list of execution providers.
     n_threads : int, optional
         By default one for a small model, and otherwise as many as the process may use.
     random_state : int or RandomState, optional
