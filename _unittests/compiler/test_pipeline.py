@@ -7,7 +7,7 @@ import onnx
 import pytest
 from scipy import sparse
 
-from onnxcustom import ForwardBackward, OnnxLanguageModel, OnnxRegressor
+from onnxcustom import ForwardBackward, LoRA, OnnxLanguageModel, OnnxRegressor
 from onnxcustom.compiler import pipeline
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.runtime import Device, block_size
@@ -44,6 +44,15 @@ def fit_quantized():
         h = MatMul(x, w)  v = DequantizeLinear(codes, step)  y = MatMul(h, v) }"""
     model = parse(text, w=normal(3, 3), codes=np.ones((3, 300), np.int8), step=np.float32(0.1))
     OnnxRegressor(model, trainable="w", max_iter=1, tol=None).fit(Y, normal(32, 300))
+
+
+def fit_packed():
+    layers = " ".join(
+        f"m{i} = MatMul(h{i}, w)  s{i} = Sin(m{i})  h{i + 1} = Mul(s{i}, m{i})" for i in range(4)
+    )
+    model = parse(f"g (float[N,16] h0) => (float[N,16] h4) {{ {layers} }}", w=normal(16, 16) / 4)
+    learner = OnnxRegressor(LoRA(quantized.nbits(model), rank=2), max_iter=1, tol=None)
+    learner.fit(normal(4, 16), normal(4, 16))
 
 
 def fit_words():
@@ -92,6 +101,7 @@ CALLS = {
     **dict.fromkeys(("logits", "logit_gradients", "float_products", "quick_unpacking"), fit_words),
     **dict.fromkeys(("packing", "inference_packing"), fit_padded),
     **dict.fromkeys(("attention", "recomputation"), fit_attention),
+    "cheap_recomputation": fit_packed,
     "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
     "inference_mode": lambda: fit().predict(X),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.base import clone
 
-from onnxcustom import OnnxRegressor
+from onnxcustom import MLP, OnnxRegressor
 from onnxcustom import training as t
 
 from support import normal, parse
@@ -38,6 +38,7 @@ SETTINGS = {
     "proximal": {"penalty": t.Proximal(1.0)},
     "class weights": {"class_weight": "balanced"},
     "dropout and statistics": {"model": NOISY},
+    "recomputation": {"model": MLP((6,) * 4, dropout=0.2), "recompute": True},
 }
 
 
@@ -47,7 +48,8 @@ def test_a_fit_equals_that_on_the_cpu(name, caplog):
     found, expected = fit_on_both(learner(max_iter=3, **rate | SETTINGS[name]), X, Y)
     assert found.loss_curve_[-1] != found.loss_curve_[0]
     close(found.predict_proba(X), expected.predict_proba(X))
-    assert name == "lbfgs" or "left to the CPU" not in caplog.text
+    # A copy waits for a sum of shapes, which is the host's work.
+    assert name in ("lbfgs", "recomputation") or "left to the CPU" not in caplog.text
 
 
 def test_mixed_precision_follows_full_precision():

@@ -68,9 +68,25 @@ def test_a_decoder_attends_in_pieces(kind, tmp_path):
     assert added_by_recompute(OnnxLanguageModel(LoRA(folder, rank=2), **PLAIN), rows)["Scan"] >= 4
 
 
-def test_an_encoder_attends_in_pieces():
-    ours = classifier(Head(deployed.exported_bert(), pooling="mean"))
-    assert added_by_recompute(ours, deployed.bert_inputs(6, 8), labels(6))["Scan"] >= 4
+@pytest.mark.parametrize("batch", [4, 16])  # the larger is cut into groups of like length
+def test_an_encoder_attends_in_pieces(batch):
+    ours = classifier(Head(deployed.exported_bert(), pooling="mean"), batch_size=batch, max_iter=1)
+    assert added_by_recompute(ours, deployed.bert_inputs(18, 8), labels(18))["Scan"] >= 4
+
+
+def test_a_4_bit_decoder_computes_its_gates_again_unasked(tmp_path, monkeypatch):
+    ours = OnnxLanguageModel(LoRA(save_built(tmp_path, "int4"), rank=2), **PLAIN)
+
+    def fit():
+        with watching.sessions() as made:
+            ours.fit([[3, 4, 5, 6], [7, 8]])
+        return Counter(n.op_type for graph, _ in made for n in watching.nodes_in(graph))
+
+    found, weights = fit(), ours.weights_
+    watching.without_pass(monkeypatch, "cheap_recomputation")
+    added = found - fit()
+    assert added["Sigmoid"] and not added["MatMulNBits"] and not added["Softmax"]
+    same_weights(weights, ours.weights_)
 
 
 @pytest.mark.parametrize("keys", ["T", 1])

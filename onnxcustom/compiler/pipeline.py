@@ -132,6 +132,10 @@ def _recomputing(target: Target) -> bool:
     return target.recompute
 
 
+def _keeping(target: Target) -> bool:
+    return _on_cpu(target) and not target.recompute
+
+
 def _scanning(target: Target) -> bool:
     return _on_cpu(target) and not target.is_slow
 
@@ -153,6 +157,7 @@ PASSES = (
     _for_images("channels_last", channels_last.with_channels_last),
     Pass(Stage.LAYERS, "attention", attention.with_attention_in_pieces, _recomputing),
     Pass(Stage.GRADIENT, "recomputation", recomputation.with_blocks_again, _recomputing),
+    Pass(Stage.GRADIENT, "cheap_recomputation", recomputation.with_arithmetic_again, _keeping),
     Pass(Stage.WHOLE, "simplify", _on_outputs(simplify)),
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),

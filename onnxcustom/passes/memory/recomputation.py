@@ -24,7 +24,7 @@ from onnxcustom.graph.rewriting import consumers, rebuild, rewrite
 from onnxcustom.graph.tensors import cast
 from onnxcustom.graph.types import Symbol, product
 from onnxcustom.passes.memory.waiting import delayed, zero_after
-from onnxcustom.passes.simplify import is_random, simplify
+from onnxcustom.passes.simplify import ELEMENTWISE, is_random, simplify
 
 LOSS = "loss"
 """Names the output that holds the whole objective. What that depends on is the forward pass."""
@@ -34,6 +34,19 @@ _LENGTH = 128
 
 def with_blocks_again(step: Function) -> Function:
     """The step, keeping only what passes from one block to another."""
+    return _computing_again(step, only_cheap=False)
+
+
+def with_arithmetic_again(step: Function) -> Function:
+    """A step on 4-bit matrices, without the activations that follow elementwise from others.
+
+    Those are a third of a decoder's, and far larger than its weights, but cost little to compute.
+    """
+    is_packed = any(node.op_type == "MatMulNBits" for node in nodes_of([step.outputs[LOSS]]))
+    return _computing_again(step, only_cheap=True) if is_packed else step
+
+
+def _computing_again(step: Function, *, only_cheap: bool) -> Function:
     measure = InputSizes(step.inputs.values()).measure
     step = step.rewritten(lambda outputs: simplify(rewrite(outputs, measure)))
     results = list(step.outputs.values())
@@ -44,12 +57,19 @@ def with_blocks_again(step: Function) -> Function:
     block_of = _blocks(forward, kept)
     last = max(block_of.values(), default=0)
     dropped: dict[Value, int] = {}
+
+    def is_cheap(node: Node) -> bool:
+        at_hand = (x in kept or x in dropped or x not in made or _size(x) <= 1 for x in node.inputs)
+        return node.op_type in ELEMENTWISE and all(at_hand)
+
     for node in forward:
         block = block_of[node]
-        if block < last and _can_repeat(node):
+        if block < last and _can_repeat(node) and (not only_cheap or is_cheap(node)):
             for y in node.outputs:
                 is_local = all(block_of.get(user, block) == block for user in readers.get(y, ()))
-                if is_local and _size(y) and y not in results:
+                # The gradients of all blocks may read indices, such as those of packed tokens.
+                is_index = y in kept and not y.type.is_float
+                if is_local and _size(y) and not is_index and y not in results:
                     dropped[y] = block
     backward = [node for node in nodes_of(results) if node not in ahead]
     new = _with_copies(backward, dropped, step.outputs[LOSS])
