@@ -73,6 +73,8 @@ def fit_images():
         d = Conv <group = 48> (n, each)  m = GlobalAveragePool(d)  y = Flatten(m)
     }"""
     filters = {"stem": (48, 3, 1, 1), "full": (48, 48, 3, 3), "each": (48, 1, 3, 3)}
+    if not block_size():  # this processor has no kernel for depthwise layers
+        text, filters["each"] = text.replace("<group = 48>", ""), (48, 48, 1, 1)
     model = parse(text, one=np.ones(48, "f"), **{k: normal(*v) for k, v in filters.items()})
     learner = OnnxRegressor(model, trainable=[*filters], max_iter=1, tol=None)
     learner.fit(normal(32, 3, 10, 10), normal(32, 48))

@@ -17,6 +17,7 @@ from onnxcustom.graph import Function, op, placeholder
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.given import without_given_gradients
 from onnxcustom.graph.tensors import mean, total
+from onnxcustom.runtime import block_size
 
 from support import normal, zoo
 from support.fitting import classifier, close, labels, torch_fit
@@ -126,8 +127,10 @@ def test_patches(window, channels):
 
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_depthwise(window):
-    net = Net(32, 9, 10)
-    net.check(net.conv(net.x, 32, bias=True, group=32, **window))
+    net = Net(20, 9, 10)
+    acted, _ = net.check(net.conv(net.x, 20, bias=True, group=20, **window))
+    is_taken = block_size() and window != {"kernel": (1, 1), "pads": [1, 0, 0, 2]}
+    assert ("depthwise" in acted) == bool(is_taken)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -139,7 +142,10 @@ def test_an_inverted_block(training, stride):
     y = op.Clip(net.normalised(y, training), 0, 1)
     y = net.normalised(net.conv(y, 8, (1, 1)), training)
     acted, left = net.check(y + net.x if stride == 1 else y)
-    assert "folded_normalization" in acted and not left["BatchNormalization"]
+    if block_size():
+        assert "folded_normalization" in acted and not left["BatchNormalization"]
+    else:
+        assert not acted
 
 
 @pytest.mark.parametrize(
@@ -204,6 +210,13 @@ def test_batch_statistics_keep_their_digits_far_from_zero():
     net = Net(4, 6, 6)
     net.feeds[0] += 30
     net.check(net.normalised(net.conv(net.x, 32, (1, 1)), True))
+
+
+def test_a_convolution_that_must_stay_keeps_the_whole_network_as_it_is():
+    net = Net(8, 7, 9)
+    trunk, frozen = op.Conv(net.x, normal(8, 8, 1, 1)), normal(4, 8, 3, 3) / 8
+    assert "patches" in net.check(y := net.conv(trunk, 8, (2, 2)))[0]
+    assert net.check(op.Conv(y, frozen))[0] == net.check(net.conv(y, 4, group=2))[0] == set()
 
 
 def test_other_convolutions_are_left_alone():

@@ -102,6 +102,15 @@ def test_column_sums_are_a_product(rows, keepdims):
     assert "MatMul" in operators_after(with_quick_kernels, y, {x: normal(rows, 6)})
 
 
+@pytest.mark.parametrize("shape", [["N", 3, 4, 5], [4, 5, "N", 3]])
+def test_pairs_of_axes_are_exchanged_in_a_matrix(shape):
+    x = placeholder("f", shape)
+    feeds = {x: normal(*(2 if n == "N" else n for n in shape))}
+    assert "Reshape" in operators_after(
+        with_quick_kernels, op.Transpose(x, perm=[2, 3, 0, 1]), feeds
+    )
+
+
 def test_a_scalar_takes_the_rank_of_pointwise_filters():
     w, rate = placeholder("f", [40, 30, 1, 1]), placeholder("f")
     (y,) = with_quick_kernels([rate / w])

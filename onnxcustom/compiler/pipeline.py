@@ -21,6 +21,7 @@ from onnxcustom.graph.export import to_model
 from onnxcustom.passes import batch_last, hoisting, kernels, modes, packing, precision, recognition
 from onnxcustom.passes.compressed import with_late_dequantization
 from onnxcustom.passes.images import channels_last, depthwise, normalization, patches, winograd
+from onnxcustom.passes.images.choice import keeps_one_layout
 from onnxcustom.passes.memory import attention, recomputation, unpacking
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Device, block_size
@@ -121,7 +122,11 @@ def _for_images(name: str, rewrite: Any, *given: Callable[[Target], Any]) -> Pas
     def arguments(target: Target) -> list[Any]:
         return [fact(target) for fact in given]
 
-    return Pass(Stage.LAYERS, name, _on_outputs(rewrite), _on_cpu, arguments)
+    def run(function: Function, *facts: Any) -> Function:
+        is_suited = keeps_one_layout([*function.outputs.values()], block_size)
+        return _on_outputs(rewrite)(function, *facts) if is_suited else function
+
+    return Pass(Stage.LAYERS, name, run, _on_cpu, arguments)
 
 
 def _batch(target: Target) -> int:

@@ -10,7 +10,8 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.cost import elements
 from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.tensors import reshape, size, vector
+from onnxcustom.graph.tensors import reshape, reshape_like, size, vector
+from onnxcustom.graph.types import product
 
 _LARGE, _MANY = 1 << 20, 1 << 10
 
@@ -69,5 +70,19 @@ def _long_runs(node: Node) -> Value | None:
     return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
 
 
+def _as_a_matrix(node: Node) -> Value | None:
+    """Two pairs of axes exchanged, which the runtime would do by its slowest, general way."""
+    shape = node.input.type.shape
+    if tuple(node["perm"] or ()) != (2, 3, 0, 1) or shape is None:
+        return None
+    rows, columns = (
+        n if isinstance(n, int) and n else -1 for n in map(product, (shape[:2], shape[2:]))
+    )
+    if rows == columns == -1 or 0 in shape:
+        return None
+    return reshape_like(op.Transpose(reshape(node.input, rows, columns)), node.output)
+
+
 _QUICKER = {"Cast": _relu_mask, "ReduceSum": _column_sums, "ScatterElements": _late_zeros}
 _QUICKER |= dict.fromkeys(("Add", "Div", "Max", "Min", "Mul", "Sub"), _long_runs)
+_QUICKER["Transpose"] = _as_a_matrix

@@ -31,34 +31,44 @@ from onnxcustom.passes.images.windows import Slide, Window, trained_window
 def with_blocked_depthwise(
     outputs: Iterable[Value], block_size: Callable[[], int | None]
 ) -> list[Value]:
-    """The outputs with that kernel for each trained depthwise layer of whole blocks.
+    """The outputs with that kernel for each trained depthwise layer.
 
     `block_size` asks the runtime, which only a model with such layers should wait for.
     """
 
     def replace(node: Node, current: Current) -> Value | None:
-        if (window := trained_window(node)) is None or node["group"] == 1:
+        if (window := trained_window(node)) is None or not suits_blocks(node):
+            return None
+        if not (block := block_size()):
             return None
         x, w = map(current, node.inputs[:2])
-        if w.shape[:2] != (node["group"], 1) or not (block := block_size()):
-            return None
-        if node["group"] % block or any(max(s.before, s.overhang) >= s.span for s in window.slides):
-            return None
         y = _depthwise(arranged(x, BATCH_FIRST), w, window, block)
         return result(y, BATCH_FIRST, node, current)
 
     return rewrite_layers(outputs, replace)
 
 
-def _depthwise(x: Value, w: Value, window: Window, block: int) -> Value:
-    def backward(g: Value, x: Value, taps: Value, blocks: Value) -> tuple[Value, Value]:
-        g = _to_blocks(g)
-        by_taps = reshape_like(_correlated(blocks, g, window, block), taps)
-        return _from_blocks(_spread(g, taps, window, block)), by_taps
+def suits_blocks(node: Node) -> bool:
+    """Whether a Conv is trained and depthwise, in a shape that the kernels take."""
+    window, channels = trained_window(node), node["group"]
+    if window is None or channels % 4 or node.inputs[1].shape[:2] != (channels, 1):
+        return False
+    return all(max(slide.before, slide.overhang) < slide.span for slide in window.slides)
 
-    blocks = _to_blocks(x)
+
+def _depthwise(x: Value, w: Value, window: Window, block: int) -> Value:
+    channels = dimensions(w)[0]
+
+    def backward(g: Value, x: Value, taps: Value, blocks: Value) -> tuple[Value, Value]:
+        g = _to_blocks(g, block)
+        by_taps = reshape_like(_correlated(blocks, g, window, block), taps)
+        return _from_blocks(_spread(g, taps, window, block), channels), by_taps
+
+    if missing := -channels % block:
+        w = op.Concat(w, np.zeros((missing, *dimensions(w)[1:]), np.float32), axis=0)
+    blocks = _to_blocks(x, block)
     taps = swap_axes(reshape(w, -1, block, window.taps))
-    y = _from_blocks(_convolved(blocks, taps, window, block))
+    y = _from_blocks(_convolved(blocks, taps, window, block), channels)
     return with_gradient(y, backward, x, taps, blocks)
 
 
@@ -112,13 +122,15 @@ def _convolved(blocks: Value, taps: Value, window: Window, block: int) -> Value:
     return reshape(cropped, -1, channels, *stops)
 
 
-def _to_blocks(x: Value) -> Value:
-    batch, height, width, channels = x.shape
+def _to_blocks(x: Value, block: int) -> Value:
+    """The last block is filled up with zeros."""
+    batch, height, width, _ = x.shape
+    channels = -(-dimensions(x)[-1] // block) * block
     return _kernel("ReorderInput", [x], (batch, channels, height, width), channels_last=1)
 
 
-def _from_blocks(blocks: Value) -> Value:
-    batch, channels, height, width = blocks.shape
+def _from_blocks(blocks: Value, channels: int) -> Value:
+    batch, _, height, width = blocks.shape
     shape = batch, height, width, channels
     return _kernel("ReorderOutput", [blocks], shape, channels_last=1, channels=channels)
 

@@ -1,0 +1,29 @@
+"""Whether a network gains from the passes for images at all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnxcustom.graph.builder import Node, Value, nodes_of, values_of
+from onnxcustom.graph.rewriting import dependents
+from onnxcustom.passes.images.depthwise import suits_blocks
+from onnxcustom.passes.images.windows import trained_window
+
+
+def keeps_one_layout(outputs: Sequence[Value], block_size: Callable[[], int | None]) -> bool:
+    """Whether the passes can take every convolution after the first weight.
+
+    One that stayed would have its images transposed four times, which costs more than is saved.
+    """
+
+    def stays(node: Node) -> bool:
+        if trained_window(node) is None:
+            return True
+        return node["group"] != 1 and not (suits_blocks(node) and block_size())
+
+    layers = [n for n in nodes_of(outputs) if n.op_type == "Conv" and not n.operator.domain]
+    if not (staying := [node.input for node in layers if stays(node)]):
+        return True
+    inputs = [v for v in values_of(staying) if v.node is None and v.const is None]
+    weights = [v for v in inputs if v.type.shape and all(isinstance(n, int) for n in v.shape)]
+    return dependents(staying, weights).isdisjoint(staying)
