@@ -3,13 +3,15 @@
 import subprocess
 import sys
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from onnxcustom import MLP, Head, LoRA, OnnxLanguageModel
-from onnxcustom.passes.memory import attention
+from onnxcustom.graph.builder import nodes_of
+from onnxcustom.passes.memory import attention, recomputation
 
 from support import deployed, normal, parse, watching, zoo
 from support.decoders import save_built, save_decoder
@@ -72,6 +74,22 @@ def test_a_decoder_attends_in_pieces(kind, tmp_path):
 def test_an_encoder_attends_in_pieces(batch):
     ours = classifier(Head(deployed.exported_bert(), pooling="mean"), batch_size=batch, max_iter=1)
     assert added_by_recompute(ours, deployed.bert_inputs(18, 8), labels(18))["Scan"] >= 4
+
+
+def test_the_indices_of_packed_tokens_do_not_tie_the_blocks_together():
+    layer = """q{0} = MatMul(h{0}, w)  k{0} = Transpose <perm = [0, 2, 1]> (q{0})
+        s{0} = MatMul(q{0}, k{0})  b{0} = Add(s{0}, bias)  p{0} = Softmax(b{0})
+        o{0} = MatMul(p{0}, q{0})  m{0} = MatMul(o{0}, w)  h{1} = Tanh(m{0})"""
+    body = " ".join(layer.format(i, i + 1) for i in range(8))
+    text = f"""g (float[N,T,4] h0, float[N,1,T] bias, float[N,T,1] mask) => (float[N,T,4] y)
+        {{ {body}  y = Mul(h8, mask) }}"""
+    mask = np.tri(4, 5, 1, "f")
+    X = {"h0": normal(4, 5, 4), "bias": (mask[:, None] - 1) * 1e9, "mask": mask[..., None]}
+    with mock.patch.object(recomputation, "zero_after", wraps=recomputation.zero_after) as waits:
+        added_by_recompute(regressor(parse(text, w=normal(4, 4) / 2)), X, X["h0"])
+    # Each Softmax has a sum in its gradient. The first block waits for those of the later ones.
+    sums = [sum(n.op_type == "ReduceSum" for n in nodes_of(c.args)) for c in waits.call_args_list]
+    assert sums[-1] - sums[0] > len(sums) + 3  # each signal has a sum too
 
 
 def test_a_4_bit_decoder_computes_its_gates_again_unasked(tmp_path, monkeypatch):
