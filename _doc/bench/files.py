@@ -42,7 +42,8 @@ def pretrained(repository: str) -> str:
 
 def quantized(folder: Path) -> str:
     if not (folder / "tokenizer.json").exists():  # which the builder writes after the model
-        options = ["-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
+        options = ["-p", "int4", "-e", "cpu", "-c", folder.with_name("builder")]
+        options += ["--extra_options", "hf_token=false"]
         run("-m", "onnxruntime_genai.models.builder", "-m", SMOLLM2, "-o", folder, *options)
     return str(folder)
 
