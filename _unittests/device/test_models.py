@@ -5,8 +5,9 @@ import pytest
 
 from onnxcustom import MLP, LoRA, OnnxLanguageModel
 from onnxcustom.step import stepper
+from onnxcustom.training import AdamW
 
-from support import normal, run, zoo
+from support import normal, parse, run, zoo
 from support.decoders import save_built, save_decoder
 from support.devices import DEVICE, close, fit_on_both, profiled, tensors
 from support.fitting import PLAIN, classifier, labels, regressor
@@ -29,14 +30,17 @@ def test_an_architecture_trains_as_on_the_cpu(name):
     close(found.predict(feeds), after)
 
 
-@pytest.mark.parametrize("kind", ["with past", "int4"])
-def test_a_language_model_trains_and_writes_as_on_the_cpu(kind, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "recompute"), [("with past", False), ("int4", False), ("int4", True)]
+)
+def test_a_language_model_trains_and_writes_as_on_the_cpu(kind, recompute, tmp_path, caplog):
     folder = (save_built if kind == "int4" else save_decoder)(tmp_path, kind)
     prompts, answers = ["w7 w8", "w9", "w10 w11 w12", "w14"], ["w20 w21", "w23 w24", "w25", "w26"]
-    model = OnnxLanguageModel(LoRA(folder, rank=2), **PLAIN)
+    model = OnnxLanguageModel(LoRA(folder, rank=2), recompute=recompute, **PLAIN)
     found, expected = fit_on_both(model, prompts, answers)
     assert found.loss_curve_[1] < found.loss_curve_[0]
     assert found.generate(prompts[:1], 3) == expected.generate(prompts[:1], 3)
+    assert "left to the CPU" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["mlp", "resnet", "bert"])
@@ -66,3 +70,9 @@ def test_only_batches_go_up_and_only_a_summary_comes_down(name, monkeypatch, tmp
         elif event["op_name"] == "MemcpyFromHost":
             assert tensors(event, "input")[0][1] <= largest, event
     assert "left to the CPU" not in caplog.text
+
+
+def test_a_large_table_of_which_few_rows_are_read():
+    text = "g (int64[N] ids) => (float[N,32] y) { y = Gather(words, ids) }"
+    model, ids = parse(text, words=normal(9000, 32)), np.array([7, 8999, 7, 300, 7, 0])
+    fit_on_both(regressor(model, optimizer=AdamW(weight_decay=0.3)), ids, normal(6, 32))

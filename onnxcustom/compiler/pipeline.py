@@ -137,6 +137,10 @@ def _recomputing(target: Target) -> bool:
     return target.recompute
 
 
+def _recomputing_on_cpu(target: Target) -> bool:
+    return _recomputing(target) and _on_cpu(target)
+
+
 def _keeping(target: Target) -> bool:
     return _on_cpu(target) and not target.recompute
 
@@ -160,7 +164,7 @@ PASSES = (
     _for_images("patches", patches.with_patch_products, _batch),
     _for_images("depthwise", depthwise.with_blocked_depthwise, lambda _: block_size),
     _for_images("channels_last", channels_last.with_channels_last),
-    Pass(Stage.LAYERS, "attention", attention.with_attention_in_pieces, _recomputing),
+    Pass(Stage.LAYERS, "attention", attention.with_attention_in_pieces, _recomputing_on_cpu),
     Pass(Stage.GRADIENT, "recomputation", recomputation.with_blocks_again, _recomputing),
     Pass(Stage.GRADIENT, "cheap_recomputation", recomputation.with_arithmetic_again, _keeping),
     Pass(Stage.WHOLE, "simplify", _on_outputs(simplify)),

@@ -71,15 +71,31 @@ def _size(node: Node) -> Value:
 
 @_formula("Cast")
 def _awaited_zero(node: Node) -> Value | None:
-    """Late dequantization waits for a tensor by a sum of none of it. Its size needs no copy."""
-    summed = node.input.made_by("ReduceSum") if node.output.type.dtype == np.int64 else None
-    if summed is None or node.output.type.shape != ():
+    """Passes wait for a tensor by a sum of none of it. Waiting for its size needs no copy."""
+    is_count = node.output.type.dtype == np.int64 and node.output.type.shape == ()
+    events = (_awaited(node.input) if is_count else None) or []
+    # The runtime would fold a size that never changes, and so not wait.
+    counts = [
+        op.Size(x) for x in events if not all(isinstance(n, int) for n in x.type.shape or [""])
+    ]
+    return reduce(op.Min, counts, constant(0, np.int64)) if counts else None
+
+
+def _awaited(x: Value) -> list[Value] | None:
+    """The tensors whose empty slices `x` adds up, if that is all that it does."""
+    if cut := x.made_by("Slice"):
+        is_empty = all(
+            end.const is not None and end.const.tolist() == [0] for end in cut.inputs[1:3]
+        )
+        return [cut.input] if is_empty else None
+    if (node := x.made_by("Add", "Sum", "Concat", "Cast", "Identity", "ReduceSum")) is None:
         return None
-    part = inner.input if (inner := summed.input.made_by("Cast")) else summed.input
-    cut = part.made_by("Slice")
-    if cut is None or any(x.const is None or x.const.tolist() != [0] for x in cut.inputs[1:3]):
-        return None
-    return op.Min(op.Size(cut.input), 0)
+    events = []
+    for part in node.inputs[:1] if node.op_type == "ReduceSum" else node.inputs:
+        if (found := _awaited(part)) is None:
+            return None
+        events += found
+    return events
 
 
 @_formula("ConstantOfShape", dtypes=(*_FLOATS, np.int32, np.bool_))

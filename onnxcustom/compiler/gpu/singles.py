@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.data.rows import WEIGHT
 from onnxcustom.graph import Function, Node, Value, constant, op
 from onnxcustom.graph.builder import Body, apply, nodes_of, values_of, with_bodies
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import dependents, rewrite
 from onnxcustom.graph.tensors import mask
 from onnxcustom.graph.types import Symbol, Type, onnx_dtype
 
@@ -34,8 +35,13 @@ def in_float32(function: Function) -> Function:
     nodes = list(with_bodies(nodes_of(function.outputs.values())))
     if any(map(_needs_doubles, nodes)):
         return function
-    given = (x for x in function.inputs.values() if _is_double(x) and x.type.shape != ())
-    if next(given, None) is not None or any(map(_has_double_rows, nodes)):
+    # The weights of rows are float64 whatever the model is.
+    own = [x for name, x in function.inputs.items() if name != WEIGHT]
+    weighted = dependents(function.outputs.values(), set(function.inputs.values()) - set(own))
+    unweighted = (node for node in nodes if node.output not in weighted)
+    if any(_is_double(x) and x.type.shape != () for x in own) or any(
+        map(_has_double_rows, unweighted)
+    ):
         warnings.warn(
             "The model or its data is float64, and a GPU trains it in float32. Make them float32 "
             "to say that this is enough (an MLP is float32 when X is), or use device='cpu'.",
