@@ -16,7 +16,7 @@ from statistics import median
 import texts
 from cases import CASES, COMPILED, EAGER, OURS, Case
 from entrants import ENTRANTS, FIRST_STEP, MISSING
-from files import files_for
+from files import CACHE, files_for
 
 HERE = Path(__file__).parent
 COLUMNS = "whole fit, s", "over ours", "step, ms", "over ours", "start, s", "peak MB", "loss"
@@ -140,7 +140,7 @@ def parse() -> argparse.Namespace:
     add("--steps", type=int, help="batches in an epoch, in place of each case's own number")
     add("--epochs", type=int)
     add("--limit", type=float, metavar="SECONDS", help="stop an entrant that takes longer")
-    add("--cache", type=Path, default=HERE.parents[1] / "build/bench", help="keeps what is made")
+    add("--cache", type=Path, default=CACHE, help="keeps what is made")
     add("--compiled", metavar="FOLDER", help=f"keeps {COMPILED}'s work; by default it starts cold")
     add("--ort-training", metavar="PYTHON", default=sys.executable, help="one that has it")
     add("--chart", type=Path, default=Path("bench.png"))

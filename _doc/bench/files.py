@@ -8,6 +8,7 @@ from pathlib import Path
 import texts
 from cases import Case
 
+CACHE = Path(__file__).parents[2] / "build/bench"
 NETWORKS = Path(__file__).with_name("networks.py")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
