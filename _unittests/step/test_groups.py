@@ -65,6 +65,22 @@ def test_freezing_and_unfreezing_keep_each_weights_state(ours, theirs):
     assert_close({name: results[f"{name}_next"] for name in learner.weights_}, twin)
 
 
+@pytest.mark.parametrize(
+    "rate", [t.CosineDecay(0.1, steps=99), t.ReduceOnPlateau(0.1, patience=0, threshold=0.9)]
+)
+def test_unfreezing_starts_the_schedule_again(rate):
+    learner = classifier(MODEL, learning_rate=rate, frozen=["w1"], warm_start=True, max_iter=3)
+    first = rates_of(learner)
+    assert first[-1] < first[0]
+    assert rates_of(learner.set_params(frozen=[])) == first
+
+
+def test_a_new_fit_forgets_the_counts_of_earlier_phases():
+    learner = classifier(MODEL, optimizer="adam", frozen=["w1"]).fit(X, Y)
+    learner.set_params(frozen=[]).partial_fit(X, Y).fit(X, Y)
+    assert_close(learner.weights_, classifier(MODEL, optimizer="adam").fit(X, Y).weights_, atol=0)
+
+
 def test_unfreezing_keeps_the_average():
     twin, learner = torch_twin(MODEL), classifier(MODEL, average=t.EMA(0.8))
     optimizer = torch.optim.SGD(twin.parameters(), 0.1)

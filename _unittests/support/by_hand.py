@@ -42,7 +42,8 @@ class ByHand:
             self.averages = {}
         elif self.averages:
             self.averages = {name: self.weights[name] for name in names} | self.averages
-        self.names = names
+        if self.names != names:
+            self.names, self.steps = names, 0
         if self.averaging != (p["average"] is None):
             self.averaging, self.averages = p["average"] is None, {}
         masses = np.ones(len(X)) if sample_weight is None else sample_weight

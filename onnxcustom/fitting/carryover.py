@@ -1,10 +1,12 @@
 """What a step takes over from the state of an earlier one, whose settings may have been others.
 
 As in ``torch.optim``, a frozen weight keeps its slots, and each weight counts its own updates.
+Schedules start again with each new set of weights, which is a new phase of training.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -12,13 +14,19 @@ import numpy as np
 
 from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.settings import Settings
-from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, MASK_KEY, START, UPDATES, Key, State
+from onnxcustom.step.state import (
+    AVERAGE,
+    AVERAGE_COUNT,
+    MASK_KEY,
+    SCHEDULE,
+    START,
+    UPDATES,
+    Key,
+    State,
+)
 
-# Each is followed by the name of a weight, and is left out of a state where it would be 0.
-_MISSED = "optimizer.missed."
-"""Of a weight that trains: the updates that it was frozen for."""
-_TAKEN = "optimizer.taken."
-"""Of a weight that is frozen: the updates that it had before."""
+_EARLIER = "optimizer.earlier."
+"""Followed by the name of a weight: its updates in earlier phases, if it had any."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,15 @@ class Optimizer:
         )
 
 
-def missed_updates(state: State, old: Optimizer, new: Optimizer) -> dict[str, int]:
-    """For the new weights that were frozen during some of the updates so far, how many."""
+def earlier_updates(state: State, old: Optimizer, new: Optimizer) -> dict[str, int]:
+    """How many updates each weight had before the phase that `new` is for, if it had any."""
     if new.update != old.update:
         return {}
-    taken, updates = _taken_updates(state, old), int(state.get(UPDATES, 0))
-    return {name: missed for name in new.weights if (missed := updates - taken.get(name, 0))}
+    noted = (key for key in state if not key.weight and key.role.startswith(_EARLIER))
+    counts = Counter({key.role.removeprefix(_EARLIER): int(state[key]) for key in noted})
+    if new.weights != old.weights:
+        counts += Counter(dict.fromkeys(old.weights, int(state.get(UPDATES, 0))))
+    return counts
 
 
 def carried_over(state: State, old: Optimizer, step: StepGraph) -> State:
@@ -58,23 +69,18 @@ def carried_over(state: State, old: Optimizer, step: StepGraph) -> State:
         state = {k: a for k, a in state.items() if k.role != AVERAGE and k != AVERAGE_COUNT}
     elif state.get(AVERAGE_COUNT):  # the average of a weight that was frozen is that weight
         state = {Key(k.weight, AVERAGE): w for k, w in step.gradient.weights.items()} | state
-    training = set(new.weights)
-    taken = {name: n for name, n in _taken_updates(state, old).items() if name not in training}
-    counts = {_TAKEN + name: n for name, n in taken.items()}
-    counts |= {_MISSED + name: n for name, n in missed_updates(state, old, new).items()}
+    earlier = earlier_updates(state, old, new)
+    if new.weights != old.weights:
+        state = {k: a for k, a in state.items() if k != UPDATES and not _is_of_a_schedule(k)}
     slots = settings.update.slots
     aside = {key: array for key, array in state.items() if key.weight and key.role in slots}
     whole = aside | step.start(state)
-    whole |= {Key("", role): np.array(n, np.int64) for role, n in counts.items() if n}
+    whole |= {Key("", _EARLIER + name): np.array(n, np.int64) for name, n in earlier.items()}
     return whole | _converted_slots(state, settings, aside)
 
 
-def _taken_updates(state: State, old: Optimizer) -> dict[str, int]:
-    """How many updates each weight has had."""
-    updates = int(state.get(UPDATES, 0))
-    taken = {name: updates - int(state.get(Key("", _MISSED + name), 0)) for name in old.weights}
-    frozen = (key for key in state if not key.weight and key.role.startswith(_TAKEN))
-    return taken | {key.role.removeprefix(_TAKEN): int(state[key]) for key in frozen}
+def _is_of_a_schedule(key: Key) -> bool:
+    return not key.weight and key.role.startswith(SCHEDULE)
 
 
 def _converted_slots(state: State, settings: Settings, slots: Collection[Key]) -> State:

@@ -122,7 +122,7 @@ def _check_state(state: Arrays, expected: Arrays) -> None:
 
 def _step(run: Run, settings: Settings, rows: Rows) -> StepGraph:
     gradient = SessionCache().gradient(replace(run, fields=dict(rows.fields)), settings, rows)
-    return StepGraph(gradient, run.seed, run.missed_updates(gradient), pack=False)
+    return StepGraph(gradient, run.seed, run.earlier_updates(gradient), pack=False)
 
 
 def _names(step: StepGraph) -> dict[Any, str]:

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from onnxcustom.data.rows import Arrays, Field
-from onnxcustom.fitting.carryover import Optimizer, carried_over, missed_updates
+from onnxcustom.fitting.carryover import Optimizer, carried_over, earlier_updates
 from onnxcustom.frontend.adapters import to_onnx
 from onnxcustom.frontend.copies import with_weights
 from onnxcustom.frontend.source import Source
@@ -104,10 +104,10 @@ class Run:
             return {}
         return {key: array for key, array in self.state.items() if key.role == START}
 
-    def missed_updates(self, gradient: Gradient) -> dict[str, int]:
-        """For the weights of a gradient that have been frozen, during how many updates."""
+    def earlier_updates(self, gradient: Gradient) -> dict[str, int]:
+        """How many updates each weight had before training began on those of this gradient."""
         new = Optimizer.of(gradient.settings, gradient.weights)
-        return missed_updates(self.state, self.optimizer, new)
+        return earlier_updates(self.state, self.optimizer, new)
 
     def prepared_for(self, step: StepGraph) -> Run:
         """The run with the whole of a step's state."""

@@ -63,7 +63,7 @@ class SessionCache:
 
         def build() -> Stepper:
             gradient = self.gradient(run, settings, rows, min(settings.batch_size, len(rows)))
-            return Stepper(gradient, run.seed, run.missed_updates(gradient), rows, reducer, reach)
+            return Stepper(gradient, run.seed, run.earlier_updates(gradient), rows, reducer, reach)
 
         key = run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer
         return self._cached("stepper", key, build)

@@ -28,15 +28,15 @@ class StepGraph:
     """The gradient, followed by the chain of transforms that the settings call for.
 
     With `pack`, the small weights of a group share buffers. Otherwise each tensor has its own.
-    `missed` has the number of earlier updates that a weight was frozen for, if any.
+    `earlier` has the updates that weights had before the set of trained weights last changed.
     """
 
     def __init__(
-        self, gradient: Gradient, seed: int, missed: Mapping[str, int], *, pack: bool
+        self, gradient: Gradient, seed: int, earlier: Mapping[str, int], *, pack: bool
     ) -> None:
         self.gradient, self.settings = gradient, gradient.settings
         self.updates, scales = list[transforms.Update](), channel_scales(gradient)
-        for group in weight_groups(gradient, missed):
+        for group in weight_groups(gradient, earlier):
             own = _buffers_of(group, gradient, pack)
             scaled = {b.key: b.factors(scales) for b in own if scales.keys() & b.shapes}
             self.updates.append(transforms.Update(group, own, scaled))

@@ -24,20 +24,20 @@ class WeightGroup:
     weights: tuple[Key, ...]
     schedule: BaseLearningRate
     update: BaseLearningUpdate
-    missed: int = 0
-    """The updates that were taken while these weights were frozen."""
+    earlier: int = 0
+    """The updates that these weights had before the set of trained weights last changed."""
 
 
-def weight_groups(gradient: Gradient, missed: Mapping[str, int]) -> list[WeightGroup]:
-    """The groups, in the order of their patterns. `missed` has the weights that were unfrozen."""
+def weight_groups(gradient: Gradient, earlier: Mapping[str, int]) -> list[WeightGroup]:
+    """The groups, in the order of their patterns."""
     schedules = gradient.settings.schedules
     by_rate, by_update = _by_rate(gradient), _by_update(gradient)
-    delays = sorted({0, *missed.values()})
+    counts = sorted({0, *earlier.values()})
     groups = []
-    for (pattern, rated), (update, ruled), delay in product(by_rate.items(), by_update, delays):
-        names = {name for name in rated & ruled if missed.get(name, 0) == delay}
+    for (pattern, rated), (update, ruled), count in product(by_rate.items(), by_update, counts):
+        names = {name for name in rated & ruled if earlier.get(name, 0) == count}
         if keys := tuple(key for key in gradient.weights if key.weight in names):
-            groups.append(WeightGroup(pattern, keys, schedules[pattern], update, delay))
+            groups.append(WeightGroup(pattern, keys, schedules[pattern], update, count))
     return groups
 
 

@@ -25,8 +25,11 @@ State = dict[Key, np.ndarray]
 AVERAGE, ACCUMULATED, GRADIENT = "average", "accumulated", "gradient"
 START = "penalty.start"
 """What a penalty measures a weight from. Where a state lacks it, that is the weight as it is."""
+SCHEDULE = "schedule"
+"""What the roles of a schedule's own state begin with."""
 
 UPDATES = Key("", "optimizer.step")
+"""The updates since training began on the present set of weights."""
 FIT_ORIGIN, FIT_SPAN = Key("", "fit.origin"), Key("", "fit.span")
 """For a schedule that spans a fit: the updates before that fit, and those in it."""
 AVERAGE_COUNT = Key("", "average.count")

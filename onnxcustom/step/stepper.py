@@ -61,7 +61,7 @@ class Stepper:
         self,
         gradient: Gradient,
         seed: int,
-        missed: Mapping[str, int],
+        earlier: Mapping[str, int],
         rows: Rows,
         reducer: Reducer,
         reach: Reach | None,
@@ -69,7 +69,7 @@ class Stepper:
         batch = min(gradient.settings.batch_size, len(rows))
         target = gradient.settings.target("training", batch)
         own, gradient = (None, gradient) if reducer.is_alone else split(gradient, reducer)
-        self.step = step = StepGraph(gradient, seed, missed, pack=True)
+        self.step = step = StepGraph(gradient, seed, earlier, pack=True)
         self.tables = tables = Tables(step, reach if own is None else None)
         on_batch = tables.function if own is None else step.on_state(own)
         feed = Feed(run_passes(Stage.WHOLE, on_batch, target), rows, target)

@@ -29,6 +29,7 @@ from onnxcustom.step.state import (
     FIT_SPAN,
     GOOD_STEPS,
     LOSS_SCALE,
+    SCHEDULE,
     UPDATES,
     Key,
     State,
@@ -148,7 +149,7 @@ class Update(Transform):
     @property
     def watched(self) -> dict[str, Key]:
         """The state of a schedule that watches the loss, by the schedule's own names."""
-        prefix = f"schedule[{self.group.name}]" if self.group.name else "schedule"
+        prefix = f"{SCHEDULE}[{self.group.name}]" if self.group.name else SCHEDULE
         return {name: Key("", f"{prefix}.{name}") for name in self.group.schedule.start()}
 
     def declare(self) -> list[Buffer]:
@@ -170,7 +171,7 @@ class Update(Transform):
 
     def apply(self, state: Values, gradients: Values, rest: Rest) -> Values:
         update, rate = self.group.update, self.rate(state)
-        done = state[UPDATES] - self.group.missed if self.group.missed else state[UPDATES]
+        done = state[UPDATES] + self.group.earlier if self.group.earlier else state[UPDATES]
         moved: Values = {}
         for key in (buffer.key for buffer in self.weights):
             slots = [Key(key.weight, slot) for slot in update.slots]
