@@ -1,5 +1,8 @@
 """`from_sklearn` starts where its source is, on the tables that the source takes, or says so."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -239,3 +242,9 @@ def test_an_array_of_words_and_numbers():
     mixed = TABLE[["town", "a b"]].to_numpy()
     columns = make_column_transformer((pre.OneHotEncoder(), [0]), remainder=pre.StandardScaler())
     assert_starts_equal(before_a_classifier(columns).fit(mixed, Y), mixed[:1], mixed)
+
+
+def test_what_only_the_conversion_needs_is_not_imported_with_the_package():
+    code = "import sys, onnxcustom; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"skl2onnx", "sklearn.impute", "sklearn.feature_extraction"}.isdisjoint(modules)

@@ -1,34 +1,19 @@
-"""Converting an estimator with skl2onnx, and checking the result against it."""
+"""A learner from a fitted estimator and a sample of its data."""
 
 from __future__ import annotations
 
-import json
 import warnings
-from itertools import product
 from typing import Any
 
 import numpy as np
-import onnx
 from scipy import sparse
 from sklearn.base import is_classifier, is_regressor
 from sklearn.utils.validation import check_is_fitted
 
-from onnxcustom.data.columns import COLUMNS, INPUT_COLUMNS
-from onnxcustom.data.frames import column_names
 from onnxcustom.estimators import OnnxClassifier, OnnxRegressor
-from onnxcustom.estimators.conversion.splicing import tensor_type
-from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.integrations.skl2onnx._comparison import difference
-from onnxcustom.integrations.skl2onnx._corrections import corrections
 from onnxcustom.integrations.skl2onnx._parts import steps_of
-from onnxcustom.integrations.skl2onnx._signature import Input, signatures, takes_columns
 from onnxcustom.messages import brief
-from onnxcustom.runtime import Device, Session
 
-_REFUSALS = (
-    AssertionError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError,
-)  # fmt: skip
-"""What skl2onnx raises for an estimator that it cannot convert."""
 _ROWS, _ELEMENTS = 1000, 1 << 24
 """The most of the sample that is compared. A sparse one is made dense for that."""
 
@@ -64,10 +49,13 @@ def from_sklearn(fitted_estimator: Any, X_sample: Any, **params: Any) -> Any:
     >>> learner.partial_fit(X, y).score(X, y) > 0.95
     True
     """
+    # It imports much of scikit-learn that training has no use for.
+    from onnxcustom.integrations.skl2onnx._conversion import closest
+
     check_is_fitted(fitted_estimator)
     if not (is_classifier(fitted_estimator) or is_regressor(fitted_estimator)):
         raise ValueError(f"{type(fitted_estimator).__name__} is no classifier or regressor.")
-    model, found = _closest(fitted_estimator, _first_rows(X_sample))
+    model, found = closest(fitted_estimator, _first_rows(X_sample))
     if found is not None:
         warnings.warn(
             f"The converted model may differ from the {type(fitted_estimator).__name__}: {found}. "
@@ -85,57 +73,6 @@ def _first_rows(sample: Any) -> Any:
     if not hasattr(sample, "__len__") or isinstance(sample, str) or len(sample) == 0:
         raise ValueError(f"X_sample must hold rows of the data, not {brief(repr(sample), 60)}.")
     return sample.iloc[:_ROWS] if hasattr(sample, "iloc") else sample[:_ROWS]
-
-
-def _closest(estimator: Any, sample: Any) -> tuple[onnx.ModelProto, str | None]:
-    """The first conversion that is faithful; or else the first that runs, and how it differs."""
-    flawed, errors = [], []
-    # A classifier's default output, a ZipMap, only takes float32.
-    zipmaps = (True, False) if is_classifier(estimator) else (True,)
-    for zipmap, inputs in product(zipmaps, signatures(estimator, sample)):
-        try:
-            model = _convert(estimator, inputs, sample, zipmap)
-            session = Session(model.SerializeToString(), Device())
-        except UnsupportedModelError as error:
-            errors += [error] * zipmap
-            continue
-        if (found := difference(estimator, model, session, sample)) is None:
-            return model, None
-        flawed.append((model, found))
-    if not flawed:
-        raise errors[-1]
-    return flawed[0]
-
-
-def _convert(estimator: Any, inputs: list[Input], sample: Any, zipmap: bool) -> onnx.ModelProto:
-    try:
-        import skl2onnx  # slow to import
-    except ImportError as error:
-        raise ImportError(
-            f"from_sklearn needs skl2onnx, which cannot be imported ({brief(str(error), 200)}). "
-            "Install a version of it that supports this scikit-learn, or scikit-learn 1.9."
-        ) from error
-
-    name = f"ONNX({type(estimator).__name__})"
-    try:
-        types = [(str(x.name), tensor_type(x.dtype, [None, *x.row])) for x in inputs]
-        model: onnx.ModelProto = skl2onnx.convert_sklearn(
-            estimator, name, types, **corrections(estimator, zipmap=zipmap)
-        )
-    except _REFUSALS as error:
-        steps = ", ".join(type(step).__name__ for step in steps_of(estimator))
-        raise UnsupportedModelError(
-            f"skl2onnx cannot convert {brief(steps, 200)}: {type(error).__name__}: "
-            f"{brief(str(error), 400)}"
-        ) from error
-    names = getattr(estimator, "feature_names_in_", None)
-    if takes_columns(estimator, sample):
-        is_named = column_names(sample) is not None
-        by_input = {x.name: own.name for x, own in zip(model.graph.input, inputs) if is_named}
-        model.metadata_props.add(key=INPUT_COLUMNS, value=json.dumps(by_input))
-    elif names is not None:
-        model.metadata_props.add(key=COLUMNS, value=json.dumps(names.tolist()))
-    return model
 
 
 def _loss_of(estimator: Any) -> str:
