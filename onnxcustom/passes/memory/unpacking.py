@@ -48,8 +48,7 @@ def with_quick_unpacking(outputs: Iterable[Value]) -> list[Value]:
 def with_float_products(outputs: Iterable[Value]) -> list[Value]:
     """MatMulNBits on its input as it is, where ``accuracy_level`` allows rounding that to 8 bits.
 
-    That is the function which the gradient is of. It is also twice as quick for many rows, unless
-    the processor has instructions for sums of 8-bit products.
+    That is the function which the gradient is of.
     """
 
     def exact(node: Node) -> Sequence[Value] | None:
