@@ -13,8 +13,9 @@ QUANTIZERS = ("DynamicQuantizeLinear", "QuantizeLinear")
 SHAPE_READERS = ("Shape", "Size")
 # What a weight may go through on its way to the operator that uses it.
 _CARRIERS = frozenset({
-    "Abs", "Concat", "DequantizeLinear", "Exp", "Expand", "Neg", "QuantizeLinear", "Sigmoid",
-    "Slice", "Softmax", "Softplus", "Split", "Tanh", "Tile", *RESHAPES, *LOOKUPS, *ARITHMETIC,
+    "Abs", "Concat", "DequantizeLinear", "Exp", "Expand", "Neg", "QuantizeLinear", "ReduceMax",
+    "Sigmoid", "Slice", "Softmax", "Softplus", "Split", "Tanh", "Tile", *RESHAPES, *LOOKUPS,
+    *ARITHMETIC,
 })  # fmt: skip
 
 
