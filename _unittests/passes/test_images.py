@@ -174,6 +174,7 @@ def test_pools_with_ties(pool, relu):
         lambda y: y * op.Sigmoid(op.GlobalAveragePool(y)),
         lambda y: op.HardSwish(y) * normal(6, 1, 1) + normal(5),
         lambda y: op.PRelu(y, normal(6, 1, 1)),
+        lambda y: op.Clip(y, None, 0.3),
         lambda y: op.Concat(y, op.Tanh(y), axis=-3),
         lambda y: op.Concat(y, y, axis=2),
         lambda y: op.Where(y > 0, y, mean(y, [-1, -2], keepdims=True)),

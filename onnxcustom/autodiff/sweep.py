@@ -14,7 +14,7 @@ from onnxcustom.autodiff.tangents import add, fitted, stand_in
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.lowerings.quantized import MEANINGS
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.builder import Existing, UnknownShapeError, apply, nodes_of
+from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of
 from onnxcustom.graph.given import GivenGradient
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, cast
@@ -119,10 +119,7 @@ def _on_floats(node: Node) -> list[Value]:
     dtype = node.output.dtype
     if node.op_type not in _SELECTING or dtype not in (np.int8, np.uint8, np.int16, np.uint16):
         raise NoGradient("it computes on quantized integers")
-    operands = [
-        x if x is None or x.type.dtype != dtype else cast(x, np.float32) for x in node.operands
-    ]
-    results = apply(node.operator, operands, node.attributes, len(node.outputs), node.name)
+    results = node.with_operands(lambda x: cast(x, np.float32) if x.type.dtype == dtype else x)
     one, zero = np.float32(1), np.zeros((), dtype)
     return [op.QuantizeLinear(y, one, zero) if y.type.is_float else y for y in results]
 

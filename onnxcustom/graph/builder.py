@@ -155,6 +155,17 @@ class Node:
         """The operand at a position, or None if it is left out."""
         return self.operands[position] if position < len(self.operands) else None
 
+    def with_operands(
+        self, change: Callable[[Value], Value], outputs: Sequence[Type] | None = None
+    ) -> tuple[Value, ...]:
+        """Apply the operator to changed operands. One that is left out keeps its position.
+
+        The types of the `outputs` are inferred unless they are given.
+        """
+        operands = [None if x is None else change(x) for x in self.operands]
+        types = len(self.outputs) if outputs is None else outputs
+        return apply(self.operator, operands, self.attributes, types, self.name)
+
     def __getitem__(self, attribute: str) -> Any:
         """An attribute, or else its default, or else None."""
         if attribute in self.attributes:

@@ -93,5 +93,4 @@ def _by_channel(node: Node) -> Value | None:
 def _elementwise(node: Node) -> Value | None:
     if node.output.rank != 4:
         return None
-    (y,) = apply(node.operator, [*map(_last, node.inputs)], node.attributes, name=node.name)
-    return _first(y, node.output)
+    return _first(node.with_operands(_last)[0], node.output)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxcustom.graph import op
-from onnxcustom.graph.builder import Node, Value, apply, values_of
+from onnxcustom.graph.builder import Node, Value, values_of
 from onnxcustom.graph.rewriting import rewrite, substitute
 from onnxcustom.graph.tensors import assume, cast, total
 
@@ -35,9 +35,7 @@ def with_late_dequantization(outputs: Iterable[Value]) -> list[Value]:
         if not matrices or not tensors or node.bodies:
             return None
         late = dict(zip(matrices, _after(max(tensors, key=lambda x: x.born), matrices)))
-        operands = [x if x is None else late.get(x, x) for x in node.operands]
-        types = [y.type for y in node.outputs]
-        return apply(node.operator, operands, node.attributes, types, node.name)
+        return node.with_operands(lambda x: late.get(x, x), [y.type for y in node.outputs])
 
     outputs = list(outputs)
     return rewrite(outputs, delay) if any(map(_is_codes, values_of(outputs))) else outputs

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from onnxcustom.analysis.rows import BATCH, Along, RowAnalysis
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.builder import apply, values_of
+from onnxcustom.graph.builder import values_of
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.rewriting import dependents, substitute
 from onnxcustom.graph.tensors import Size, arange, assume, reshape, sizes, vector
@@ -74,8 +74,7 @@ class Grouping:
         if x is None or others or (x.type.shape or ())[:1] != (self.rows,):
             return None
         before = Value(x.type.with_shape([BATCH, *x.shape[1:]]))
-        operands = [before if y is x else y for y in node.operands]
-        results = apply(node.operator, operands, node.attributes, len(node.outputs), node.name)
+        results = node.with_operands(lambda y: before if y is x else y)
         analysis = RowAnalysis([before])
         if (made := results[0].node) is not None:
             results = tuple(Lifting(analysis, self.rows, sizes(before)[0])(made) or results)

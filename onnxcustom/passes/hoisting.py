@@ -139,13 +139,13 @@ def _stacked(node: Node, stacks: Mapping[Value, Value]) -> Value:
             range(node.input.rank) if axes is None or axes.const is None else axes.const.tolist()
         )
         operands = [stacks[node.input], [axis + (axis >= 0) for axis in listed]]
+        (result,) = apply(node.operator, operands, node.attributes, name=node.name)
     else:
 
         def aligned(x: Value) -> Value:
             missing = list(range(1, 1 + node.output.rank - x.rank))
             return op.Unsqueeze(stacks[x], missing) if missing else stacks[x]
 
-        operands = [aligned(x) if x in stacks else x for x in node.inputs]
-    (result,) = apply(node.operator, operands, node.attributes, name=node.name)
+        (result,) = node.with_operands(lambda x: aligned(x) if x in stacks else x)
     steps = next(stacks[x] for x in node.inputs if x in stacks).shape[0]
     return assume(result, (steps, *node.output.shape))

@@ -66,8 +66,8 @@ def _long_runs(node: Node) -> Value | None:
         return None
     if elements(node.output, {}) < _MANY:
         return None
-    operands = [reshape(x, *[1] * len(shape)) if x.type.shape == () else x for x in node.inputs]
-    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+    ones, types = [1] * len(shape), [node.output.type]
+    return node.with_operands(lambda x: reshape(x, *ones) if x.type.shape == () else x, types)[0]
 
 
 def _as_a_matrix(node: Node) -> Value | None:

@@ -56,8 +56,8 @@ def with_explicit_rounding(outputs: Iterable[Value]) -> list[Value]:
     casts between them, and with those all rounding and overflow.
     """
 
-    def is_half(value: Value | None) -> bool:
-        return value is not None and value.type.dtype == np.float16
+    def is_half(value: Value) -> bool:
+        return value.type.dtype == np.float16
 
     def emulate(node: Node) -> Sequence[Value] | None:
         if (
@@ -66,13 +66,10 @@ def with_explicit_rounding(outputs: Iterable[Value]) -> list[Value]:
             or not any(map(is_half, node.inputs))
         ):
             return None
-        operands = [
-            cast(v, np.float32) if v is not None and is_half(v) else v for v in node.operands
-        ]
         types = [
             replace(y.type, dtype=np.dtype("f")) if is_half(y) else y.type for y in node.outputs
         ]
-        results = apply(node.operator, operands, node.attributes, types, node.name)
+        results = node.with_operands(lambda x: cast(x, np.float32) if is_half(x) else x, types)
         return [cast(result, y.dtype) for result, y in zip(results, node.outputs)]
 
     return rewrite(outputs, emulate)

@@ -90,8 +90,7 @@ def _before_expanding(node: Node) -> Value | None:
     expansions = {x: inner for x in node.inputs if (inner := unwrapped(x).made_by("Expand"))}
     if not expansions or node.op_type == "PRelu" or any(x.type.shape is None for x in node.inputs):
         return None
-    operands = [expansions[x].input if x in expansions else x for x in node.inputs]
-    (y,) = apply(node.operator, operands, node.attributes, name=node.name)
+    (y,) = node.with_operands(lambda x: expansions[x].input if x in expansions else x)
     if y.type.shape != node.output.shape:
         for expansion in expansions.values():
             y = op.Expand(y, expansion.inputs[1])

@@ -89,15 +89,20 @@ def _over_pixels(node: Node, order: Order, current: Current) -> Value | None:
 
 
 def _pointwise(node: Node, order: Order, current: Current) -> Value | None:
-    y, operands = node.output, [current(x) for x in node.inputs]
+    y = node.output
     if y.rank != 4 or not all(isinstance(n, int) and n > 0 for n in y.shape[1:]):
         return None
-    shapes = [(1,) * (4 - x.rank) + x.shape for x in operands]
+    shapes = {x: (1,) * (4 - x.rank) + x.shape for x in node.inputs}
     single, per_channel = (1, 1, 1, 1), (1, y.shape[1], 1, 1)
-    by_strips = per_channel in shapes and {*shapes} <= {single, per_channel, y.shape}
+    by_strips = per_channel in shapes.values() and {*shapes.values()} <= {
+        single,
+        per_channel,
+        y.shape,
+    }
     strips = Strips(y)
 
-    def moved(x: Value, shape: tuple[object, ...]) -> Value:
+    def moved(old: Value) -> Value:
+        x, shape = current(old), shapes[old]
         if shape == single != y.shape or x.rank == 0:
             return reshape(x)
         if by_strips and shape == per_channel != y.shape:
@@ -105,5 +110,4 @@ def _pointwise(node: Node, order: Order, current: Current) -> Value | None:
         x = arranged(op.Unsqueeze(x, [*range(4 - x.rank)]) if x.rank < 4 else x, order)
         return strips.of(x) if by_strips else x
 
-    found = apply(node.operator, [*map(moved, operands, shapes)], node.attributes, name=node.name)
-    return restored(found[0], order, y)
+    return restored(node.with_operands(moved)[0], order, y)

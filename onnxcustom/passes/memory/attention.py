@@ -11,7 +11,7 @@ from itertools import pairwise
 from onnxcustom.analysis.sizes import InputSizes
 from onnxcustom.frontend.lowerings.transformer.heads import grouped_product
 from onnxcustom.graph import Function, Node, Value, op
-from onnxcustom.graph.builder import apply, nodes_of
+from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.rewriting import consumers, rebuild, rewrite
 from onnxcustom.graph.tensors import arange, assume, reshape, size, vector
@@ -129,11 +129,13 @@ def _in_pieces(path: list[Node], new: dict[Value, Value]) -> Value:
                 return x
             return op.Gather(x, op.Min(picks, size(x, -2) - 1), axis=-2)
 
-        y = times(queries, keys)
+        def operand(x: Value) -> Value:
+            return scores if x in made else part(new.get(x, x))
+
+        scores = times(queries, keys)
         for node in middle:
-            operands = [y if x in made else part(new.get(x, x)) for x in node.inputs]
-            (y,) = apply(node.operator, operands, node.attributes, name=node.name)
-        return [times(y, values)]
+            (scores,) = node.with_operands(operand)
+        return [times(scores, values)]
 
     (y,) = scan(piece, [], [stack, positions], scan_input_axes=[2, 0], scan_output_axes=[2])
     y = op.Slice(reshape(y, 0, 0, count * each, size(values, 3)), [0], length, [2])
