@@ -32,6 +32,7 @@ _SELECTING = frozenset({
     "Resize", "SpaceToDepth", "Split", "Tile", "Where",
 })  # fmt: skip
 """The operators that quantizers apply to codes as they are, and whose rules need floats."""
+_ON_CODES = "it computes on quantized integers"
 
 
 class Blocked(Exception):
@@ -111,14 +112,14 @@ def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
 
 def _is_integer_arithmetic(node: Node) -> bool:
     has_rule = node.op_type in ("QuantizeLinear", *_REARRANGING) or key(node) in MEANINGS
-    return not has_rule and not any(map(_is_differentiable, node.outputs))
+    return not (has_rule or node.bodies) and not any(map(_is_differentiable, node.outputs))
 
 
 def _on_floats(node: Node) -> list[Value]:
     """A node that picks among codes, as one that picks among the same numbers in floats."""
     dtype = node.output.dtype
     if node.op_type not in _SELECTING or dtype not in (np.int8, np.uint8, np.int16, np.uint16):
-        raise NoGradient("it computes on quantized integers")
+        raise NoGradient(_ON_CODES)
     results = node.with_operands(lambda x: cast(x, np.float32) if x.type.dtype == dtype else x)
     one, zero = np.float32(1), np.zeros((), dtype)
     return [op.QuantizeLinear(y, one, zero) if y.type.is_float else y for y in results]
@@ -230,6 +231,8 @@ def _gradients(
         operands = node.inputs[1:]
         given = zip(operands, node.operator.backward(*arriving, *operands))
         return [(x, assume(g, x.shape)) for x, g in given if x in live]
+    if _is_integer_arithmetic(node):  # its rule would round the gradient to integers
+        raise NoGradient(_ON_CODES)
     _restate(node)  # a lowering that failed says why
     if key(node) not in RULES:
         raise NoGradient

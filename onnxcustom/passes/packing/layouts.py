@@ -87,12 +87,9 @@ def pick(x: Value, rows: Value, origins: Value, *, has_gaps: bool) -> Value:
     """``x[rows]``, whose gradient is ``g[origins]``: a Gather too, far quicker than a scatter.
 
     With `has_gaps`, the number after the result's last row stands for a gradient of zero. Where a
-    row is picked again, the caller knows that the copy has none.
+    row is picked again, the caller knows that the copy has none. Quantized codes have one too.
     """
-    picked = op.Gather(x, rows)
-    if not x.type.is_float:
-        return picked
-    return with_gradient(picked, _unpick_with_gaps if has_gaps else _unpick, x, origins)
+    return with_gradient(op.Gather(x, rows), _unpick_with_gaps if has_gaps else _unpick, x, origins)
 
 
 def _unpick(g: Value, x: Value, origins: Value) -> list[Value]:
