@@ -16,6 +16,7 @@ from onnxcustom.passes.packing.layouts import Extents, Layout, as_runs, pick, sh
 
 MIN_ROWS = 16
 """In a smaller batch, groups save less than their nodes cost."""
+_PLACES = 64
 
 
 class Group(Layout):
@@ -59,7 +60,8 @@ class Groups:
     @staticmethod
     def can_move(x: Value, grid: Grid) -> bool:
         extents = Extents.of(x.shape, grid)
-        return bool(extents and extents.outer == 1 < extents.inner and not extents.tokens_first)
+        is_in_runs = extents and extents.outer == 1 < extents.inner and not extents.tokens_first
+        return bool(is_in_runs and x.type.is_float)  # no gradient crosses a Split of codes
 
     def split(self, x: Value, shape: Shape, grid: Grid) -> list[Value]:
         """Each group's part of a packed tensor. A cell of padding gets some token's numbers."""
@@ -93,11 +95,16 @@ class Groups:
 
 
 def _cuts(lengths: Value) -> tuple[Value, Value]:
-    """Where to cut falling lengths in three, so that the fewest scores are computed."""
-    count, area = op.Shape(lengths), cast(lengths * lengths, np.float32)
-    second = cast(arange(count), np.float32)
+    """Choose where to cut falling lengths in three, so that the fewest scores are computed.
+
+    Every pair of places is tried, so a large batch is only cut at `_PLACES` evenly spaced ones.
+    """
+    count = op.Shape(lengths)
+    tried = op.Min(count, _PLACES)
+    places = arange(tried) * count / tried
+    area, second = (cast(x, np.float32) for x in (op.Gather(lengths * lengths, places), places))
     first = op.Unsqueeze(second, [1])
     scores = first * op.Gather(area, 0) + (second - first) * op.Unsqueeze(area, [1])
     scores += (cast(count, np.float32) - second) * area
     best = op.ArgMin(reshape(op.Where((first > 0) & (first < second), scores, np.inf), -1))
-    return best / count, op.Mod(best, count)
+    return op.Gather(places, best / tried), op.Gather(places, op.Mod(best, tried))
