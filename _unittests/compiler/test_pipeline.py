@@ -111,7 +111,7 @@ CALLS = {
     "half_products": lambda: fit(precision="mixed"),
     "rounding": lambda: fit(precision="mixed"),
 }
-NEEDED = ("training_mode", "scan", "single_step")
+NEEDED = ("training_mode", "scan", "single_step", "int32_rounding", "requantized_moves")
 """Without these there is no step at all."""
 ON_GPU = [entry.name for entry in pipeline.PASSES if entry.applies is pipeline._on_gpu]
 """These are tested on a device, in ``_unittests/device``."""

@@ -18,7 +18,16 @@ from onnxcustom.compiler import logits, single_step
 from onnxcustom.compiler.gpu import faults, indices, operators, singles
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
-from onnxcustom.passes import batch_last, hoisting, kernels, modes, packing, precision, recognition
+from onnxcustom.passes import (
+    batch_last,
+    hoisting,
+    kernels,
+    modes,
+    packing,
+    precision,
+    quantization,
+    recognition,
+)
 from onnxcustom.passes.compressed import with_late_dequantization
 from onnxcustom.passes.images import channels_last, depthwise, normalization, patches, winograd
 from onnxcustom.passes.images.choice import keeps_one_layout
@@ -179,6 +188,8 @@ PASSES = (
     Pass(Stage.STEPS, "single_step", single_step.singly, lambda target: not _scanning(target)),
     Pass(Stage.RUN, "float32", singles.in_float32, _on_gpu),
     Pass(Stage.EXPORT, "clean_up", _on_outputs(simplify)),
+    Pass(Stage.EXPORT, "int32_rounding", _on_outputs(quantization.with_int32_rounding)),
+    Pass(Stage.EXPORT, "requantized_moves", _on_outputs(quantization.with_requantized_moves)),
     Pass(Stage.EXPORT, "checked_indices", _on_outputs(indices.with_checked_indices), _on_gpu),
     Pass(Stage.EXPORT, "faulty_kernels", _on_outputs(faults.without_faulty_kernels), _on_gpu),
     Pass(Stage.EXPORT, "formulas", _on_outputs(operators.without_missing_operators), _on_gpu),

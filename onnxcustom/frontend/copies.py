@@ -101,7 +101,7 @@ def with_copies(graph: Graph, source: Source) -> Graph:
         if name not in source.frozen:
             codes, settings = stored[name], [constant(grid.scale), constant(grid.zero)]
             stored[name] = op.DequantizeLinear(constant(grid.codes), *settings, axis=grid.axis)
-            # Typed here, since the standard has no int32 codes; `simplify` spells those out.
+            # Typed here, since the standard has no int32 codes; a pass spells those out.
             operands, axis = [stored[name], *settings], {"axis": grid.axis}
             (new,) = apply(
                 earliest("QuantizeLinear"), operands, axis, [codes.type.without_content()]

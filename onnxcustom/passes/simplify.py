@@ -11,7 +11,7 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of
 from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.rewriting import rebuild, rewrite
-from onnxcustom.graph.tensors import assume, cast, unwrapped
+from onnxcustom.graph.tensors import assume, unwrapped
 
 ELEMENTWISE = BROADCASTING | {
     "Abs", "Cast", "Ceil", "Cos", "Erf", "Exp", "Floor", "Identity", "Log", "Neg", "Not",
@@ -53,7 +53,7 @@ def _shortcut(node: Node) -> Value | None:
         case "Div" if x in same and _is_number(node.inputs[1], 1):
             return x
         case "QuantizeLinear":
-            return _rounding(node)
+            return _stored_codes(node)
         case "Clip" if x.const is not None and x.const.dtype.kind in "iu" and x.const.size:
             low, high = (v if v is None else v.const for v in map(node.optional, (1, 2)))
             if (
@@ -74,14 +74,12 @@ def _shortcut(node: Node) -> Value | None:
     return None
 
 
-def _rounding(node: Node) -> Value | None:
-    """The float copy of codes that are not trained gives them back. No kernel rounds to int32."""
+def _stored_codes(node: Node) -> Value | None:
+    """Return the codes behind a float copy that is not trained, since it rounds back to them."""
     inner = node.input.made_by("DequantizeLinear")
     is_undone = inner and inner.operands[1:] == node.operands[1:] and inner["axis"] == node["axis"]
     if inner and is_undone and inner.input.const is not None and len(node.inputs) == 3:
         return inner.input
-    if node.output.type.dtype == np.int32:
-        return cast(op.Round(node.input / node.inputs[1]), np.int32)
     return None
 
 

@@ -43,7 +43,13 @@ def for_training(function: Function, batch_size: int) -> Function:
 
 
 def for_inference(function: Function) -> Function:
-    """The same results, likewise. Texts come sorted by length, so attention needs no groups."""
+    """The same results, likewise. Texts come sorted by length, so attention needs no groups.
+
+    A statically quantized model stays as it is. The runtime picks its integer kernels by the nodes
+    round each layer, and only the kernels of the export round as the export does.
+    """
+    if any(node.op_type == "QuantizeLinear" for node in nodes_of(function.outputs.values())):
+        return function
     result = _packed(function, spare_trunk=False, grouped=False)
     return result if result is function else result.rewritten(without_given_gradients)
 

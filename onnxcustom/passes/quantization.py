@@ -1,0 +1,63 @@
+"""Quantizing nodes in the forms that the runtime has kernels for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.builder import apply, nodes_of, with_bodies
+from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.tensors import assume, cast, unwrapped
+
+_MOVING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+"""The operators that the runtime carries a quantization through."""
+
+
+def with_int32_rounding(outputs: Iterable[Value]) -> list[Value]:
+    """Spell out each QuantizeLinear that gives int32, as for the float copy of a bias."""
+
+    def spell_out(node: Node) -> Value | None:
+        if node.op_type != "QuantizeLinear" or node.output.type.dtype != np.int32:
+            return None
+        return cast(op.Round(node.input / node.inputs[1]), np.int32)
+
+    return rewrite(outputs, spell_out)
+
+
+def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
+    """Quantize signed activations again after each node that only moves them. No number changes.
+
+    The runtime would add these pairs itself. From opset 21 on it types them as int8, then turns
+    their zero points into uint8, and fails to load its own graph.
+    """
+    outputs = list(outputs)
+    if not any(map(_gives_signed_activations, with_bodies(nodes_of(outputs)))):
+        return outputs
+    added: dict[Value, Value] = {}
+    """What each new pair was put on."""
+
+    def requantize(node: Node) -> Sequence[Value] | None:
+        x = unwrapped(node.input) if node.inputs else None
+        if node.op_type == "QuantizeLinear" and x in added:  # the file has its own pair here
+            operands = [added[x], *node.operands[1:]]
+            return apply(node.operator, operands, node.attributes, [node.output.type], node.name)
+        if node.op_type not in _MOVING or x is None or not _gives_signed_activations(x.node):
+            return None
+        assert x.node is not None
+        settings = x.node.inputs[1:]
+        y = op.DequantizeLinear(op.QuantizeLinear(node.output, *settings), *settings)
+        added[y] = node.output
+        return [assume(y, node.output.type.shape), *node.outputs[1:]]
+
+    return rewrite(outputs, requantize)
+
+
+def _gives_signed_activations(node: Node | None) -> bool:
+    """Whether a node dequantizes computed int8 codes, by one constant scale and zero point."""
+    if node is None or node.op_type != "DequantizeLinear" or len(node.inputs) < 3:
+        return False
+    codes, *settings = node.inputs
+    is_per_tensor = all(x.const is not None and x.const.size == 1 for x in settings)
+    return is_per_tensor and codes.type.dtype == np.int8 and codes.const is None
