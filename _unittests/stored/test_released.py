@@ -33,9 +33,10 @@ def check_learns(learner, X, y):
 def test_a_pickle(name):
     _, X, y = JOBS[name]()
     learner = pickle.loads((STORED / f"{name}.pkl").read_bytes())
-    check(learner, X, name)
+    rounding = 5e-3 * (name == "float16")  # that release predicted from the unrounded copies
+    check(learner, X, name, 1e-5 + rounding)
     assert learner.n_iter_ == 2 and learner.to_onnx().graph.node
-    check(learner.partial_fit(X, y), X, f"{name}.further", 1e-4)
+    check(learner.partial_fit(X, y), X, f"{name}.further", 1e-4 + rounding)
 
 
 @pytest.mark.parametrize("name", UNFINISHED)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxcustom.data.rows import Arrays, Field
 from onnxcustom.fitting.carryover import Optimizer, carried_over, earlier_updates
 from onnxcustom.frontend.adapters import to_onnx
-from onnxcustom.frontend.copies import with_weights
+from onnxcustom.frontend.copies import rounded_back
 from onnxcustom.frontend.source import Source
 from onnxcustom.passes.modes import switch_to_inference
 from onnxcustom.step.gradient import Gradient
@@ -79,14 +80,19 @@ class Run:
 
     @cached_property
     def deployed(self) -> Run | None:
-        """If integer weights have been trained, a run that starts from the rounded export.
+        """If the export rounds what was learned, to integers or half floats, a run of that export.
 
-        The runtime picks its integer kernels by which operands are constants, and they differ in
-        how they round and overflow. So only constants predict what the export does.
+        Its weights are constants. The runtime picks its integer kernels by which operands are
+        constants, and they differ in how they round and overflow.
         """
-        if not any(map(self.source.is_quantized, self.raw)):
+        source, merged = self.source, self.source.mergeable
+        changed = {*self.raw, *(source.place_of(name)[0] for name in merged)}
+        if all(source.arrays[name].dtype in (np.float32, np.float64) for name in changed):
             return None
-        return replace(self, source=with_weights(self.source, self.learned), state={})
+        arrays = source.as_stored(rounded_back(source, self.learned))
+        branches = {name: scale for name, scale in source.adapted.items() if name not in merged}
+        source = replace(source, arrays={**source.arrays, **arrays}, adapted=branches)
+        return replace(self, source=source, state={})
 
     @cached_property
     def identity(self) -> object:

@@ -13,10 +13,11 @@ import onnx
 
 from onnxcustom.configurable import is_learner
 from onnxcustom.frontend import folders, storage
+from onnxcustom.frontend.half_floats import narrowed
 from onnxcustom.frontend.loading import ModelLike, load, locate
 from onnxcustom.frontend.lowerings import ml
 from onnxcustom.frontend.validation import reading
-from onnxcustom.graph.types import Type
+from onnxcustom.graph.types import Type, widened
 
 INITIALIZERS_LEFT_THE_INPUTS = 4  # an IR version
 _LARGE = 1024
@@ -162,17 +163,25 @@ class Source:
         """The adapters of float matrices. The others are branches in the skeleton."""
         return [name for name in self.adapted if not self.is_quantized(self.place_of(name)[0])]
 
-    def to_onnx(self, weights: Mapping[str, np.ndarray], *, merge: bool = True) -> onnx.ModelProto:
-        """The whole model, with these arrays in place of its own."""
-        proto, weights = self.structure(), dict(weights)
+    def as_stored(
+        self, weights: Mapping[str, np.ndarray], *, merge: bool = True
+    ) -> dict[str, np.ndarray]:
+        """Convert weights to the file's types, with the adapters of float matrices merged in."""
+        weights = dict(weights)
         for name in self.mergeable if merge else ():
             matrix = self.place_of(name)[0]
             w, left, right = (weights.get(k, self.arrays[k]) for k in (matrix, *factors(name)))
             update = left @ np.pad(right, [(0, 0), self.margins_of(name)])
-            weights[matrix] = w + self.adapted[name] * update.reshape(w.shape)
+            weights[matrix] = w.astype(widened(w.dtype), copy=False) + (
+                self.adapted[name] * update.reshape(w.shape)
+            )
+        return {name: narrowed(array, self.arrays[name].dtype) for name, array in weights.items()}
+
+    def to_onnx(self, weights: Mapping[str, np.ndarray], *, merge: bool = True) -> onnx.ModelProto:
+        """The whole model, with these arrays in place of its own."""
+        proto, weights = self.structure(), self.as_stored(weights, merge=merge)
         for name, holder in storage.holders(proto).items():
-            stored = self.arrays[name]
-            array = weights.get(name, stored).astype(stored.dtype, copy=False)
+            array = weights.get(name, self.arrays[name])
             if name in self.mirrored:
                 array = np.concatenate([-array, array], self.mirrored[name])
             if name in weights or _is_detached(holder, array):

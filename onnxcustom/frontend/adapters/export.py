@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.adapters.branches import with_branches
 from onnxcustom.frontend.copies import rounded_back
+from onnxcustom.frontend.half_floats import narrowed
 from onnxcustom.frontend.source import Source, factors
 from onnxcustom.graph.types import onnx_dtype
 
@@ -80,7 +81,7 @@ def _swappable(source: Source, weights: Arrays) -> dict[str, np.ndarray]:
         if source.arrays[name].ndim and not source.is_quantized(name)
     }
     return {
-        name: weights.get(name, array).astype(array.dtype, copy=False)
+        name: narrowed(weights.get(name, array), array.dtype)
         for name, array in source.arrays.items()
         if name in weights or name in new
     }
