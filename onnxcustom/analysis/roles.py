@@ -185,6 +185,7 @@ class Roles:
             return "the frequencies of a position embedding"
         if node.op_type.endswith("Normalization") or node.op_type in RECURRENT:
             is_unnamed = self.from_torch and not constants.is_attribute(use.name)
+            is_unnamed |= constants.is_literal(use.name, array)  # quantizers replace the producer
             if is_unnamed and structure.is_uniform(array) and array.flat[0] in (0, 1):
                 return "a filler for an operand that the module does not have"
             return None
