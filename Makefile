@@ -6,13 +6,16 @@ METADATA := pyproject.toml requirements.txt
 # off, each process that a test starts would compile scikit-learn and PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test differential lint docs bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python _doc/examples/digits.py
 
 test: .venv-test/ready .venv-test/models
 	.venv-test/bin/python -m pytest -n auto --dist loadfile --no-loadscope-reorder --cov
+
+differential: .venv-test/ready
+	.venv-test/bin/python -m pytest -n auto _unittests/compiler/test_differential.py --every-case
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .

@@ -27,6 +27,10 @@ settings.register_profile(
 BUILT_IN = [(table, table.copy()) for table in (registry.RULES, registry.LOWERINGS)]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="the whole differential harness")
+
+
 def pytest_configure(config):
     settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
 

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from support import session
 
-LARGEST, MOST_ELEMENTS, MOST_AXES = 30, 150, 5
+LARGEST, MOST_AXES = 30, 5
 
 
 class Unfit(Exception):
@@ -50,6 +50,8 @@ def is_fixed(size):
 
 class Sketch:
     """With `trains`, each new operand is a weight, the same in all runs; otherwise an input."""
+
+    most_elements = 150
 
     def __init__(self, draw, runs, trains=False):
         self.draw, self.runs, self.trains = draw, runs, trains
@@ -215,7 +217,7 @@ class Sketch:
             if isinstance(arrays[0], list):
                 if not all(arrays):
                     raise Unfit
-            elif not all(_is_tame(array) and array.ndim == y.rank for array in arrays):
+            elif not all(self._is_tame(array) and array.ndim == y.rank for array in arrays):
                 raise Unfit
 
     def grow(self, step):
@@ -250,7 +252,6 @@ class Sketch:
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
-
-def _is_tame(array):
-    is_small = array.size <= MOST_ELEMENTS and array.ndim <= MOST_AXES
-    return is_small and (array.dtype.kind != "f" or (abs(array) < LARGEST).all())
+    def _is_tame(self, array):
+        is_small = array.size <= self.most_elements and array.ndim <= MOST_AXES
+        return is_small and (array.dtype.kind != "f" or (abs(array) < LARGEST).all())
