@@ -9,22 +9,11 @@ import torch
 from onnxcustom import Head, LoRA, OnnxClassifier, gradient
 
 from support import deployed, normal, run
+from support.deployed import generated
 
 TEXTS = np.array([[1, 5, 9, 13, 17, 21], [1, 6, 30, 8, 0, 0], [1, 7, 40, 41, 3, 0]])
 TOKENS = {"input_ids": TEXTS, "attention_mask": (TEXTS > 0).astype(np.int64)}
 NEXT = np.where(np.roll(TEXTS, -1, 1) > 1, np.roll(TEXTS, -1, 1), -100)
-
-
-def generated(model, prompt, length, adapter=None):
-    settings = genai.GeneratorParams(model)
-    settings.set_search_options(max_length=length, do_sample=False)
-    generator = genai.Generator(model, settings)
-    if adapter is not None:
-        generator.set_active_adapter(*adapter)
-    generator.append_tokens(prompt)
-    while not generator.is_done():
-        generator.generate_next_token()
-    return generator.get_sequence(0).tolist()
 
 
 @pytest.fixture(scope="module")

@@ -51,24 +51,33 @@ def llama():
 @cache
 def llama_by_genai(precision):
     """The folder that onnxruntime-genai's builder makes of `llama`, for "fp32" or "int4"."""
-    original, built = (Path(_SCRATCH.name, name) for name in ("llama", precision))
-    llama().save_pretrained(original)
+    return by_genai(llama(), precision)
+
+
+def by_genai(module, precision, provider="cpu"):
+    """A new folder that onnxruntime-genai's builder makes of a decoder."""
+    original, built = (Path(tempfile.mkdtemp(dir=_SCRATCH.name)) for _ in range(2))
+    module.save_pretrained(original)
     _save_tokenizer(original)
-    arguments = [
-        "-i",
-        original,
-        "-o",
-        built,
-        "-p",
-        precision,
-        "-e",
-        "cpu",
-        "-c",
-        original / "cache",
-    ]
+    arguments = ["-i", original, "-o", built, "-p", precision, "-e", provider, "-c", original / "c"]
     with mock.patch.object(sys, "argv", ["builder", *map(str, arguments)]), untraced():
         runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
     return built
+
+
+def generated(model, prompt, length, adapter=None):
+    """The tokens that onnxruntime-genai gives."""
+    import onnxruntime_genai as genai
+
+    settings = genai.GeneratorParams(model)
+    settings.set_search_options(max_length=length, do_sample=False)
+    generator = genai.Generator(model, settings)
+    if adapter is not None:
+        generator.set_active_adapter(*adapter)
+    generator.append_tokens(prompt)
+    while not generator.is_done():
+        generator.generate_next_token()
+    return generator.get_sequence(0).tolist()
 
 
 def bert():

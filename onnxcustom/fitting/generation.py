@@ -12,6 +12,7 @@ from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.rows import Arrays
 from onnxcustom.data.text.reader import TextReader
 from onnxcustom.frontend import storage
+from onnxcustom.frontend.decoding import simplify_attention
 from onnxcustom.frontend.defaults import is_cache
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.runtime import Session, available_threads
@@ -24,6 +25,7 @@ class Generator:
     """Runs a decoder on one prompt at a time. With a cache, each step reads only the last token."""
 
     def __init__(self, model: onnx.ModelProto, logits: str, head_size: int, target: Target) -> None:
+        simplify_attention(model)
         self._types, self._logits, self._head_size = declared_inputs(model), logits, head_size
         outputs = {_layer_of(x.name): x.name for x in model.graph.output}
         pasts = [name for name, known in self._types.items() if is_cache(name, known)]
@@ -67,10 +69,11 @@ class Generator:
 
     def _empty(self, name: str) -> np.ndarray:
         """A cache of one row and no tokens."""
-        *leading, _, last = self._types[name].shape or ()
+        *leading, length, last = self._types[name].shape or ()
         dims = [size if isinstance(size, int) else 1 for size in leading]
+        dims.append(length if isinstance(length, int) else 0)  # a convolution's state is fixed
         return np.zeros(
-            (*dims, 0, last if isinstance(last, int) else self._head_size), self._types[name].dtype
+            (*dims, last if isinstance(last, int) else self._head_size), self._types[name].dtype
         )
 
 

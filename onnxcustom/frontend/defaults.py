@@ -12,6 +12,7 @@ from onnxcustom.graph.tensors import Size, arange, cast, size, vector
 from onnxcustom.graph.types import Symbol, Type, widened
 
 _CACHE = re.compile(r"past_key_values([._].+)?|past(_key|_value)?([._]\d+)?")
+_STATE = re.compile(r"past[._](.*[._])?conv(_state)?([._]\d+)?")
 _TOKENS = ("input_ids", "inputs_embeds")
 
 
@@ -22,6 +23,18 @@ def has_default(name: str, known: Type) -> bool:
 
 
 def is_cache(name: str, known: Type) -> bool:
+    """Whether an input holds what a decoder keeps of earlier tokens."""
+    return _holds_keys(name, known) or _is_state(name, known)
+
+
+def _is_state(name: str, known: Type) -> bool:
+    """Whether an input is the state of a causal convolution, which starts as zeros."""
+    shape = known.shape or ()
+    is_fixed = len(shape) == 3 and all(isinstance(size, int) for size in shape[1:])
+    return is_fixed and bool(_STATE.fullmatch(name))
+
+
+def _holds_keys(name: str, known: Type) -> bool:
     """Whether an input holds the keys or values of earlier tokens, and can be empty."""
     shape = known.shape or ()
     return bool(_CACHE.fullmatch(name)) and len(shape) >= 4 and isinstance(shape[-2], Symbol)
@@ -57,4 +70,4 @@ def default(
 
 
 def _caches(types: Mapping[str, Type], given: Mapping[str, Value]) -> list[Value]:
-    return [x for name, x in given.items() if is_cache(name, types[name]) and x.shape[-2] != 0]
+    return [x for name, x in given.items() if _holds_keys(name, types[name]) and x.shape[-2] != 0]

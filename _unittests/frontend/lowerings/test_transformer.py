@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 
 from onnxcustom import OnnxRegressor, gradient
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.decoding import simplify_attention
 from onnxcustom.testing import check_gradient
 
 from support import normal, parse, run
@@ -15,6 +16,7 @@ INPUTS = {
     "Attention": "x w b mask past bias shared",
     "MultiHeadAttention": "q k v b mask bias past_k past_v shared",
     "GroupQueryAttention": "q k v past_k past_v last total cos sin positions bias sink k_scale",
+    "CausalConvWithState": "x w b past",
     "RotaryEmbedding": "x positions cos sin",
     "EmbedLayerNormalization": "ids segment_ids words places segments gamma beta mask positions",
     "SkipLayerNormalization": "x skip gamma beta b",
@@ -153,6 +155,7 @@ def grouped(new, lengths, room=None, packed=False, **changes):
 
 
 ROTARY = {"do_rotary": 1, "cos": (9, 8), "sin": (9, 8)}
+WINDOWED = ROTARY | {"local_window_size": 3, "sliding_window_cache": 1}
 GROUPED = {
     "plain": grouped(4, [4, 2]),
     "empty past": grouped(4, [4, 2], 0, scale=0.4, **ROTARY),
@@ -172,12 +175,36 @@ GROUPED = {
     "positions": grouped(3, [3, 2], positions=np.array([[2, 7, 1], [2, 3, 4]]), **ROTARY),
     "next position": grouped(1, [3, 2], 2, positions=np.array([[6], [4]]), **ROTARY),
     "next positions": grouped(2, [4], 2, positions=np.array([[6, 3]]), **ROTARY),
+    "prompt in a windowed cache": grouped(5, [5], 3, **WINDOWED),
+    "next token in a windowed cache": grouped(1, [9, 6], 3, **WINDOWED),
+    "next prompt in a windowed cache with slack": grouped(2, [8], 5, **WINDOWED),
 }
 
 
 @pytest.mark.parametrize("given", GROUPED.values(), ids=GROUPED)
 def test_group_query_attention(given):
     verify("GroupQueryAttention", given, ["y", "keys", "values"])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_norms_of_queries_and_keys_equal_nodes_in_front_of_the_cpus_kernel(packed):
+    given = grouped(3, [3, 3], packed=packed, qk_norm_epsilon=0.1, k_norm_epsilon=0.5, **ROTARY)
+    model, feeds = single("GroupQueryAttention", given, ["y", "keys", "values"])
+    (operands := model.graph.node[0].input).extend([*[""] * (14 - len(operands)), "qg", "kg"])
+    gains = {"qg": normal(16), "kg": normal(16, seed=1)}
+    model.graph.initializer.extend(numpy_helper.from_array(x, k) for k, x in gains.items())
+    found = run(gradient(model, ["qg"], outputs="y"), feeds | {"y_grad": normal(2, 3, 64)})
+    simplify_attention(model)
+    np.testing.assert_allclose(found["y"], run(model, feeds)["y"], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"past": (2, 4, 4), "b": (4,), "dilation": 2, "activation": "silu"}],
+    ids=["plain", "with a past"],
+)
+def test_causal_convolution(changes):
+    verify("CausalConvWithState", {"x": (2, 4, 3), "w": (4, 1, 3)} | changes, ["y", "present"])
 
 
 TABLES = {"cos": (9, 2), "sin": (9, 2), "positions": np.array([[0, 1, 2], [5, 3, 0]])}

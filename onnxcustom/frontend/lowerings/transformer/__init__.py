@@ -6,11 +6,18 @@ uses only operators that opset 21 has.
 
 from __future__ import annotations
 
-from onnxcustom.frontend.lowerings.transformer import attention, embedding, grouped, rotary
+from onnxcustom.frontend.lowerings.transformer import (
+    attention,
+    convolution,
+    embedding,
+    grouped,
+    rotary,
+)
 from onnxcustom.frontend.lowerings.transformer.layer import Layer, NotCovered
 
 LAYERS: dict[str, Layer] = {
     "Attention": attention.ATTENTION,
+    "CausalConvWithState": convolution.CAUSAL_CONVOLUTION,
     "EmbedLayerNormalization": embedding.EMBED_LAYER_NORM,
     "GroupQueryAttention": grouped.GROUP_QUERY_ATTENTION,
     "MultiHeadAttention": attention.MULTI_HEAD_ATTENTION,

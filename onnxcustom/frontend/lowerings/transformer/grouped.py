@@ -27,12 +27,15 @@ from onnxcustom.graph.tensors import (
     assume,
     cast,
     mask,
+    mean,
     reshape,
     size,
     swap_axes,
     vector,
 )
 from onnxcustom.runtime import Device, Session
+
+NORM_EPSILON = 1e-6
 
 
 def group_query_attention(
@@ -48,6 +51,10 @@ def group_query_attention(
     position_ids: Value | None,
     attention_bias: Value | None,
     head_sink: Value | None,
+    k_scale: Value | None,
+    v_scale: Value | None,
+    q_gain: Value | None,
+    k_gain: Value | None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -58,10 +65,20 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
+    sliding_window_cache: int = 0,
+    qk_norm_epsilon: float = NORM_EPSILON,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
 ) -> list[Value]:
     if local_window_size == 0:
         raise NotCovered("local_window_size=0 is not supported")
+    if sliding_window_cache and local_window_size < 0:
+        raise NotCovered("sliding_window_cache=1 needs a local_window_size")
+    if k_scale is not None or v_scale is not None:
+        raise NotCovered("the input k_scale or v_scale is not supported")
     q, k, v = _heads(ranked(q, 3), k, v, num_heads, kv_num_heads)
+    q = _normalized(q, q_gain, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalized(k, k_gain, k_norm_epsilon or qk_norm_epsilon)
     count, longest = vector(size(q, 2)), reshape(cast(longest, np.int64), 1)
     lengths = assume(reshape(cast(last_positions, np.int64), 0, 1), (q.shape[0], 1)) + 1
     has_past = past_key is not None and ranked(past_key, 4).shape[2] != 0
@@ -78,9 +95,17 @@ def group_query_attention(
             )
         cos, sin = (op.Unsqueeze(at_positions(table, positions), [1]) for table in (cos, sin))
         q, k = (rotate(x, cos, sin, interleaved=rotary_interleaved) for x in (q, k))
+    presents = [k, v]
     if has_past:
         assert past_key is not None and past_value is not None
-        k, v = _stored([ranked(past_key, 4), ranked(past_value, 4)], [k, v], cached, longest)
+        pasts = [ranked(past_key, 4), ranked(past_value, 4)]
+        if sliding_window_cache:
+            room = vector(size(pasts[0], 2))
+            before, after = (_evicted(n, room, local_window_size) for n in (cached, lengths))
+            pasts = [_shifted(past, -before, longest) for past in pasts]
+        k, v = presents = _stored(pasts, [k, v], cached, longest)
+        if sliding_window_cache:
+            presents = [_shifted(cache, after, room) for cache in presents]
 
     logits = scores_of(wide(q), wide(k), scale)
     if softcap > 0:
@@ -99,7 +124,7 @@ def group_query_attention(
     y = grouped_product(weights, wide(v))
     if local_window_size > 0:  # far into the padding, a window holds no token
         y = assume(y * op.ReduceMax(mask(visible, y), [3]), y.shape)
-    return [cast(from_heads(y), q.dtype), k, v]
+    return [cast(from_heads(y), q.dtype), *presents]
 
 
 def _heads(q: Value, k: Value | None, v: Value | None, heads: int, shared: int) -> list[Value]:
@@ -118,6 +143,36 @@ def _heads(q: Value, k: Value | None, v: Value | None, heads: int, shared: int) 
     return [q, swap_axes(k, 1, 2), swap_axes(v, 1, 2)]
 
 
+def _normalized(x: Value, gain: Value | None, epsilon: float) -> Value:
+    """Apply an RMS normalization to each head, if there is a gain."""
+    if gain is None:
+        return x
+    h = wide(x)
+    return (
+        cast(h * op.Reciprocal(op.Sqrt(mean(h * h, [-1], keepdims=True) + epsilon)), x.dtype) * gain
+    )
+
+
+def _evicted(total: Value, room: Value, window: int) -> Value:
+    """Count the positions that a windowed cache has dropped. It drops all its slack at once."""
+    slack = op.Max(room - window + 1, 1)
+    return (op.Max(total - room, 0) + slack - 1) / slack * slack
+
+
+def _shifted(cache: Value, first: Value, length: Value) -> Value:
+    """Take `length` positions from the `first` of each row on, with zeros outside the cache."""
+    wanted, end = first + arange(length), vector(size(cache, 2))
+    picks = op.Where(wanted < 0, end, op.Min(wanted, end))
+    return _picked(op.Pad(cache, [0, 0, 0, 0, 0, 0, 1, 0]), picks, cache)
+
+
+def _picked(choices: Value, picks: Value, like: Value) -> Value:
+    """Gather the same positions from each head of a row."""
+    by_head = op.Expand(op.Unsqueeze(picks, [1, 3]), vector(1, size(like, 1), 1, 1))
+    shape = *like.shape[:2], picks.shape[1], like.shape[3]
+    return assume(op.GatherND(choices, by_head, batch_dims=2), shape)
+
+
 def _stored(pasts: list[Value], news: list[Value], cached: Value, longest: Value) -> list[Value]:
     """The next caches. Each row has its `cached` positions, then the new ones, then zeros."""
     room, count = vector(size(pasts[0], 2)), vector(size(news[0], 2))
@@ -126,9 +181,7 @@ def _stored(pasts: list[Value], news: list[Value], cached: Value, longest: Value
     caches = []
     for past, new in zip(pasts, news):
         choices = op.Concat(past, op.Pad(new, [0, 0, 0, 0, 0, 0, 1, 0]), axis=2)
-        by_head = op.Expand(op.Unsqueeze(picks, [1, 3]), vector(1, size(new, 1), 1, 1))
-        shape = *new.shape[:2], slots.shape[0], new.shape[3]
-        caches.append(assume(op.GatherND(choices, by_head, batch_dims=2), shape))
+        caches.append(_picked(choices, picks, new))
     return caches
 
 
@@ -173,18 +226,15 @@ GROUP_QUERY_ATTENTION = Layer(
     inputs=(
         *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length"),
         *("cos_cache", "sin_cache", "position_ids", "attention_bias", "head_sink"),
+        *("k_scale", "v_scale", "q_norm_weight", "k_norm_weight"),
     ),
     attributes=(
         *("num_heads", "kv_num_heads", "scale", "softcap", "causal", "local_window_size"),
-        *("do_rotary", "rotary_interleaved", "smooth_softmax"),
+        *("do_rotary", "rotary_interleaved", "smooth_softmax", "sliding_window_cache"),
+        *("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
     ),
-    refused_inputs=("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"),
-    fixed={
-        "k_quant_type": "NONE",
-        "v_quant_type": "NONE",
-        "qk_output": 0,
-        "sliding_window_cache": 0,
-    },
-    ignored=("kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+    refused_inputs=("query_seqlens",),
+    fixed={"k_quant_type": "NONE", "v_quant_type": "NONE", "qk_output": 0},
+    ignored=("kv_cache_bit_width",),
     since=(1, 20),
 )
