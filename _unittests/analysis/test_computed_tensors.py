@@ -170,3 +170,26 @@ def test_a_pattern_that_only_matches_fixed_tensors():
     assert trained(model, frozen="c*") == {"w"}
     with pytest.raises(ValueError, match=r"'c' \(a bank of filters\).*exact name"):
         describe(model, trainable="c*")
+
+
+EYE = np.eye(4)
+
+
+@pytest.mark.parametrize(
+    ("c", "last", "is_weight"),
+    [
+        (EYE[:, ::2], "MatMul(h, c)", False),
+        (EYE[:, :2], "MatMul(h, c)", False),
+        (EYE[::-1], "MatMul(h, c)", False),
+        (EYE[[3, 1]], "Gemm<transB=1>(h, c)", False),
+        (np.eye(2)[[0, 0, 1, 0]], "MatMul(h, c)", False),
+        (EYE, "MatMul(h, c)", True),
+        (EYE[:, :2], "Gemm(h, c, b)", True),
+        (np.ones((4, 1)), "MatMul(h, c)", True),
+    ],
+)
+def test_a_matrix_that_only_selects_is_fixed_and_a_new_layer_is_not(c, last, is_weight):
+    text = f"g (float[N, 3] x) => (float[] y) {{ h = MatMul(x, w)  y = {last} }}"
+    model = parse(text, w=normal(3, 4), c=c.astype(np.float32), b=np.zeros(2, np.float32))
+    assert ("c" in trained(model)) == is_weight
+    assert is_weight or "selects" in describe(model).fixed["c"].reason

@@ -310,3 +310,17 @@ def test_exports_that_cannot_be_made_say_why():
     linear = regressor(LoRA(parse(text))).fit(normal(4, 2), normal(4))
     with pytest.raises(UnsupportedModelError, match="can only be merged"):
         linear.to_onnx(adapters="branch")
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_head_replaces_the_last_layer_inside_or_outside(form):
+    outside, inside = (
+        classifier(recipe, max_iter=1).fit(ROWS, Y % 2)
+        for recipe in (
+            Head(LoRA(mlp(form), 2), replace=True),
+            LoRA(Head(mlp(form), replace=True), 2),
+        )
+    )
+    shapes = [{k: w.shape for k, w in learner.weights_.items()} for learner in (outside, inside)]
+    assert shapes[0] == shapes[1] and len(shapes[0]) == 6
+    close(run(outside.to_onnx(), {"x": ROWS})["probabilities"], outside.predict_proba(ROWS), 1e-2)

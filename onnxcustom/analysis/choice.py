@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxcustom.analysis.padding import find_padding
 from onnxcustom.analysis.roles import is_quantized
+from onnxcustom.analysis.verdicts import Verdicts, patterns_text
 from onnxcustom.analysis.weights import Patterns, Weight, find_weights, select
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.source import Source
@@ -35,6 +37,8 @@ class Choice:
     """Why a tensor is left fixed, unless it is a weight that the user or a recipe has frozen."""
     outputs: Sequence[Value]
     is_default: bool
+    verdicts: Verdicts
+    """Those of the run, once it has made this choice."""
 
     def check(self) -> None:
         """Raise unless there is something to train."""
@@ -77,10 +81,11 @@ def choose(
     trainable: Patterns,
     frozen: Patterns,
     initial: Mapping[str, np.ndarray] | None = None,
+    verdicts: Verdicts | None = None,
 ) -> Choice:
     """Raises ``ValueError`` for a pattern that matches nothing.
 
-    Tensors are judged by their `initial` numbers, so that training cannot change the choice.
+    The run's earlier `verdicts` stand. Other tensors are judged by their `initial` numbers.
     """
     known = {
         graph.stored[name]: constant(array.astype(graph.stored[name].dtype, copy=False))
@@ -90,10 +95,17 @@ def choose(
     if known:
         outputs = substitute(outputs, known)
         graph = replace(graph, stored={name: known.get(v, v) for name, v in graph.stored.items()})
-    weights = find_weights(graph, outputs, source.structure().producer_name, source.kept)
+    verdicts = verdicts or Verdicts()
+    weights = verdicts.applied(find_weights(graph, outputs, source.structure().producer_name))
     names = select(weights, trainable, frozen)
     if trainable is None:
         names = [name for name in names if name not in source.frozen]
+    patterns = patterns_text(trainable, frozen)
+    if verdicts.excludes_others(patterns, [weights[name] for name in names]):
+        names = [name for name in names if name in verdicts.reasons]
+        verdicts = replace(verdicts, only_under=patterns)
+    else:
+        verdicts = verdicts.extended(weights, find_padding(graph.stored, outputs, source))
     sizes = _sizes(graph, outputs)
     reasons = {
         name: weights[name].reason if name in weights else _reason(graph.stored[name])
@@ -101,7 +113,7 @@ def choose(
     }
     is_default = trainable is None and not frozen and not source.frozen
     reasons = {name: reason for name, reason in reasons.items() if reason}
-    return Choice(names, weights, sizes, reasons, outputs, is_default)
+    return Choice(names, weights, sizes, reasons, outputs, is_default, verdicts)
 
 
 def _reason(unreached: Value) -> str:

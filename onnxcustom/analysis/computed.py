@@ -12,15 +12,19 @@ from onnxcustom.analysis.uses import ARITHMETIC, LOOKUPS, RESHAPES, Uses
 from onnxcustom.graph.builder import Node
 
 _ELEMENTWISE = (*ARITHMETIC, "Concat")
+_PICKS = "a matrix that only selects"
 _SMALL = 64
 """The most values that anyone types into a matrix."""
 
 
-def find_computed(uses: Uses, candidates: Mapping[Use, Role]) -> dict[Use, str]:
+def find_computed(
+    uses: Uses, candidates: Mapping[Use, Role], *, has_fixed_layers: bool
+) -> dict[Use, str]:
     """The uses at which a tensor is no weight, each with what it is instead.
 
     Waves and filter banks are told by their numbers alone. Simpler patterns are also those of a
-    model that was written by hand, so they only count beside a layer that lacks them.
+    model that was written by hand, so they only count beside a layer that lacks them. A
+    quantized layer, which `has_fixed_layers` tells of, is enough for a selection.
     """
     found = {use: reason for use in candidates if (reason := _by_numbers(use))}
     matrices = [use for use in candidates if use not in found and _is_matrix(use)]
@@ -28,7 +32,9 @@ def find_computed(uses: Uses, candidates: Mapping[Use, Role]) -> dict[Use, str]:
     simple = {use: why for use in matrices if (why := _simple_matrix(uses, use, has_noise))}
     rest = (use.array for use in matrices if use not in simple)
     has_layers = any(_is_noise(array) or _is_new(array) for array in rest)
-    found |= simple if has_layers else {}
+    found |= {
+        u: why for u, why in simple.items() if has_layers or (has_fixed_layers and why == _PICKS)
+    }
     layers = {use.node for use in matrices if use not in found}
     fixed_layers = {use.node for use in found if _is_matrix(use)} - layers
     for use in candidates:
@@ -72,7 +78,11 @@ def _by_numbers(use: Use) -> str | None:
 
 def _simple_matrix(uses: Uses, use: Use, has_noise: bool) -> str | None:
     array, node = use.array, use.node
-    if node.op_type not in LAYERS or _is_new(array) or not (fed := uses.fed(node)):
+    if node.op_type not in LAYERS or not (fed := uses.fed(node)):
+        return None
+    if structure.is_selection(array) and not _starts_as_identity(uses, use):
+        return _PICKS
+    if _is_new(array):
         return None
     if structure.is_diagonal(array):
         return SCALING
@@ -85,6 +95,16 @@ def _simple_matrix(uses: Uses, use: Use, has_noise: bool) -> str | None:
     if has_noise and array.size <= _SMALL and fed[0] in uses.raw and structure.is_round(array):
         return "round numbers before the first layer"
     return None
+
+
+def _starts_as_identity(uses: Uses, use: Use) -> bool:
+    """Whether a selection is how a new layer starts. A bare matrix that drops columns is not."""
+    array, node = use.array, use.node
+    if not structure.is_identity(array):
+        return "Conv" in node.op_type and array.shape[1] == 1  # a depthwise Dirac kernel
+    adders = (n for n in uses.readers.get(node.output, ()) if n.op_type == "Add")
+    has_bias = len(node.inputs) > 2 or any(len(uses.fed(n)) == 1 for n in adders)
+    return has_bias or array.ndim > 2 or array.shape[0] == array.shape[1]
 
 
 class _Surroundings:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.uses import ARITHMETIC, QUANTIZERS, RESHAPES
 from onnxcustom.frontend.source import factors
@@ -9,7 +11,9 @@ from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.rewriting import dependents
 
-_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "MatMulNBits", "QGemm", "QLinearMatMul")
+_PRODUCTS = (
+    "Gemm", "MatMul", "MatMulBnb4", "MatMulInteger", "MatMulNBits", "QGemm", "QLinearMatMul",
+)  # fmt: skip
 _CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # with the kernel's position
 _BEFORE = (*RESHAPES, *QUANTIZERS)
 _AFTER = (
@@ -19,13 +23,19 @@ _AFTER = (
 
 
 def last_layer_input(graph: Graph, output: str) -> str | None:
-    """The name of the float tensor that the dense layer behind `output` reads, if there is one.
+    """The name of the float tensor that the dense layer behind `output` reads, if there is one."""
+    layer = last_layer(graph, output)
+    return None if layer is None else _float_name(layer.input, graph)
 
-    Only a bias, a scale, an activation or a change of shape may follow the layer.
+
+def last_layer(graph: Graph, output: str) -> Node | None:
+    """Find the dense layer that gives an output.
+
+    Only a bias, a scale, an adapter's branch, an activation or a change of shape may follow it.
     """
     logits = find_scores(graph.tensors[output]).logits
     data = dependents([logits], graph.inputs.values())
-    adapters = {value for name, value in graph.stored.items() if name.endswith(factors(""))}
+    adapters = adapter_matrices(graph, logits)
     layers, seen, pending = [], set(), [logits]
     while pending:
         if (node := pending.pop().node) in seen:
@@ -39,7 +49,15 @@ def last_layer_input(graph: Graph, output: str) -> str | None:
             pending += [x for x in operands or [node.input] if x in data and x.type.shape != ()]
         else:
             return None
-    return _float_name(layers[0].input, graph) if len(layers) == 1 else None
+    return layers[0] if len(layers) == 1 else None
+
+
+def adapter_matrices(graph: Graph, output: Value, kept: Container[str] = ()) -> set[Value]:
+    """Find the factors of the adapters that are not `kept`, as their branches multiply by them."""
+    halves = [
+        x for name, x in graph.stored.items() if name.endswith(factors("")) and name not in kept
+    ]
+    return dependents([output], halves) - dependents([output], graph.inputs.values())
 
 
 def _is_dense(node: Node, data: set[Value]) -> bool:

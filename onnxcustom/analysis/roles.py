@@ -10,6 +10,7 @@ from enum import Enum, auto
 import numpy as np
 
 from onnxcustom.analysis import constants, structure
+from onnxcustom.analysis.cast_integers import is_scale_or_zero
 from onnxcustom.analysis.uses import ARITHMETIC, LOOKUPS, Uses
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.frontend.source import factors
@@ -104,7 +105,7 @@ class Roles:
             return Role.BIAS
         if _QUANTIZED_BIAS.get(node.op_type) in positions:
             return "the bias of a layer that computes in integers"
-        if self._is_quantization_scale(use):
+        if self._is_quantization_scale(use) or is_scale_or_zero(use.stored, self.uses):
             return "a quantization scale"
         if use.stored in self.uses.trunk:
             return "behind a layer that computes in integers"

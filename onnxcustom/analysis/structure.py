@@ -34,6 +34,14 @@ def is_diagonal(array: np.ndarray) -> bool:
     return np.array_equal(rows, columns) and len(rows) == len(set(rows))
 
 
+def is_selection(array: np.ndarray) -> bool:
+    """Whether a matrix or a kernel of zeros and ones only picks, reorders or groups its inputs."""
+    if array.ndim < 2 or not all(np.isin(x, (0, 1)).all() for x in (array.flat[:64], array)):
+        return False
+    ones = array.reshape(len(array), -1) != 0
+    return not ones.all() and any((ones.sum(axis) == 1).all() for axis in (0, 1))
+
+
 def is_round(array: np.ndarray, digits: int = 6) -> bool:
     """Whether the numbers are as short as those that people type. A learned float32 has 7 to 9."""
     sample = array.flat[:: max(1, array.size // 61)]

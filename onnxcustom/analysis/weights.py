@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from onnxcustom.analysis.cast_integers import is_scaling
 from onnxcustom.analysis.computed import find_computed
 from onnxcustom.analysis.roles import LAYERS, LONE_NUMBER, Role, Roles, Use, is_quantized
 from onnxcustom.analysis.uses import Uses
@@ -33,6 +34,8 @@ class Weight:
     """Whether it is only ever added, which exempts it from penalties."""
     readers: tuple[str, ...]
     """The names of the nodes that use it."""
+    is_plain_matrix: bool = False
+    """Whether a layer of a float model multiplies by it, and it is no adapter's."""
 
     @property
     def is_parameter(self) -> bool:
@@ -44,14 +47,8 @@ class Weight:
         return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
-def find_weights(
-    graph: Graph, outputs: Iterable[Value], producer: str = "", kept: Collection[str] = ()
-) -> dict[str, Weight]:
-    """The stored float tensors that `outputs` depend on through float values.
-
-    `kept` is what a run of release 0.1 has trained. Those stay parameters, and the kinds of
-    tensor that it did not take for parameters stay fixed.
-    """
+def find_weights(graph: Graph, outputs: Iterable[Value], producer: str = "") -> dict[str, Weight]:
+    """The stored float tensors that `outputs` depend on through float values."""
     outputs = list(outputs)
     nodes = list(with_bodies(nodes_of(outputs)))
     has_codes = any(map(is_quantized, nodes))
@@ -61,23 +58,29 @@ def find_weights(
     judge = Roles(uses, stored, producer)
     roles = {use: judge.of(use) for listed in ends.values() for use in listed}
     # Lone numbers are settings, except in a model that has nothing else, such as ``a * x + b``.
-    has_layers = Role.WEIGHT in roles.values() or any(n.op_type in PACKED for n in nodes)
-    settings = {Role.SCALAR, *[Role.AFFINE] * bool(kept)} if has_layers else ()
+    has_fixed_layers = any(n.op_type in PACKED or is_scaling(n) for n in nodes)
+    settings = [Role.SCALAR] if has_fixed_layers or Role.WEIGHT in roles.values() else []
     verdicts = {use: LONE_NUMBER if role in settings else role for use, role in roles.items()}
     if producer not in _ONLY_LEARNED_LAYERS:
         candidates = {use: role for use, role in verdicts.items() if isinstance(role, Role)}
-        verdicts |= find_computed(uses, {u: r for u, r in candidates.items() if not u.is_factor})
+        candidates = {use: role for use, role in candidates.items() if not use.is_factor}
+        verdicts |= find_computed(uses, candidates, has_fixed_layers=has_fixed_layers)
     if has_codes:
         parameters = [use for use, role in verdicts.items() if isinstance(role, Role)]
-        resting = parameters if kept else _under_a_head(nodes, parameters, verdicts)
-        verdicts |= dict.fromkeys(resting, UNDER_A_HEAD)
+        verdicts |= dict.fromkeys(_under_a_head(nodes, parameters, verdicts), UNDER_A_HEAD)
+    matrices = {
+        use.name
+        for use, role in roles.items()
+        if role is Role.WEIGHT and use.node.op_type in LAYERS and not use.is_factor
+    }
     return {
         name: Weight(
             name,
             value,
-            reason="" if name in kept else _reason(ends[name], verdicts),
+            reason=_reason(ends[name], verdicts),
             is_bias={roles[u] for u in ends[name] if isinstance(roles[u], Role)} == {Role.BIAS},
             readers=tuple(dict.fromkeys(use.node.name for use in ends[name] if use.node.name)),
+            is_plain_matrix=name in matrices and not has_codes,
         )
         for name, value in stored.items()
     }

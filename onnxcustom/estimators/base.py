@@ -111,6 +111,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
                 resume=options.warm_start,
                 seed=checkpointer.seed if checkpointer and options.random_state is None else None,
                 kept=reducer.first(checkpointer.kept if checkpointer else ()),
+                is_merged=reducer.first(checkpointer is not None and checkpointer.is_merged),
                 reducer=reducer,
                 stream=stream,
             )
@@ -287,23 +288,20 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         settings = self._checked_settings("load_state", "training_step")
         step, is_new = read_step(step), not self.__sklearn_is_fitted__()
         with self._all_or_nothing():
-            rows, _ = self._prepare(settings, X, y, None, resume=True)
+            prepare = partial(self._prepare, settings, X, y, None, kept=tuple(step.state))
+            rows, _ = prepare(resume=True)
             own = self._column_classes()
             settled = reordered(own, classes_by_output(step, own)) if is_new else None
             if settled is not None:
-                again = {"classes": settled, "seed": self._trainer.run.seed}
-                rows, _ = self._prepare(settings, X, y, None, resume=False, **again)
+                rows, _ = prepare(resume=False, classes=settled, seed=self._trainer.run.seed)
             run, classes = self._trainer.run, self._column_classes()
             try:
                 run = with_state(step, run, settings, rows, classes)
             except (CheckpointError, UnsupportedModelError) as error:
                 if not is_new:
                     raise
-                # A step does not say which release made it, and 0.1 chose other weights.
-                kept = tuple(name for name in step.state if name in run.source.arrays)
-                again = {"classes": settled, "seed": run.seed, "kept": kept}
-                try:
-                    rows, _ = self._prepare(settings, X, y, None, resume=False, **again)
+                try:  # a step does not say whether it has trained merged tensors as one
+                    rows, _ = prepare(resume=False, classes=settled, seed=run.seed, is_merged=True)
                     run = with_state(step, self._trainer.run, settings, rows, classes)
                 except (CheckpointError, ValueError):
                     raise error from None

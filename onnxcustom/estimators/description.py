@@ -30,9 +30,11 @@ class WeightInfo(NamedTuple):
     nodes: tuple[str, ...]
     """The names of the nodes that use it, which patterns match too."""
 
-    def cells(self) -> tuple[str, ...]:
+    def cells(self, padding: int | None = None) -> tuple[str, ...]:
         nodes = self.nodes if len(self.nodes) <= 2 else (*self.nodes[:2], "...")
         state = "trainable" if self.trainable else "frozen"
+        if self.trainable and padding is not None:
+            state += f", but for the padding row {padding}"
         return _shape_text(self.shape), f"{self.size:,}", state, ", ".join(nodes)
 
 
@@ -58,9 +60,11 @@ class Description:
     """What ``fit`` would warn of, or refuse in some estimators only."""
     features: dict[str, str] = field(default_factory=dict)
     """What the dense layer that an output ends in reads, with its type."""
+    padding: dict[str, int] = field(default_factory=dict)
+    """The row that stands for no token, in each table that has one. Lookups do not train it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"fixed": {}, "notes": [], "features": {}} | state)  # not in 0.1
+        vars(self).update({"fixed": {}, "notes": [], "features": {}, "padding": {}} | state)
 
     def _tables(self) -> Iterator[Table]:
         yield Table("Inputs", list(self.inputs.items()))
@@ -69,7 +73,7 @@ class Description:
         trained, total = sum(w.size for w in weights if w.trainable), sum(w.size for w in weights)
         yield Table(
             f"Weights: {trained:,} of {total + fixed:,} values are trainable",
-            [(name, *weight.cells()) for name, weight in self.weights.items()],
+            [(name, *w.cells(self.padding.get(name))) for name, w in self.weights.items()],
         )
         if self.fixed:
             yield Table(f"Left fixed: {fixed:,} of those values", list(self._fixed_rows()))
@@ -123,7 +127,8 @@ def describe(
         It reads as a table, in a notebook too. Its attributes are ``inputs`` and ``outputs``, with
         the type of each; ``features``, likewise, which is what ``Head(model, replace=True)`` would
         read; ``weights``, each with ``shape``, ``size``, ``trainable`` and ``nodes``;
-        ``fixed``, the other tensors, each with ``shape``, ``size`` and ``reason``; ``blockers``,
+        ``fixed``, the other tensors, each with ``shape``, ``size`` and ``reason``; ``padding``,
+        the row of each table that its lookups do not train; ``blockers``,
         the lines of the error that ``fit`` would raise; and ``notes``, such as its warnings.
 
     Examples
@@ -153,7 +158,11 @@ def describe(
             outputs[name] = _text(declared.get(name, known).with_shape(known.shape))
     weights, fixed = _tensors(source, rehearsal)
     blockers, features = rehearsal.blockers, _features(source, rehearsal)
-    return Description(inputs, outputs, weights, blockers, fixed, rehearsal.notes, features)
+    rows = rehearsal.choice.verdicts.padding if rehearsal.choice else {}
+    padding = {name: row for name, row in rows.items() if name in weights}
+    return Description(
+        inputs, outputs, weights, blockers, fixed, rehearsal.notes, features, padding
+    )
 
 
 def _features(source: Source, rehearsal: Rehearsal) -> dict[str, str]:

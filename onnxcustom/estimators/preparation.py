@@ -130,6 +130,7 @@ class Preparation(ResultsMixin, Parameters):
         classes: Any = None,
         seed: int | None = None,
         kept: tuple[str, ...] = (),
+        is_merged: bool = False,
         reducer: Reducer = ALONE,
         stream: Stream[Any] | None = None,
     ) -> tuple[Rows, np.ndarray | None]:
@@ -143,7 +144,8 @@ class Preparation(ResultsMixin, Parameters):
         if not self.__sklearn_is_fitted__():
             seed = reducer.first(self._seed(seed))
             moments = partial(self._moments, (X, y, sample_weight), stream, reducer)
-            source = self._source_for(X, y, classes, seed, kept=kept, moments=moments)
+            facts = {"kept": kept, "is_merged": is_merged, "moments": moments}
+            source = self._source_for(X, y, classes, seed, **facts)
             rows = self._start(settings, source, X, y, classes, seed)
         elif self._trainer.origin != self._origin():
             raise ValueError(

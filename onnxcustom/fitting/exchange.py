@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxcustom.analysis.verdicts import Verdicts
 from onnxcustom.compiler.gpu.singles import rounded
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import exported
@@ -32,6 +34,7 @@ from onnxcustom.training.portable import TrainingStep
 _TARGETS = {"cpu": Device(), "gpu": Device("gpu")}
 _FOR_GPU = onnx.StringStringEntryProto(key="onnxcustom.target", value="gpu")
 """Marks the model of a step whose state is float32 where the learner's is float64."""
+_VERDICTS = "onnxcustom.verdicts"
 
 
 def portable_step(
@@ -50,6 +53,7 @@ def portable_step(
         whole = run_passes(Stage.RUN, whole, Target(device))
     model = exported(whole, device=device)
     model.metadata_props.extend([] if device.is_host else [_FOR_GPU])
+    model.metadata_props.add(key=_VERDICTS, value=json.dumps(vars(step.gradient.verdicts)))
     known = run.prepared_for(step).state
     state = {names[key]: known[key].copy() for key in step.buffers}
     state |= {k: rounded(a) for k, a in state.items() if a.dtype != whole.inputs[k].dtype}
@@ -78,6 +82,7 @@ def classes_by_output(step: TrainingStep, like: Any) -> Any:
 
 def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, classes: Any) -> Run:
     """The run with the state of a step, once that is seen to fit."""
+    run = replace(run, verdicts=_verdicts_of(given, run))
     step = _step(run, settings, rows)
     run, state = run.prepared_for(step), {k: np.array(a) for k, a in given.state.items()}
     if given.classes != (labels := _labels(classes, rows)):
@@ -98,6 +103,16 @@ def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, cl
             "and y."
         )
     return replace(run, state=run.state | {key: state[names[key]] for key in step.buffers})
+
+
+def _verdicts_of(step: TrainingStep, run: Run) -> Verdicts:
+    texts = [entry.value for entry in step.model.metadata_props if entry.key == _VERDICTS]
+    if not texts:
+        return Verdicts.of_trained(name for name in step.state if name in run.source.arrays)
+    try:
+        return Verdicts.read(json.loads(texts[0]))
+    except ValueError as error:
+        raise CheckpointError(f"the step's metadata {_VERDICTS!r} is damaged.") from error
 
 
 def _check_state(state: Arrays, expected: Arrays) -> None:

@@ -57,7 +57,9 @@ class _FullBatch:
         masses = {key: objective.function.outputs[key] for key in map(mass_of, objective.terms)}
         counter = Evaluator(Function(objective.function.inputs, masses), target)
         part = objective.as_part_of(_sums(counter, [rows], {}))
-        gradient = differentiate(part, settings, {k: run.source.arrays[k] for k in run.raw})
+        initial = {name: run.source.arrays[name] for name in run.raw}
+        gradient = differentiate(part, settings, initial, verdicts=run.verdicts)
+        self.verdicts = gradient.verdicts
         if gradient.is_random or gradient.statistics:
             raise ValueError(
                 "optimizer='lbfgs' cannot be combined with Dropout or BatchNormalization in "
@@ -120,6 +122,7 @@ class Lbfgs:
         weights = self._evaluate.start
         trained = tuple(dict.fromkeys((*run.weights, *(key.weight for key in weights))))
         state = run.tensors | self._evaluate.starts
+        run = replace(run, verdicts=self._evaluate.verdicts)
         self.run = replace(run, state=state, weights=trained, optimizer=Optimizer("lbfgs"))
         self.learned_keys = list(weights)
         self._first = self._point = self._evaluate(_flat(list(weights.values())))

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 
+from onnxcustom.analysis.verdicts import Verdicts
 from onnxcustom.data.rows import Arrays, Field
 from onnxcustom.fitting.carryover import Optimizer, carried_over, earlier_updates
 from onnxcustom.frontend.adapters import to_onnx
@@ -59,6 +60,7 @@ class Run:
     """The `Patience.start` of the last call."""
     best_epoch: int | None = None
     """The epoch whose tensors the last call has put back, if it has."""
+    verdicts: Verdicts = field(default_factory=Verdicts)
 
     @cached_property
     def raw(self) -> Arrays:
@@ -116,9 +118,8 @@ class Run:
         state = (
             self.tensors | self.starts(settings) | carried_over(self.state, self.optimizer, step)
         )
-        return replace(
-            self, state=state, weights=trained, optimizer=Optimizer.of(settings, weights)
-        )
+        optimizer, verdicts = Optimizer.of(settings, weights), step.gradient.verdicts
+        return replace(self, state=state, weights=trained, optimizer=optimizer, verdicts=verdicts)
 
     def ended(self, patience: Patience, *, restore_best: bool) -> Run:
         """The run as ``fit`` leaves it."""

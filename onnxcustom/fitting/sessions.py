@@ -50,7 +50,8 @@ class SessionCache:
         self, run: Run, settings: Settings, rows: Rows, batch: int | None = None
     ) -> Gradient:
         objective = Objective.of(self.network(run, rows), run.task, run.fields)
-        return differentiate(objective, settings, {k: run.source.arrays[k] for k in run.raw}, batch)
+        initial = {name: run.source.arrays[name] for name in run.raw}
+        return differentiate(objective, settings, initial, batch, run.verdicts)
 
     def stepper(
         self, run: Run, settings: Settings, rows: Rows, reducer: Reducer, *, is_all: bool

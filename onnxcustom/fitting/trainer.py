@@ -54,6 +54,8 @@ class Trainer:
 
     def continue_from(self, run: Run) -> None:
         """Take over a run of the same model: from a checkpoint, a saved step or another process."""
+        if run.verdicts != self.run.verdicts:
+            self.sessions.release_training()
         self.run = run
 
     @contextmanager
@@ -124,7 +126,8 @@ class Trainer:
         run, settings = replace(self.run, fields=dict(rows.fields)), self.settings
         network = self.sessions.network(run, rows)
         graph, results = network.graph, network.originals(run.task.predictions(network).values())
-        names = choose(graph, results, network.source, settings.trainable, settings.frozen).names
+        patterns = settings.trainable, settings.frozen
+        names = choose(graph, results, network.source, *patterns, verdicts=run.verdicts).names
         state = {Key(name): numbers_of(graph.stored[name]) for name in names} | run.state
         self.run = replace(run, state=state, weights=tuple(dict.fromkeys((*run.weights, *names))))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -35,7 +37,7 @@ def _norms_taken_from(node: onnx.NodeProto, settings: dict[str, float]) -> list[
         return []
     nodes: list[onnx.NodeProto] = []
 
-    def add(op_type: str, *inputs: str, **attributes: object) -> str:
+    def add(op_type: str, *inputs: str, **attributes: Any) -> str:
         output = f"{node.output[0]}/norms_{len(nodes)}"
         nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
         return output

@@ -23,6 +23,7 @@ _SCOPE = re.compile(
 _PARAMETER = re.compile(r"([\w.]+)\.(?:weight|bias)(?:_\w+)?")
 _SCOPES_OF_DYNAMO = "pkg.torch.onnx.name_scopes"
 _CARRIERS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose")
+_CODES = {getattr(onnx.TensorProto, f"{u}INT{bits}") for u in ("", "U") for bits in (4, 8, 16)}
 # The module that follows an attention: what the projections before it are called in that family.
 _PROJECTIONS = {
     "c_proj": ("c_attn",),
@@ -55,12 +56,14 @@ def modules_of(model: onnx.ModelProto) -> dict[str, tuple[Module, ...]]:
     """By the name of a layer's node, its module; or several, where their matrices were joined."""
     found: dict[str, tuple[Module, ...]] = {}
     matrices = {
-        name
+        name: holder
         for name, holder in storage.holders(model).items()
         if isinstance(holder, onnx.TensorProto) and len(holder.dims) > 1
     }
+    integers = {name for name, holder in matrices.items() if holder.data_type in _CODES}
     for scope in storage.scopes(model):
         makers = {output: node for node in scope.node for output in node.output}
+        makers |= _dequantizing(scope.node, integers)
         adders = {name: n for n in scope.node if n.op_type == "Add" for name in n.input}
         layers = [
             node
@@ -81,6 +84,19 @@ def modules_of(model: onnx.ModelProto) -> dict[str, tuple[Module, ...]]:
             elif name:
                 found[key] = (Module(name),)
     return found
+
+
+def _dequantizing(nodes: Sequence[onnx.NodeProto], codes: set[str]) -> dict[str, onnx.NodeProto]:
+    """Stand an Identity of the stored integers in for the arithmetic that makes them real."""
+    origins = {name: name for name in codes}
+    for node in nodes:
+        is_arithmetic = node.op_type in ("Add", "Mul")
+        operands = node.input if is_arithmetic else node.input[:1]
+        read = [origins[name] for name in operands if name in origins]
+        if read and (is_arithmetic or node.op_type in (*_CARRIERS, "Div", "Sub")):
+            origins[node.output[0]] = read[0]
+    made = origins.keys() - codes
+    return {name: onnx.helper.make_node("Identity", [origins[name]], [name]) for name in made}
 
 
 def _name(

@@ -50,8 +50,6 @@ class Source:
     """Arrays that came whole with an adapter, and are saved with it again."""
     augment: tuple[str, ...] = ()
     """The kinds of random change that its pictures get in training."""
-    kept: tuple[str, ...] = ()
-    """What a run of release 0.1 has trained. It goes on with those, which were chosen otherwise."""
     widened: tuple[str, ...] = ()
     """The weights of its own last layer, if `Head` has kept that and its classes."""
     classes: np.ndarray | None = None

@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnxcustom.analysis.last_layer import last_layer_input
+from onnxcustom.analysis.last_layer import adapter_matrices, last_layer, last_layer_input
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import feature_axis, float_tensors
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.adapters.editing import Editor
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, trace
@@ -96,7 +97,12 @@ class Head(Recipe):
             raise ValueError(f"pooling must be in {list(_POOLINGS)}, not {self.pooling!r}.")
         source = source_of(self.model, dataclasses.replace(problem, is_under_head=True))
         graph = trace(source)
-        joints = {"features": _unzipped(self._features(graph), source)}
+        if self.replace and (opened := _dequantized(source, graph, self.output)) is not None:
+            source, features = opened
+            graph = trace(source)
+        else:
+            features = self._features(graph, problem.kept)
+        joints = {"features": _unzipped(features, source)}
         inputs = {"features": Value(_type_of(joints["features"], graph, source))}
         x = cast(inputs["features"], widened(inputs["features"].dtype))
         if self.pooling == "average" or feature_axis(graph.tensors[joints["features"]]) == 1:
@@ -130,14 +136,14 @@ class Head(Recipe):
         source = source_of(self.model, problem)
         return with_more_classes(source, problem, self.output, None if given is True else given)
 
-    def _features(self, graph: Graph) -> str:
+    def _features(self, graph: Graph, kept: Sequence[str]) -> str:
         """The name of the tensor that the layer reads."""
         if self.replace not in (True, False):
             raise ValueError(f"Head: replace must be True or False, not {self.replace!r}.")
         if self.replace:
             return _replaced_features(graph, float_tensors(graph, self.output))
         if self.output is None:
-            return _default_features(graph)
+            return _default_features(graph, kept)
         return float_tensors(graph, self.output)[0]
 
     def _check_shape(self, x: Value, name: str, known: Type) -> None:
@@ -215,11 +221,11 @@ def _covers(mask: Value, x: Value) -> bool:
     )
 
 
-def _default_features(graph: Graph) -> str:
+def _default_features(graph: Graph, kept: Sequence[str]) -> str:
     names = {value: name for name, value in graph.tensors.items()}
     found: dict[Value, str] = {}
     for name in float_tensors(graph):
-        x = _classified(graph.outputs[name])
+        x = _classified(graph.outputs[name], adapter_matrices(graph, graph.outputs[name], kept))
         while x not in names and x.node is not None:  # it is inside a function or a restated node
             x = x.node.input
         found.setdefault(x, name if x is graph.outputs[name] else names.get(x, name))
@@ -250,13 +256,29 @@ def _replaced_features(graph: Graph, outputs: list[str]) -> str:
     return next(iter(found.values()))
 
 
+def _dequantized(source: Source, graph: Graph, output: str | None) -> tuple[Source, str] | None:
+    """Add and name the real input of the last layer, if that layer reads only integer codes."""
+    outputs = float_tensors(graph, output)
+    layers = {layer for name in outputs if (layer := last_layer(graph, name)) is not None}
+    if len(layers) != 1 or any(last_layer_input(graph, name) for name in outputs):
+        return None
+    editor, (layer,) = Editor(source), layers
+    for place in editor.places:
+        if place.name == layer.name and place.op_type in ("QGemm", "QLinearConv", "QLinearMatMul"):
+            editor.stem = place.name
+            name = editor.add("DequantizeLinear", *place.node.input[:3])
+            editor.put_after(place)
+            return editor.finished(), name
+    return None
+
+
 def _unzipped(name: str, source: Source) -> str:
     """The tensor behind a ZipMap's list of dicts, which no layer could read."""
     zips = (node for node in source.structure().graph.node if node.op_type == "ZipMap")
     return next((node.input[0] for node in zips if node.output[0] == name), name)
 
 
-def _classified(output: Value) -> Value:
+def _classified(output: Value, adapters: set[Value]) -> Value:
     """What a classifier's last layer reads; or the output itself, if it is no classifier's."""
     scores = find_scores(output)
     if scores.link != "softmax" and scores.probabilities is None:
@@ -264,6 +286,7 @@ def _classified(output: Value) -> Value:
     x = scores.logits
     while node := x.made_by(*_AROUND_A_LAYER):
         computed = [value for value in node.inputs if value.const is None and value.type.is_float]
+        computed = [x for x in computed if x.node is None or adapters.isdisjoint(x.node.inputs)]
         if len(computed) != 1:
             break
         x = computed[0]

@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+from onnxcustom.analysis.padding import find_padding
 from onnxcustom.analysis.weights import Patterns, find_weights
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.adapters import Adapter, attach, find_adapters, peft
 from onnxcustom.frontend.adapters.loading import applied
+from onnxcustom.frontend.adapters.tying import untied
+from onnxcustom.frontend.copies import with_copies
 from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.source import Source, factors
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph.builder import uncollected
 from onnxcustom.messages import hint
@@ -43,7 +46,8 @@ class LoRA(Recipe):
         The matrices to adapt. An entry is the end of a module's name, such as ``"query"`` or
         ``"q_proj"``, as in PEFT; or the name of a weight or of a node that uses it; or a glob
         pattern for any of these. The query, key and value of a fused matrix are three modules. By
-        default all dense layers are adapted, and no embedding or convolution.
+        default all dense layers are adapted, and no embedding or convolution. An output layer that
+        is tied to the embedding is adapted alone by its module's name, such as ``"lm_head"``.
     adapter : path, optional
         A folder from ``save_adapter`` or from PEFT, on the disk or as ``hf://owner/name``, to
         start from. It sets the matrices, ranks and scales; `rank` and `alpha` are then only for
@@ -77,13 +81,25 @@ class LoRA(Recipe):
         new = head.WEIGHTS if source.head else source.widened
         frozen = source.frozen or tuple(name for name in source.arrays if name not in new)
         source, scale = replace(source, frozen=frozen), float(alpha) / int(rank)
-        chosen = self._targets(_vacant(source), problem) if saved is None or self.targets else []
+        source = self._untied(source, saved)
+        is_open = saved is None or self.targets
+        chosen = self._targets(_vacant(source, problem.kept), problem) if is_open else []
         if saved is not None:
             source = applied(source, saved)
             loaded = {source.place_of(name)[0] for name in source.adapted}
             chosen = [a for a in chosen if _is_vacant(a, source, loaded)]
-        source = attach(source, {a: (a.first(int(rank), problem.rng), scale) for a in chosen})
+        rows = _padding(source) if any(a.matrix.kind == "embedding" for a in chosen) else {}
+        firsts = {a: a.first(int(rank), problem.rng, rows.get(a.matrix.name)) for a in chosen}
+        source = attach(source, {adapter: (pair, scale) for adapter, pair in firsts.items()})
         return _with_head(source, saved.head, problem) if saved and saved.head else source
+
+    def _untied(self, source: Source, saved: peft.Saved | None) -> Source:
+        """Part a tied output layer from its embedding, if it is to have an adapter of its own."""
+        loaded = list(saved.updates) if saved else []
+        targets = [self.targets] if isinstance(self.targets, str) else self.targets or ()
+        source = untied(source, loaded) if loaded else source
+        names = [target for target in targets if isinstance(target, str)]
+        return untied(source, names, loaded) if names else source
 
     def _targets(self, vacant: Sequence[Adapter], problem: Problem) -> list[Adapter]:
         if self.targets is None:
@@ -104,11 +120,21 @@ class LoRA(Recipe):
 
 
 @uncollected()
-def _vacant(source: Source) -> list[Adapter]:
-    """The adapters of frozen parameters, where an inner recipe has not put one already."""
+def _padding(source: Source) -> dict[str, int]:
+    """Find the padding row of each table, quantized ones too."""
+    graph = with_copies(trace(source), replace(source, frozen=()))
+    return find_padding(graph.stored, graph.outputs.values(), source)
+
+
+@uncollected()
+def _vacant(source: Source, kept: Container[str]) -> list[Adapter]:
+    """The adapters of frozen parameters, where an inner recipe has not put one already.
+
+    A matrix whose adapter a stored run has `kept` training counts as a parameter.
+    """
     graph = trace(source)
     weights = find_weights(graph, graph.outputs.values(), source.structure().producer_name)
-    allowed = {name for name, weight in weights.items() if weight.is_parameter}
+    allowed = {name for name, w in weights.items() if w.is_parameter or factors(name)[0] in kept}
     allowed = {name for name in source.frozen if name in allowed or source.is_quantized(name)}
     taken = {source.place_of(name)[0] for name in source.adapted}
     return [

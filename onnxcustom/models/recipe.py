@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,9 @@ class Problem:
     is_under_head: bool = False
     """Whether a `Head` will be put on the model, so that an adapter need not bring its own."""
     kept: tuple[str, ...] = ()
-    """The `Source.kept` of a stored run that is taken up again."""
+    """The weights of a stored run that is taken up again. A recipe gives it those once more."""
+    is_merged: bool = False
+    """Whether that run has trained the tensors that an exporter merged as one."""
     moments: Callable[[], tuple[Moments, Moments]] | None = None
     """Those of X, and of y. They have no mass for a y that holds no quantities."""
 
@@ -79,8 +81,7 @@ def source_of(model: Recipe | ModelLike, problem: Problem) -> Source:
     if isinstance(model, Recipe):
         return model.build(problem)
     source = Source.load(model)
-    # Release 0.1 trained merged tensors as one.
-    return replace(source, kept=problem.kept) if problem.kept else unmerged(source)
+    return source if problem.is_merged else unmerged(source)
 
 
 def glorot(

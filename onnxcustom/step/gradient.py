@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxcustom.analysis.choice import NOTHING_TO_TRAIN, choose
+from onnxcustom.analysis.verdicts import Verdicts
 from onnxcustom.analysis.weights import Weight
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
 from onnxcustom.compiler.pipeline import Stage, run_passes
@@ -20,6 +21,7 @@ from onnxcustom.graph.tensors import cast
 from onnxcustom.messages import few
 from onnxcustom.passes.modes import DROPOUT_KEY, running_statistics
 from onnxcustom.step.objective import LOSS, Objective, add_up
+from onnxcustom.step.padding import with_idle_padding
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import GRADIENT, LOSS_SCALE, START, Key, State
 
@@ -43,6 +45,7 @@ class Gradient:
     """Every tensor that could be trained, for patterns to be matched with."""
     initial: Mapping[str, np.ndarray]
     """As the file has them, the tensors that training has changed since."""
+    verdicts: Verdicts
 
     @property
     def is_random(self) -> bool:
@@ -81,6 +84,7 @@ def differentiate(
     settings: Settings,
     initial: Mapping[str, np.ndarray] | None = None,
     batch: int | None = None,
+    verdicts: Verdicts | None = None,
 ) -> Gradient:
     """`initial` has what the tensors that training has changed were at its start.
 
@@ -89,9 +93,8 @@ def differentiate(
     network = objective.network
     stored = network.graph.stored
     predictions = network.originals(term.prediction for term in objective.terms.values())
-    choice = choose(
-        network.graph, predictions, network.source, settings.trainable, settings.frozen, initial
-    )
+    patterns = settings.trainable, settings.frozen
+    choice = choose(network.graph, predictions, network.source, *patterns, initial, verdicts)
     choice.check()
     running = set(running_statistics(objective.function.outputs.values()))
     statistics = {Key(name): value for name, value in stored.items() if value in running}
@@ -104,6 +107,9 @@ def differentiate(
     forward = forward.rewritten(lambda outputs: lower([*outputs], by.values()))
     if batch is not None:
         forward = run_passes(Stage.LAYERS, forward, settings.target("training", batch))
+    tables = stored | by
+    rows = {tables[name]: row for name, row in choice.verdicts.padding.items() if name in tables}
+    forward = with_idle_padding(forward, rows)
     loss, scale = objective.total(forward.outputs), placeholder(np.float32)
     gradients = _gradients(loss, by, scale if settings.mixed_precision else None)
     if not initial and (warning := choice.warning(list(gradients))):
@@ -123,6 +129,7 @@ def differentiate(
         statistics={key: numbers_of(value) for key, value in statistics.items()},
         candidates=choice.weights,
         initial=initial or {},
+        verdicts=choice.verdicts,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.frontend.source import Source
 from onnxcustom.step.state import Key, State
 
 _GENERAL = (
@@ -14,6 +15,11 @@ _GENERAL = (
     "dropout.key", "loss_scale.value", "loss_scale.good_steps",
 )  # fmt: skip
 """How the names of the numbers that belong to no tensor start."""
+
+
+def source_of(stored: Mapping[str, Any]) -> Source:
+    """Rebuild a stored source. Its field ``kept`` has given way to the run's verdicts."""
+    return Source(**{name: value for name, value in stored.items() if name != "kept"})
 
 
 def state_of(stored: Mapping[Any, np.ndarray], tensors: Container[str]) -> State:

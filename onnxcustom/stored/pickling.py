@@ -13,19 +13,20 @@ from typing import Any, get_type_hints
 
 import numpy as np
 
+from onnxcustom.analysis.verdicts import Verdicts, patterns_text
 from onnxcustom.data.rows import Field
 from onnxcustom.fitting.carryover import Optimizer
 from onnxcustom.fitting.run import Run
 from onnxcustom.frontend.source import Source
 from onnxcustom.step.state import State
 from onnxcustom.stored.conformity import conforms
-from onnxcustom.stored.migrations import state_of
+from onnxcustom.stored.migrations import source_of, state_of
 from onnxcustom.training.base import check_format
 
 FORMAT = 2
 TASKS: dict[str, Any] = {}
 """The task classes, by the name that they are stored under."""
-PROGRESS = ("state", "weights", "optimizer", "history")
+PROGRESS = ("state", "weights", "optimizer", "history", "verdicts")
 """The fields of a run that each epoch may change."""
 
 
@@ -58,6 +59,7 @@ def plain_progress(run: Run) -> dict[str, Any]:
         "weights": run.weights,
         "optimizer": (optimizer.update, optimizer.average, *optimizer.weights),
         "history": run.history,
+        "verdicts": vars(run.verdicts),
     }
 
 
@@ -65,14 +67,22 @@ def plain_state(state: State) -> dict[tuple[str, str], np.ndarray]:
     return {(key.weight, key.role): array for key, array in state.items()}
 
 
-def read_progress(stored: Mapping[str, Any], source: Source) -> dict[str, Any]:
-    """The fields of a run, from their `plain_progress` in any format."""
+def read_progress(stored: Mapping[str, Any], source: Source, patterns: str) -> dict[str, Any]:
+    """The fields of a run, from their `plain_progress` in any format.
+
+    `patterns` is the `patterns_text` of the estimator that stored it, if that is known.
+    """
     optimizer = stored["optimizer"]
+    if "verdicts" in stored:
+        verdicts = Verdicts.read(stored["verdicts"])
+    else:
+        verdicts = Verdicts.of_trained(stored["weights"], patterns)
     return {
         "state": state_of(stored["state"], source.arrays),
         "weights": stored["weights"],
         "optimizer": Optimizer(*optimizer[:2], weights=optimizer[2:]),  # type: ignore[misc]
         "history": list(stored["history"]),
+        "verdicts": verdicts,
     }
 
 
@@ -91,7 +101,7 @@ def check_state(state: Mapping[str, Any]) -> None:
     is_whole = conforms(state, {"attributes": dict[str, Any], "run": run})
     if not is_whole or any(name[-1:] != "_" or name[0] == "_" for name in state["attributes"]):
         raise ValueError("it does not hold what a fitted estimator does.")
-    source = Source(**state["run"]["source"])
+    source = source_of(state["run"]["source"])
     if not conforms(vars(source), get_type_hints(Source)):
         raise ValueError("its model is damaged.")
     source.check()
@@ -116,10 +126,16 @@ def from_state(state: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], Ru
     check_format(owner, state["format"], FORMAT)
     if (stored := state.get("run")) is None:
         return dict(state["attributes"]), None
-    source, (kind, task) = Source(**stored["source"]), stored["task"]
-    if state["format"] == 1:
-        source = replace(source, kept=tuple(stored["weights"]))
+    source, (kind, task) = source_of(stored["source"]), stored["task"]
+    progress = read_progress(stored, source, _patterns_among(state["attributes"]))
     columns = {key: Field(*field) for key, field in stored["fields"].items()}
-    run = Run(source, TASKS[kind](**task), stored["seed"], columns, **read_progress(stored, source))
+    run = Run(source, TASKS[kind](**task), stored["seed"], columns, **progress)
     run = replace(run, start=stored.get("start"), best_epoch=stored.get("best_epoch"))
     return dict(state["attributes"]), run
+
+
+def _patterns_among(attributes: Mapping[str, Any]) -> str:
+    try:
+        return patterns_text(attributes["trainable"], attributes["frozen"])
+    except (KeyError, TypeError):  # they are a student's, or fit will refuse them
+        return ""

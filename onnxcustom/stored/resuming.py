@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.analysis.verdicts import patterns_text
 from onnxcustom.data.images import digest_of_files
 from onnxcustom.data.rows import SOFT, Rows
 from onnxcustom.exceptions import CheckpointError
@@ -49,7 +50,12 @@ class Checkpointer(Observer):
         """That of the saved run, to use in place of a random one."""
         self.stopped = False
         """Whether a callback has ended the run, and would presumably do so again."""
+        self.kept: tuple[str, ...] = ()
+        """The weights of the saved run."""
+        self.is_merged = False
+        """Whether it has trained merged tensors as one, as release 0.1 did."""
         if self._saved is not None:
+            self.kept, self.is_merged = tuple(self._saved["weights"]), _is_merged(self._saved)
             theirs, self.seed = self._saved["identity"], self._saved["seed"]
             self._refuse([k for k in identity | theirs if identity.get(k) != theirs.get(k)])
 
@@ -59,11 +65,6 @@ class Checkpointer(Observer):
                 f"{self._folder.path} holds another run, which differs in "
                 f"{', '.join(differences)}. Choose another folder, or empty it to start again."
             )
-
-    @property
-    def kept(self) -> tuple[str, ...]:
-        """The `Source.kept` of the saved run."""
-        return () if self._saved is None else _kept(self._saved)
 
     def classes(self) -> Any:
         """The class of each column in the saved run, if it has any; by output if it has several."""
@@ -135,7 +136,7 @@ class Checkpointer(Observer):
             best = run.patience.best_state
             patience = vars(run.patience) | {"best_state": best and pickling.plain_state(best)}
             status = {"epoch": epoch, "patience": patience, "stopped": stopped}
-            status |= {"kept": run.source.kept} if run.source.kept else {}
+            status |= {"kept": run.weights} if self.is_merged else {}
             self._folder.write(epoch, self._label(run) | status | pickling.plain_progress(run))
             self._last_saved = epoch
 
@@ -194,7 +195,9 @@ def _model_of(saved: Document, folder: Folder) -> Document:
 
 
 def _continued(run: Run, saved: Document) -> Run:
-    arrays, progress = run.source.arrays, pickling.read_progress(saved, run.source)
+    is_default = saved["identity"].keys().isdisjoint(["trainable", "frozen"])
+    patterns = patterns_text(None, None) if is_default else ""
+    arrays, progress = run.source.arrays, pickling.read_progress(saved, run.source, patterns)
     patience = _patience_of(saved)
     if patience.best_state is not None:
         patience = replace(patience, best_state=state_of(patience.best_state, arrays))
@@ -205,8 +208,7 @@ def _continued(run: Run, saved: Document) -> Run:
         raise CheckpointError(
             f"the checkpoint's tensor {str(misfits[0])!r} does not fit the model."
         )
-    source = replace(run.source, kept=_kept(saved))
-    return replace(run, source=source, patience=patience, **progress)
+    return replace(run, patience=patience, **progress)
 
 
 def _patience_of(saved: Document) -> Patience:
@@ -218,13 +220,9 @@ def _patience_of(saved: Document) -> Patience:
     return Patience(*progress, best_epoch, start)
 
 
-def _kept(saved: Document) -> tuple[str, ...]:
-    """The weights of a run that release 0.1 began. Its state had plain names for keys."""
-    is_released = any(isinstance(key, str) for key in saved["state"])
-    kept = saved["weights"] if is_released else saved.get("kept", ())
-    if not conforms(kept, tuple[str, ...]):
-        raise CheckpointError("the checkpoint's list of weights is damaged.")
-    return tuple(kept)
+def _is_merged(saved: Document) -> bool:
+    """Whether release 0.1 began the run. Its state had plain names for keys."""
+    return "kept" in saved or any(isinstance(key, str) for key in saved["state"])
 
 
 def _fits(key: Key, array: np.ndarray, arrays: Mapping[str, np.ndarray]) -> bool:

@@ -78,14 +78,19 @@ class Adapter:
         dtype = self.matrix.dtype
         return np.ascontiguousarray(left, dtype), np.ascontiguousarray(right, dtype)
 
-    def first(self, rank: int, rng: np.random.Generator) -> Pair:
-        """The factors to start from: zero on the output's side, and a dense layer on the other."""
+    def first(self, rank: int, rng: np.random.Generator, padding: int | None = None) -> Pair:
+        """The factors to start from: zero on the output's side, and a dense layer on the other.
+
+        The `padding` row of an embedding is zero on both sides, so that its update stays zero.
+        """
         (rows, columns), bound = self.shape, 1 / math.sqrt(self.n_inputs)
         pair, side = (
             [np.zeros((rows, rank)), np.zeros((rank, columns))],
             1 - self.matrix.output_axis,
         )
         pair[side] = rng.uniform(-bound, bound, pair[side].shape)
+        if padding is not None:
+            np.moveaxis(pair[side], side, 0)[padding] = 0
         return pair[0].astype(self.matrix.dtype), pair[1].astype(self.matrix.dtype)
 
 

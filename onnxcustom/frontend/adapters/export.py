@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.adapters.branches import with_branches
+from onnxcustom.frontend.adapters.tying import tie_again
 from onnxcustom.frontend.copies import rounded_back
 from onnxcustom.frontend.source import Source, factors
 from onnxcustom.graph.types import onnx_dtype
@@ -31,9 +32,12 @@ def to_onnx(source: Source, weights: Arrays, adapters: str = "auto") -> onnx.Mod
         )
     weights = rounded_back(source, weights)
     if adapters in ("auto", "merged"):
-        return source.to_onnx(weights)
+        model = source.to_onnx(weights)
+        tie_again(model, source, {*weights, *(source.place_of(n)[0] for n in source.mergeable)})
+        return model
     source = _unmerged(source, adapters)
     model = source.to_onnx(weights, merge=False)
+    tie_again(model, source, weights)
     if adapters == "inputs":
         arrays = _swappable(source, weights)
         ((name, seal),) = _seal(source, arrays).items()

@@ -10,12 +10,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from onnx import helper
 
+from onnxcustom.frontend.adapters import conversions
 from onnxcustom.frontend.adapters.editing import Editor, Place
 from onnxcustom.frontend.lowerings.packed import MATRICES
 from onnxcustom.frontend.lowerings.quantized import MICROSOFT
 from onnxcustom.frontend.modules import PROJECTION
 from onnxcustom.frontend.validation import opset_of
+from onnxcustom.graph.types import Type
 
 Update = Callable[[str], str]
 """Writes the nodes of a branch that reads this tensor, and gives the name of their result."""
@@ -89,6 +92,45 @@ class Plain(Layer):
         typed = editor.stored(floats or name)
         layer = None if typed is None else cls._of(place, name, editor, typed.dtype)
         return layer and replace(layer, output_axis=layer.output_axis ^ flips)
+
+
+@dataclass(frozen=True)
+class CastIntegers(Layer):
+    """A plain layer or a lookup, on integers that Cast and arithmetic make real.
+
+    The scale may come after the layer, and the branch then joins behind it.
+    """
+
+    end: Place | None = None
+
+    @classmethod
+    def at(cls, place: Place, editor: Editor) -> Self | None:
+        is_lookup, settings = place.op_type == "Gather", place.attributes
+        if place.op_type not in ("MatMul", "Gemm", "Conv", "Gather") or settings.get("axis"):
+            return None
+        if (found := conversions.origin(place, 0 if is_lookup else 1, editor)) is None:
+            return None
+        codes, steps = editor.source.arrays[name := found[0]], [step for step, _ in found[1]]
+        if codes.itemsize > 2 or "int" not in codes.dtype.name:
+            return None
+        after = [] if conversions.is_scaled(steps) else conversions.scaling_after(place, editor)
+        casts = [step for step in steps + after if step.op_type == "Cast"]
+        view = conversions.viewed(codes.shape, steps, editor)
+        if not (casts and view and conversions.is_scaled(steps + after)):
+            return None
+        (shape, flips), end = view, after[-1] if after else place
+        dtype = helper.tensor_dtype_to_np_dtype(casts[-1].attributes["to"])
+        if settings.get("transA") or settings.get("group", 1) != 1 or not Type(dtype).is_float:
+            return None
+        if place.op_type == "Conv":
+            is_plain = shape == codes.shape and not flips
+            return cls(place, name, shape, "convolution", 0, dtype, end) if is_plain else None
+        kind, axis = "embedding" if is_lookup else "dense", flips ^ (not settings.get("transB"))
+        return cls(place, name, shape, kind, axis, dtype, end) if len(shape) == 2 else None
+
+    @property
+    def last(self) -> Place:
+        return self.end or self.place
 
 
 class Packed(Layer):
@@ -231,6 +273,6 @@ def _dequantized(editor: Editor, inputs: list[str], axis: int) -> str:
 def layers_in(editor: Editor) -> Iterator[Layer]:
     """Every layer that a branch can be put beside."""
     for place in editor.places:
-        for kind in (Plain, Packed, Table, Dynamic, Static, IntegerAttention):
+        for kind in (Plain, CastIntegers, Packed, Table, Dynamic, Static, IntegerAttention):
             if (layer := kind.at(place, editor)) is not None:
                 yield layer
