@@ -9,6 +9,7 @@ import pytest
 from onnxcustom import LoRA, OnnxRegressor
 from onnxcustom.analysis import padding, structure
 from onnxcustom.exceptions import CheckpointError
+from onnxcustom.frontend.adapters import layers
 
 from support import normal
 from support.fitting import same_weights
@@ -65,11 +66,12 @@ def test_a_run_without_verdicts_that_was_stored_with_other_patterns_follows_thos
 def test_a_change_of_the_rules_changes_no_stored_run(model, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr(structure, "is_selection", lambda array: False)
+        earlier.setattr(layers.CastIntegers, "at", lambda *place: None)
         earlier.setattr(padding, "_padding_row", lambda *facts: None)
         expected = learner(model, max_iter=3).fit(IDS, Y).weights_
         fitted = learner(model, checkpoint=tmp_path).fit(IDS, Y).set_params(checkpoint=None)
         pickled, step = pickle.dumps(fitted), fitted.training_step(IDS, Y)
-    assert learner(model).fit(IDS, Y).weights_.keys() < expected.keys()
+    assert expected.keys() - learner(model).fit(IDS, Y).weights_.keys()
     same_weights(learner(model, checkpoint=tmp_path, max_iter=3).fit(IDS, Y).weights_, expected)
     same_weights(pickle.loads(pickled).partial_fit(IDS, Y).weights_, expected)
     assert trained(learner(model).load_state(step, IDS, Y)) == expected.keys()

@@ -105,7 +105,8 @@ def choose(
         names = [name for name in names if name in verdicts.reasons]
         verdicts = replace(verdicts, only_under=patterns)
     else:
-        verdicts = verdicts.extended(weights, find_padding(graph.stored, outputs, source))
+        padding = find_padding(graph.stored, outputs, source)
+        verdicts = verdicts.extended(weights, padding, graph.stored)
     sizes = _sizes(graph, outputs)
     reasons = {
         name: weights[name].reason if name in weights else _reason(graph.stored[name])

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxcustom.analysis.weights import Patterns, Weight
 from onnxcustom.exceptions import CheckpointError
+from onnxcustom.frontend.source import factors
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,14 @@ class Verdicts:
         raise CheckpointError("the stored record of which tensors are weights is damaged.")
 
     def applied(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
-        """Overrule today's judgement of the tensors that have been judged before."""
-        return {
-            name: replace(weight, reason=self.reasons.get(name, weight.reason))
-            for name, weight in weights.items()
-        }
+        """Overrule today's judgement of the tensors that have been judged before.
+
+        All adapters are judged at the start, so one that is unknown comes from a later release.
+        """
+        is_whole = self.reasons and self.only_under is None
+        late = [name for name in weights if is_whole and name.endswith(factors(""))]
+        reasons = dict.fromkeys(late, "an adapter that the run began without") | self.reasons
+        return {k: replace(w, reason=reasons.get(k, w.reason)) for k, w in weights.items()}
 
     def excludes_others(self, patterns: str, chosen: Sequence[Weight]) -> bool:
         """Tell whether the run goes on with its trained weights alone, out of these.
@@ -58,9 +62,12 @@ class Verdicts:
         is_widened = any(w.is_plain_matrix and w.name not in self.reasons for w in chosen)
         return self.only_under in ("", patterns) and not is_widened
 
-    def extended(self, weights: Mapping[str, Weight], padding: Mapping[str, int]) -> Verdicts:
+    def extended(
+        self, weights: Mapping[str, Weight], padding: Mapping[str, int], stored: Iterable[str]
+    ) -> Verdicts:
         """Add the verdicts on the tensors that are met for the first time."""
-        reasons = {name: weight.reason for name, weight in weights.items()}
+        reasons = {name: "" for name in stored if name.endswith(factors(""))}
+        reasons |= {name: weight.reason for name, weight in weights.items()}
         new = {name: row for name, row in padding.items() if name not in self.reasons}
         return Verdicts(reasons | self.reasons, new | self.padding)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -300,10 +300,14 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
             except (CheckpointError, UnsupportedModelError) as error:
                 if not is_new:
                     raise
-                try:  # a step does not say whether it has trained merged tensors as one
-                    rows, _ = prepare(resume=False, classes=settled, seed=run.seed, is_merged=True)
-                    run = with_state(step, self._trainer.run, settings, rows, classes)
-                except (CheckpointError, ValueError):
+                # A step does not hold its model, which an earlier release may have built otherwise.
+                for fact in ("only_kept", "is_merged"):
+                    with suppress(CheckpointError, ValueError):
+                        again: Any = {"classes": settled, "seed": run.seed, fact: True}
+                        rows, _ = prepare(resume=False, **again)
+                        run = with_state(step, self._trainer.run, settings, rows, classes)
+                        break
+                else:
                     raise error from None
             self._trainer.continue_from(run)
         return self

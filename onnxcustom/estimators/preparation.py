@@ -129,14 +129,13 @@ class Preparation(ResultsMixin, Parameters):
         resume: bool,
         classes: Any = None,
         seed: int | None = None,
-        kept: tuple[str, ...] = (),
-        is_merged: bool = False,
         reducer: Reducer = ALONE,
         stream: Stream[Any] | None = None,
+        **facts: Any,
     ) -> tuple[Rows, np.ndarray | None]:
         """Make the trainer ready to train. Gives the rows, and the weight of each class, if any.
 
-        The data may be the first batch of a `stream`.
+        The data may be the first batch of a `stream`. `facts` are more fields of the `Problem`.
         """
         if not resume:
             self.__dict__.pop("_trainer", None)  # so that the last task has no say in what y is
@@ -144,8 +143,7 @@ class Preparation(ResultsMixin, Parameters):
         if not self.__sklearn_is_fitted__():
             seed = reducer.first(self._seed(seed))
             moments = partial(self._moments, (X, y, sample_weight), stream, reducer)
-            facts = {"kept": kept, "is_merged": is_merged, "moments": moments}
-            source = self._source_for(X, y, classes, seed, **facts)
+            source = self._source_for(X, y, classes, seed, moments=moments, **facts)
             rows = self._start(settings, source, X, y, classes, seed)
         elif self._trainer.origin != self._origin():
             raise ValueError(

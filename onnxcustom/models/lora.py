@@ -88,6 +88,8 @@ class LoRA(Recipe):
             source = applied(source, saved)
             loaded = {source.place_of(name)[0] for name in source.adapted}
             chosen = [a for a in chosen if _is_vacant(a, source, loaded)]
+        if problem.only_kept:
+            chosen = [adapter for adapter in chosen if factors(adapter.name)[0] in problem.kept]
         rows = _padding(source) if any(a.matrix.kind == "embedding" for a in chosen) else {}
         firsts = {a: a.first(int(rank), problem.rng, rows.get(a.matrix.name)) for a in chosen}
         source = attach(source, {adapter: (pair, scale) for adapter, pair in firsts.items()})

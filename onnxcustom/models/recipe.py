@@ -64,6 +64,8 @@ class Problem:
     """Whether a `Head` will be put on the model, so that an adapter need not bring its own."""
     kept: tuple[str, ...] = ()
     """The weights of a stored run that is taken up again. A recipe gives it those once more."""
+    only_kept: bool = False
+    """Whether `LoRA` adapts no other matrices than that run did."""
     is_merged: bool = False
     """Whether that run has trained the tensors that an exporter merged as one."""
     moments: Callable[[], tuple[Moments, Moments]] | None = None
