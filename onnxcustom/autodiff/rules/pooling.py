@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 import numpy as np
 
 from onnxcustom.autodiff.registry import NoGradient, lowering, rule
 from onnxcustom.autodiff.rules.arithmetic import nonzero
-from onnxcustom.autodiff.rules.convolution import collect, spread
+from onnxcustom.autodiff.rules.convolution import spread
 from onnxcustom.autodiff.rules.shapes import flat_positions, scatter_sum
 from onnxcustom.autodiff.rules.windows import (
+    Axis,
     Window,
+    along,
     from_reach,
     is_dilated,
     is_same,
+    numbers,
+    smaller,
     to_reach,
     window_of,
 )
 from onnxcustom.graph import Node, Value, constant, op
 from onnxcustom.graph.builder import apply
-from onnxcustom.graph.tensors import assume, cast, expand_like, mask, reshape, sizes, vector
+from onnxcustom.graph.tensors import assume, cast, expand_like, mask, reshape, sizes, total, vector
 
 _GAPS = "the runtime and ONNX differ on auto_pad for windows with gaps; give pads"
+_SHORT = 8
+"""Pixels. Up to this length, a window that overhangs the image wastes little memory."""
 
 
 def _window(node: Node) -> Window:
@@ -46,24 +53,53 @@ def _repeated(y: Value, node: Node) -> Value:
     )
 
 
-def _box(node: Node) -> Value:
-    return constant(np.ones((1, 1, *node["kernel_shape"]), node.input.dtype))
+def _may_overhang(axis: Axis) -> bool:
+    """Tell whether a window is long, and could be longer than the image."""
+    assert isinstance(axis.span, int)
+    return axis.span > _SHORT and not (isinstance(axis.length, int) and axis.span <= axis.length)
 
 
 def _handed_back(g: Value, node: Node) -> Value:
     """For each element of the input, the sum of `g` over the windows that hold it."""
-    x, window = node.input, _window(node)
-    if _is_tiling(node):
+    x, window = node.input, list(_window(node))
+    if _is_tiling(node) and not any(map(_may_overhang, window)):
         return assume(from_reach(_repeated(g, node), window), x.shape)
-    planes = spread(reshape(g, -1, 1, *sizes(g)[2:]), _box(node), window, 1)
+    for i, axis in enumerate(window):
+        if _may_overhang(axis) and axis.stride > _SHORT:
+            g, window[i] = _looked_up(g, 2 + i, axis), Axis(axis.length, axis.length, 1, 1, 1, 0, 0)
+        elif _may_overhang(axis):
+            window[i] = axis.clipped()
+    kernel = [axis.kernel for axis in window]
+    if numbers([*kernel, *(axis.stride for axis in window)]) == [1, 1] * len(window):
+        return assume(from_reach(g, window), x.shape)
+    if known := numbers(kernel):
+        box = constant(np.ones((1, 1, *known), g.dtype))
+    else:
+        ones = op.Expand(np.ones((), g.dtype), vector(1, 1, *kernel))
+        box = assume(ones, (1, 1, *[None] * len(kernel)))
+    planes = spread(reshape(g, -1, 1, *sizes(g)[2:]), box, window, 1)
     return assume(reshape(planes, *sizes(x)), x.shape)
+
+
+def _looked_up(g: Value, position: int, axis: Axis) -> Value:
+    """Hand `g` back along one axis, where each pixel looks up the few stops that may hold it."""
+    assert isinstance(axis.span, int)
+    count = smaller(math.ceil(axis.span / axis.stride), axis.stops)
+    places = along(0, 2, axis.length) + axis.before
+    stops = op.Min(places / axis.stride, axis.stops - 1) - along(1, 2, count)
+    offsets = places - stops * axis.stride
+    holds = (stops >= 0) & (offsets < axis.span) & op.Equal(op.Mod(offsets, axis.dilation), 0)
+    weights = reshape(mask(holds, g), axis.length, count, *[1] * (g.rank - position - 1))
+    return total(op.Gather(g, op.Max(stops, 0), axis=position) * weights, [position + 1])
 
 
 @rule("AveragePool")
 def average_pool(node: Node, g: Value) -> Value:
     # The divisor varies along the border. Pooling ones shows which one the runtime takes.
     ones = op.Expand(np.ones((), g.dtype), vector(1, 1, *sizes(node.input)[2:]))
-    inside = collect(ones, _box(node), _window(node), 1)
+    window = _window(node)
+    counts = (axis.taps_inside(i, len(window)) for i, axis in enumerate(window))
+    inside = cast(reduce(op.Mul, counts), g.dtype)
     (means,) = apply(node.operator, [ones], node.attributes)
     return _handed_back(g * (means / nonzero(inside)), node)
 
@@ -83,7 +119,9 @@ def _signed_power(x: Value, exponent: int) -> Value:
 def _needs_indices(node: Node) -> bool:
     """The runtime is much slower when asked where the maxima are; on tiles, a comparison tells."""
     is_padded = any(node["pads"] or ()) or node["ceil_mode"] or is_same(node)
-    return is_padded or not _is_tiling(node) or node.input.dtype != np.float32
+    if is_padded or not _is_tiling(node) or node.input.dtype != np.float32:
+        return True
+    return any(map(_may_overhang, _window(node)))
 
 
 def _with_indices(node: Node) -> tuple[Value, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.padding import pad
@@ -45,6 +45,24 @@ class Axis:
         taps, stops = along(i, 2 * rank, self.kernel), along(rank + i, 2 * rank, self.stops)
         return taps * self.dilation + stops * self.stride
 
+    def taps_inside(self, i: int, rank: int) -> Value:
+        """Count the taps that lie on the image at each stop, along the `i`-th of `rank` axes."""
+        margins = self.before - along(i, rank, self.stops) * self.stride
+        count = self._taps_within(margins + self.length) - self._taps_within(margins)
+        assert isinstance(count, Value)
+        return count
+
+    def clipped(self) -> Axis:
+        """Drop the taps at either end that lie on the image at no stop."""
+        end = self._taps_within(self.before + self.length)
+        first = smaller(self._taps_within(self.before - (self.stops - 1) * self.stride), end - 1)
+        return replace(self, kernel=end - first, before=self.before - first * self.dilation)
+
+    def _taps_within(self, distance: Size) -> Size:
+        """Count the taps that are less than a distance from the window's start."""
+        rounded_up = _quotient(_at_least_zero(distance) + (self.dilation - 1), self.dilation)
+        return smaller(rounded_up, self.kernel)
+
 
 Window = Sequence[Axis]
 
@@ -69,7 +87,7 @@ def window_of(
         before, after = pads[i], pads[rank + i]
         if is_same(node) or node["output_shape"]:
             needed = _at_least_zero(Axis(*geometry, 0, 0).overhang + extras[i])
-            before = _half(needed if node["auto_pad"] == "SAME_UPPER" else needed + 1)
+            before = _quotient(needed if node["auto_pad"] == "SAME_UPPER" else needed + 1, 2)
             after = needed - before
         window.append(Axis(*geometry, before, after))
     return window
@@ -79,8 +97,13 @@ def _at_least_zero(n: Size) -> Size:
     return max(n, 0) if isinstance(n, int) else op.Max(n, 0)
 
 
-def _half(n: Size) -> Size:
-    return n // 2 if isinstance(n, int) else n / 2
+def smaller(m: Size, n: Size) -> Size:
+    """Return the smaller of two sizes."""
+    return min(m, n) if isinstance(m, int) and isinstance(n, int) else op.Min(m, n)
+
+
+def _quotient(n: Size, divisor: int) -> Size:
+    return n // divisor if isinstance(n, int) else n / divisor
 
 
 def numbers(items: Sequence[Size]) -> list[int] | None:
