@@ -64,6 +64,14 @@ def writing_folder(path: Path, key: str) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def not_ours(path: Path, what: str) -> FileExistsError:
+    """Make the error for a file that a write would replace, though it is `what`."""
+    return FileExistsError(
+        f"'{path}' would be overwritten, but it is {what}. Nothing was written. Choose another "
+        "folder, or move that file away."
+    )
+
+
 def _move_in(draft: Path, folder: Path, names: list[Path]) -> None:
     """Set the old files aside from the last to the first, then bring in the new ones in order."""
     for name in names:

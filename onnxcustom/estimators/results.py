@@ -50,6 +50,12 @@ class ResultsMixin:
             configuration that it came with, laid out as they were. Its other files stay.
         adapters : str, default="auto"
             As for `to_onnx`.
+
+        Raises
+        ------
+        FileExistsError
+            Before anything is written, if a file would be replaced that is another model's or
+            another program's, or that another model reads too.
         """
         place = exporting.destination(path)
         exporting.export(self.to_onnx(adapters), self._described(), place)

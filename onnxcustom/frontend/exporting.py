@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from onnxcustom.atomic import writing_file, writing_folder
-from onnxcustom.frontend import hub, storage
+from onnxcustom.frontend import hub, ownership, storage
 from onnxcustom.frontend.source import Source
 
 LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF
@@ -32,22 +32,35 @@ def export(model: onnx.ModelProto, source: Source, path: Path) -> None:
     if is_file and path.is_dir():
         raise IsADirectoryError(f"'{path}' is a folder, but its name is that of a model's file.")
     whole = None if source.data_path and not is_file else _serialized(model)
-    if is_file and whole is not None:
+    if is_file:
+        _export_file(model, whole, path)
+    else:
+        _export_folder(model, whole, source, path)
+
+
+def _export_file(model: onnx.ModelProto, whole: bytes | None, path: Path) -> None:
+    data_path = f"{path.name}.data" if whole is None else ""
+    ownership.check_file(path, data_path)
+    if whole is None:
+        with writing_folder(path.parent, key=path.name) as draft:
+            _write_apart(model, draft / path.name, data_path)
+    else:
         path.parent.mkdir(parents=True, exist_ok=True)
         with writing_file(path) as file:
             file.write(whole)
-    elif is_file:
-        with writing_folder(path.parent, key=path.name) as draft:
-            _write_apart(model, draft / path.name, f"{path.name}.data")
-    else:
-        with writing_folder(path, key=source.path) as draft:
-            for name, data in source.companions.items():
-                _placed(draft / name).write_bytes(data)
-            if whole is None:
-                data_path = source.data_path or f"{posixpath.basename(source.path)}.data"
-                _write_apart(model, _placed(draft / source.path), data_path)
-            else:
-                _placed(draft / source.path).write_bytes(whole)
+
+
+def _export_folder(model: onnx.ModelProto, whole: bytes | None, source: Source, path: Path) -> None:
+    usual = f"{posixpath.basename(source.path)}.data"
+    data_path = (source.data_path or usual) if whole is None else ""
+    ownership.check_folder(path, model, source.path, data_path, source.companions)
+    with writing_folder(path, key=source.path) as draft:
+        for name, data in source.companions.items():
+            _placed(draft / name).write_bytes(data)
+        if whole is None:
+            _write_apart(model, _placed(draft / source.path), data_path)
+        else:
+            _placed(draft / source.path).write_bytes(whole)
 
 
 def _serialized(model: onnx.ModelProto) -> bytes | None:

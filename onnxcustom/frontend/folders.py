@@ -29,9 +29,14 @@ _DEPTH = 3
 
 def model_in(folder: Path) -> Path:
     """The one model in a folder or its subfolders."""
-    found = (path for depth in range(_DEPTH) for path in folder.glob("*/" * depth + "*"))
-    names = (path.relative_to(folder).as_posix() for path in found if not path.is_dir())
+    names = (path.relative_to(folder).as_posix() for path in models_under(folder))
     return folder / only_model(names, str(folder))
+
+
+def models_under(folder: Path, levels: int = _DEPTH) -> list[Path]:
+    """List the .onnx files on the first levels of a folder, but for hidden ones."""
+    found = (path for n in range(levels) for path in folder.glob("[!.]*/" * n + "[!.]*"))
+    return [path for path in found if path.suffix.lower() == ".onnx" and not path.is_dir()]
 
 
 def only_model(names: Iterable[str], folder: str) -> str:
@@ -52,25 +57,30 @@ def only_model(names: Iterable[str], folder: str) -> str:
 
 
 def layout(model: Path, given: Path | None = None) -> tuple[str, dict[str, bytes]]:
-    """The model's path in its folder, and its companions by theirs.
+    """The model's path in its folder, and its companions by theirs."""
+    root, paths = companions_of(model, given)
+    files = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
+    return _absolute(model).relative_to(root).as_posix(), files
+
+
+def companions_of(model: Path, given: Path | None = None) -> tuple[Path, list[Path]]:
+    """Find a model's folder, and the files in it that belong with the model.
 
     `given` is the folder that the user named, if any. Otherwise the folder is the file's own, or
     the one above where the tokenizer and configuration are there, as on a hub.
     """
-    model = _absolute(model)
-    root = own = model.parent
+    root = own = _absolute(model).parent
     if given is not None and _absolute(given) != own:
         root = _absolute(given)
     elif (own.name == "onnx" or not _is_of_a_model(own)) and _is_of_a_model(own.parent):
         root = own.parent
-    files = {
-        path.relative_to(root).as_posix(): path.read_bytes()
+    return root, [
+        path
         for folder in filter(_is_of_a_model, dict.fromkeys([root, own]))
         for pattern in COMPANIONS
         for path in sorted(folder.glob(pattern))
         if path.is_file() and (path != folder / "config.json" or _describes_a_model(path))
-    }
-    return model.relative_to(root).as_posix(), files
+    ]
 
 
 def is_inside(name: str) -> bool:

@@ -48,6 +48,15 @@ def write(path: Path, document: Any) -> None:
         ) from error
 
 
+def is_foreign(path: Path) -> bool:
+    """Tell whether a file exists that does not even begin as an archive does."""
+    try:
+        with path.open("rb") as file:
+            return not _MAGIC.startswith(file.read(len(_MAGIC)))
+    except OSError:
+        return False
+
+
 def read(path: Path) -> Any:
     try:
         data = path.read_bytes()

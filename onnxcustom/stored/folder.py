@@ -155,6 +155,12 @@ class Folder:
         return _read(self._model, _MODEL_FORM)
 
     def write_model(self, document: Document) -> None:
+        # Beside the epochs of a run, it is that run's own file, damaged.
+        if archive.is_foreign(self._model) and not self.epochs():
+            raise CheckpointError(
+                f"{self._model} would be overwritten, but it is another program's. Choose another "
+                "folder, or move that file away."
+            )
         archive.write(self._model, document)
 
 

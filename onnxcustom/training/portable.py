@@ -17,12 +17,13 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxcustom.atomic import writing_folder
+from onnxcustom.atomic import not_ours, writing_folder
 from onnxcustom.data.rows import Arrays
 from onnxcustom.exceptions import CheckpointError
 
 FORMAT, VERSION = "onnxcustom training step", 1
 _MANIFEST, _MODEL, _STATE = "manifest.json", "step.onnx", "state.bin"
+_NOT_OF_X = ("target", "sample_weight")
 _UNREADABLE = (
     OSError, ValueError, TypeError, OverflowError, RecursionError, SyntaxError, DecodeError,
 )  # fmt: skip
@@ -72,7 +73,8 @@ class TrainingStep:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write ``step.onnx``, ``state.bin`` and ``manifest.json``. The folder is made if new.
 
-        If it raises, a step that was saved there before is still whole.
+        If it raises, a step that was saved there before is still whole. Files of those names
+        that are not from a step of this model are kept, with a ``FileExistsError``.
         """
         manifest = {
             "format": FORMAT,
@@ -82,7 +84,11 @@ class TrainingStep:
             "state": _entries(self.state),
             "frozen_digest": self.frozen_digest,
         }
-        with writing_folder(Path(folder).expanduser(), key=_MANIFEST) as draft:
+        path = Path(folder).expanduser()
+        found = [path / name for name in (_MANIFEST, _MODEL, _STATE) if (path / name).is_file()]
+        if found and not _is_earlier(path / _MANIFEST, manifest):
+            raise not_ours(found[0], "not from a training step of this model")
+        with writing_folder(path, key=_MANIFEST) as draft:
             (draft / _MODEL).write_bytes(self.model.SerializeToString())
             (draft / _STATE).write_bytes(_packed(self.state))
             (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
@@ -109,6 +115,20 @@ class TrainingStep:
     def __repr__(self) -> str:
         inputs = [x.name for x in self.model.graph.input if x.name not in self.state]
         return f"<TrainingStep on {inputs}, with {len(self.state)} tensors of state>"
+
+
+def _is_earlier(path: Path, manifest: dict[str, Any]) -> bool:
+    """Tell whether a file is the manifest of a step that takes the same X."""
+
+    def takes(described: dict[str, Any]) -> list[tuple[str, Any]]:
+        inputs = (x for x in described["inputs"] if not x["name"].startswith(_NOT_OF_X))
+        return [(x["name"], x["shape"]) for x in inputs]
+
+    try:
+        earlier = json.loads(path.read_bytes())
+        return bool(earlier["format"] == FORMAT and takes(earlier) == takes(manifest))
+    except (KeyError, AttributeError, *_UNREADABLE):
+        return False
 
 
 def _described(value: onnx.ValueInfoProto) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from onnxcustom.frontend import storage
 from onnxcustom.frontend.adapters.adapter import Adapter, Pair, attach
 from onnxcustom.frontend.adapters.finding import find_adapters
 from onnxcustom.frontend.adapters.peft import Saved, Update
-from onnxcustom.frontend.adapters.saving import is_tied, names_of
+from onnxcustom.frontend.adapters.saving import is_tied, names_of, same_name
 from onnxcustom.frontend.modules import Module
 from onnxcustom.frontend.source import Source
 from onnxcustom.messages import few, hint
@@ -24,7 +24,7 @@ def applied(source: Source, saved: Saved) -> Source:
     known = {name: adapter for adapter, name in names_of(found).items()}
     chosen: dict[Adapter, tuple[Pair, float]] = {}
     for module, update in saved.updates.items():
-        if (name := _same(module, known)) is None and _is_dropped_pooler(module, known):
+        if (name := same_name(module, known)) is None and _is_dropped_pooler(module, known):
             continue
         if name is None or known[name] in chosen or known[name].name in source.adapted:
             raise _misfit(
@@ -49,15 +49,6 @@ def _misfit(why: str) -> ValueError:
     )
 
 
-def _same(name: str, known: Collection[str]) -> str | None:
-    """The known name that is this one, but for a wrapper's prefix such as ``bert.`` on either."""
-    if name in known:
-        return name
-    alike = [other for other in known if name.endswith(f".{other}") or other.endswith(f".{name}")]
-    longest = [other for other in alike if name.endswith(other)]
-    return max(longest, key=len) if longest else alike[0] if len(alike) == 1 else None
-
-
 def _is_dropped_pooler(module: str, known: Collection[str]) -> bool:
     """Exports of BERT's hidden states leave out its pooler, on which they do not depend."""
     return "pooler" in module.split(".") and not any("pooler" in name for name in known)
@@ -79,12 +70,12 @@ def _parameter(
     """A parameter of PyTorch's, under the name and in the layout that the model stores it in."""
     module, _, kind = name.rpartition(".")
     if kind == "weight" and array.ndim == 2:
-        adapter = known.get(_same(module, known) or "")
+        adapter = known.get(same_name(module, known) or "")
         if adapter is not None and adapter.columns is None and not is_tied(adapter):
             matrix = adapter.matrix
             name, is_turned = matrix.name, matrix.kind == "dense" and matrix.output_axis == 1
             return name, array.T if is_turned else array
-    elif (stored := _same(name, source.arrays)) is not None and _readers(source)[stored] < 2:
+    elif (stored := same_name(name, source.arrays)) is not None and _readers(source)[stored] < 2:
         return stored, array  # an exporter stores equal tensors once, so a shared one must stay
     raise _misfit(f"it also replaces {name!r}, which the model does not store as its own tensor.")
 

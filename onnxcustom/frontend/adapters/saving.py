@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from onnxcustom.atomic import writing_folder
+from onnxcustom.atomic import not_ours, writing_folder
+from onnxcustom.frontend import ownership
 from onnxcustom.frontend.adapters import peft
 from onnxcustom.frontend.adapters.adapter import Adapter
 from onnxcustom.frontend.adapters.branches import scale_of
@@ -39,7 +40,29 @@ def save(source: Source, weights: Mapping[str, np.ndarray], path: Path) -> None:
             f"an adapter is saved as a folder or as a {adapter_files.SUFFIX} file, not as '{path}'."
         )
     else:
+        _check_replaceable(source, path)
         peft.write(_collected(source, weights), path)
+
+
+def _check_replaceable(source: Source, folder: Path) -> None:
+    """Raise if a folder has an adapter's files, unless that adapter is for this model's layers."""
+    if not (found := [folder / name for name in peft.FILES if (folder / name).is_file()]):
+        return
+    ownership.check_not_cached(found[0])
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            updates = peft.read(folder).updates
+    except (ValueError, OSError) as error:
+        raise not_ours(found[0], "not part of an adapter that this model can load") from error
+    known = {name: (a.n_inputs, a.n_outputs) for a, name in names_of(find_adapters(source)).items()}
+    fits = [
+        known[name] == (update.a[0].size, update.b.size // len(update.a))
+        for module, update in updates.items()
+        if (name := same_name(module, known)) is not None
+    ]
+    # A head may have taken the place of a few of its layers.
+    if not all(fits) or 2 * len(fits) < len(updates):
+        raise not_ours(found[0], "part of another model's adapter")
 
 
 def names_of(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
@@ -48,6 +71,15 @@ def names_of(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
     for adapter in adapters:
         owners.setdefault(adapter.module, set()).add(adapter.matrix.name)
     return {a: a.module if a.module and len(owners[a.module]) == 1 else a.name for a in adapters}
+
+
+def same_name(name: str, known: Collection[str]) -> str | None:
+    """The known name that is this one, but for a wrapper's prefix such as ``bert.`` on either."""
+    if name in known:
+        return name
+    alike = [other for other in known if name.endswith(f".{other}") or other.endswith(f".{name}")]
+    longest = [other for other in alike if name.endswith(other)]
+    return max(longest, key=len) if longest else alike[0] if len(alike) == 1 else None
 
 
 def is_tied(adapter: Adapter) -> bool:
