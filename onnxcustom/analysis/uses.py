@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
 
+from onnxcustom.analysis.structure import is_uniform
 from onnxcustom.graph.builder import Node, Value, nodes_of, values_of, with_bodies
 
 LOOKUPS = ("Gather", "GatherElements", "GatherND")
@@ -16,6 +17,31 @@ _CARRIERS = frozenset({
     "Abs", "Concat", "DequantizeLinear", "Exp", "Expand", "Neg", "QuantizeLinear", "Sigmoid",
     "Slice", "Softmax", "Softplus", "Split", "Tanh", "Tile", *RESHAPES, *LOOKUPS, *ARITHMETIC,
 })  # fmt: skip
+# These too, by the positions at which they take it; their other operands are settings. Roots,
+# powers and waves are left out: what is stored before those is a variance or a frequency.
+_TRANSFORMS: dict[str, Container[int]] = {
+    **dict.fromkeys((
+        "AveragePool", "Celu", "CenterCropPad", "Clip", "Col2Im", "Compress", "CumSum",
+        "DepthToSpace", "Dropout", "Elu", "Gelu", "GlobalAveragePool", "GlobalMaxPool",
+        "GridSample", "HardSigmoid", "HardSwish", "InstanceNormalization", "LayerNormalization",
+        "LeakyRelu", "LogSoftmax", "LpNormalization", "LpPool", "MaxPool", "Mish", "Pad",
+        "RMSNormalization", "ReduceMean", "ReduceSum", "Relu", "Resize", "ReverseSequence", "Selu",
+        "Softsign", "SpaceToDepth", "Trilu",
+    ), (0,)),
+    **dict.fromkeys(("ScatterElements", "ScatterND"), (0, 2)),
+    **dict.fromkeys(("Max", "Mean", "Min", "Where"), range(8)),
+}  # fmt: skip
+
+
+def _transforms(node: Node, value: Value) -> bool:
+    positions = _TRANSFORMS.get(node.op_type, ())
+    return any(x is value and i in positions for i, x in enumerate(node.operands))
+
+
+def _is_filler(value: Value) -> bool:
+    """Tell whether a stored tensor repeats one number but 0, as what masks are cut from does."""
+    array = value.const
+    return array is not None and bool(array.size and array.flat[0] and is_uniform(array))
 
 
 def _may_be_codes(value: Value) -> bool:
@@ -78,6 +104,7 @@ class Uses:
             for node in self.readers.get(carried, ()):
                 is_setting = "Linear" in node.op_type and carried is not node.input
                 carries = node.op_type in _CARRIERS or node.output in self.codes
+                carries = carries or (_transforms(node, carried) and not _is_filler(value))
                 if not carries or node.output in self.data or is_setting:
                     yield node, carried
                 else:
