@@ -20,6 +20,7 @@ from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.passes import batch_last, hoisting, kernels, modes, packing, precision, recognition
 from onnxcustom.passes.compressed import with_late_dequantization
+from onnxcustom.passes.cubic import with_cubic_layout
 from onnxcustom.passes.images import channels_last, depthwise, normalization, patches, winograd
 from onnxcustom.passes.images.choice import keeps_one_layout
 from onnxcustom.passes.memory import attention, recomputation, unpacking
@@ -184,6 +185,7 @@ PASSES = (
     Pass(Stage.EXPORT, "formulas", _on_outputs(operators.without_missing_operators), _on_gpu),
     Pass(Stage.EXPORT, "int32", _on_outputs(indices.with_narrow_integers), _on_gpu),
     Pass(Stage.EXPORT, "last_clean_up", _on_outputs(simplify), _on_gpu),
+    Pass(Stage.EXPORT, "cubic_layout", _on_outputs(with_cubic_layout)),
 )
 
 

@@ -1,0 +1,28 @@
+"""A cubic Resize that the runtime's optimizer leaves in its layout.
+
+The optimizer moves a Transpose past a Resize, though with the channels last the cubic kernel cannot
+shrink an image. In the user's own file, a Resize of a weight is folded away before that can matter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxcustom.graph import op
+from onnxcustom.graph.builder import Node, Value, apply
+from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.tensors import assume
+
+
+def with_cubic_layout(outputs: Iterable[Value]) -> list[Value]:
+    """Put a node that no Transpose is moved past before each cubic Resize."""
+
+    def shielded(node: Node) -> Value | None:
+        if node.op_type != "Resize" or node["mode"] != "cubic":
+            return None
+        x = node.input
+        same = assume(op.Reshape(op.Flatten(x, axis=0), op.Shape(x), allowzero=1), x.type.shape)
+        operands = [same, *node.operands[1:]]
+        return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+
+    return rewrite(outputs, shielded)
