@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 
+from onnxcustom.data.padding import Ragged
 from onnxcustom.messages import few
 
 
@@ -25,9 +26,23 @@ def from_dict(class_weight: Mapping[Any, float], classes: np.ndarray) -> np.ndar
     return _checked(balance, classes)
 
 
-def totals(y: np.ndarray, sample_weight: np.ndarray | None, count: int) -> np.ndarray:
+def of_labels(balance: np.ndarray, y: Any, sample_weight: np.ndarray | None) -> Any:
+    """Give each label the weight of its class, times that of its row."""
+    numbers, spread = _with_row_weights(y, sample_weight)
+    weights = balance[np.maximum(numbers, 0)] * spread
+    return y.like(weights) if isinstance(y, Ragged) else weights
+
+
+def _with_row_weights(y: Any, sample_weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    weights = np.ones(len(y)) if sample_weight is None else sample_weight
+    if isinstance(y, Ragged):
+        return y.values, np.repeat(weights, y.lengths)
+    return y, np.broadcast_to(weights, y.T.shape).T
+
+
+def totals(y: Any, sample_weight: np.ndarray | None, count: int) -> np.ndarray:
     """The weight of all the labels in each of `count` columns. Negative ones are ignored."""
-    spread = np.broadcast_to(1.0 if sample_weight is None else sample_weight, y.T.shape).T
+    y, spread = _with_row_weights(y, sample_weight)
     return np.bincount(y[y >= 0], spread[y >= 0], count)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -132,6 +133,18 @@ def seen_classes(y: Any, declared: Any) -> np.ndarray:
     if not (present := labelled(y)).any():
         raise ValueError(f"y has no labels: all are {IGNORED}, which marks those to ignore.")
     return np.unique(y[present])
+
+
+def union(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """Merge arrays of classes. Each waits until there are as many new labels as known ones."""
+    waiting: list[np.ndarray] = []
+    count = 0
+    for part in parts:
+        waiting.append(part)
+        if (count := count + len(part)) > 2 * len(waiting[0]):
+            waiting = [np.unique(np.concatenate(waiting))]
+            count = len(waiting[0])
+    return np.unique(np.concatenate(waiting))
 
 
 def warn_of_ignored_rows(seen: np.ndarray) -> None:

@@ -40,7 +40,8 @@ class SoftLabels:
         names = self.names.tolist()
         if len(names) != len(classes) or {*names} != {*classes.tolist()}:
             raise ValueError(f"y has the columns {few(names)}, but the classes are {few(classes)}.")
-        return self.probabilities[:, [names.index(label) for label in classes.tolist()]]
+        columns = {name: i for i, name in enumerate(names)}
+        return self.probabilities[:, [columns[label] for label in classes.tolist()]]
 
 
 def refuse_unsorted(classes: Any) -> None:

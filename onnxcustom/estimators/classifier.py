@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
-from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.data.soft import SoftLabels, read_soft
 from onnxcustom.data.text.kinds import as_rows, is_uneven
 from onnxcustom.data.text.reader import TextReader
-from onnxcustom.data.text.tagging import Tags, by_word, filled_up, read_tags, read_words
+from onnxcustom.data.text.tagging import Tags, by_word, in_one_column, read_tags, read_words
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.conversion import label_outputs
@@ -310,7 +309,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         y = OnnxClassifier._target_for(self, X, y)
         if isinstance(y, SoftLabels):
             return self._task.labels_of(self._task.encode(y)[target_key()].argmax(axis=1))
-        return y.labels if isinstance(y, Tags) else y
+        return y
 
     def _target_for(self, X: Any, y: Any) -> Any:
         task = self._task if self.__sklearn_is_fitted__() else None
@@ -359,8 +358,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         if stream is None or not stream.reader.is_repeatable or parts(stream.first())[1] is None:
             return super()._classes_in(stream, y if reducer.is_alone else _as_labels(y), reducer)
         targets = (labels.read_labels(_as_labels(parts(batch)[1])) for batch in stream)
-        own = reduce(np.union1d, (labels.seen_classes(y, None) for y in targets))
-        return reduce(np.union1d, reducer.gather(own))
+        return labels.union(
+            reducer.gather(labels.union(labels.seen_classes(y, None) for y in targets))
+        )
 
     def _class_weights(
         self, targets: Arrays, weights: np.ndarray | None, reducer: Reducer
@@ -392,5 +392,5 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 def _as_labels(y: Any) -> Any:
     """An array that has the same classes as y."""
     if is_uneven(y):
-        return filled_up(as_rows(y))
+        return in_one_column(as_rows(y))
     return soft.classes if (soft := read_soft(y)) else y

@@ -16,6 +16,7 @@ from sklearn.utils.validation import validate_data
 from onnxcustom.configurable import is_learner, snapshot_of
 from onnxcustom.data.arrays import check_length, read_sample_weight
 from onnxcustom.data.batches import Batches, Stream, Table
+from onnxcustom.data.class_weights import of_labels
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.frames import column_names, is_by_name
 from onnxcustom.data.inputs import Inputs, as_matrix, matrix_features
@@ -327,6 +328,5 @@ def _labelled(
     for target in targets.values():
         check_length(target, len(rows), "y")
     if balance is not None:
-        labels = next(iter(targets.values()))
-        weights = (balance[np.maximum(labels, 0)].T * (1 if weights is None else weights)).T
+        weights = of_labels(balance, next(iter(targets.values())), weights)
     return rows | aligned(rows, targets | ({} if weights is None else {WEIGHT: weights}))

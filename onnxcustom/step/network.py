@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from onnxcustom.analysis.outputs import float_tensors, only_output
 from onnxcustom.analysis.rows import Along
 from onnxcustom.compiler.opsets import check_opset
@@ -14,10 +16,10 @@ from onnxcustom.data.rows import BATCH, Field, Rows, input_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, op
-from onnxcustom.graph.builder import apply, uncollected, values_of
+from onnxcustom.graph.builder import apply, constant, uncollected, values_of
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import earliest
-from onnxcustom.graph.tensors import Size, assume, size, sizes, transpose, vector
+from onnxcustom.graph.tensors import Size, assume, cast, size, sizes, transpose, vector
 from onnxcustom.graph.types import Dim, Shape, Symbol, widened
 from onnxcustom.passes.lifting import squeezed
 from onnxcustom.step.batching import Batching
@@ -82,6 +84,13 @@ class Network:
             return target
         wanted = (d if isinstance(d, int) else size(prediction, i) for i, d in enumerate(shape))
         return _checked(target, vector(*wanted), shape, f"y does not have the shape of {name}")
+
+    @staticmethod
+    def all_labelled(target: Value, message: str) -> Value:
+        """Return class numbers, on which a run fails with this message if any is negative."""
+        place = cast(op.ReduceMin(target, keepdims=0) < 0, np.int64)  # out of range if so
+        operands = [constant([0], target.dtype), place]
+        return target + apply(earliest("Gather"), operands, {}, 1, message)[0]
 
     def tensor(self, name: str) -> Value:
         """One of the model's tensors."""

@@ -24,7 +24,7 @@ class Term:
     """One or more for each row, or a scalar for the whole batch."""
     share: float = 1.0
     mask: Value | None = None
-    """Ones and zeros in the shape of `losses`, where some elements are to be ignored."""
+    """Ones and zeros on the first axes of `losses`, where some elements are to be ignored."""
     compares_rows: bool = False
     """Whether the losses depend on which rows share a batch, as with in-batch negatives."""
 
@@ -119,6 +119,11 @@ def _mean_and_mass(name: str, term: Term, data: Values) -> tuple[Value, Value]:
         raise ValueError(
             f"the loss {name!r} is one number for the whole batch, so rows cannot be "
             "weighted. Give it one value for each row, or leave out the weights."
+        )
+    if weights is not None and weights.rank > 1 and term.mask is None:
+        raise ValueError(
+            f"the loss {name!r} has no value for each token or pixel, so class_weight cannot weigh "
+            "those. Give it one for each, or weigh the classes inside it."
         )
     if term.mask is not None and weights is not None:
         spread = op.Unsqueeze(weights, list(range(weights.rank, term.mask.rank)))

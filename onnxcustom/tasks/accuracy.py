@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.metrics import accuracy_score
 
 from onnxcustom.data import labels
+from onnxcustom.data.text.tagging import Tags
 from onnxcustom.tasks.classification import Classification
 
 
@@ -16,7 +17,14 @@ def hits(
     task: Classification, decisions: np.ndarray, y: Any, sample_weight: Any
 ) -> tuple[float, float]:
     """The weight of the labels that are predicted, and that of all."""
-    if decisions.dtype == object:
+    if isinstance(y, Tags):  # each label counts as a row
+        padded = [
+            np.pad(row[:n], (0, max(n - len(row), 0))) for row, n in zip(decisions, y.lengths)
+        ]
+        if sample_weight is not None:
+            sample_weight = np.repeat(np.broadcast_to(sample_weight, len(padded)), y.lengths)
+        decisions, y = np.concatenate(padded)[:, None], y.labels
+    elif decisions.dtype == object:
         width = y.shape[1]
         decisions = np.array([np.pad(row, (0, width - len(row))) for row in decisions])
     predicted = sparse.csr_array(decisions) if task.multilabel else task.labels_of(decisions)

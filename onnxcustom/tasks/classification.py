@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,18 +16,23 @@ from onnxcustom.analysis.scores import are_distances, layer_width
 from onnxcustom.data import labels
 from onnxcustom.data.classes import classes_of, named_classes
 from onnxcustom.data.deferred import as_type
-from onnxcustom.data.rows import Arrays, target_key
+from onnxcustom.data.rows import target_key
 from onnxcustom.data.soft import SoftLabels, refuse_unsorted
 from onnxcustom.data.text.tagging import Tags
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value, op
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.tensors import assume, cast, mask, mean, reshape, softplus, total, transpose
+from onnxcustom.graph.types import Symbol, Type
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
 from onnxcustom.training import BaseLearningLoss, LogLoss
 from onnxcustom.training.losses import one_hot, two_columns
+
+_CANNOT_IGNORE = (
+    "y has ignored labels or padding, so the loss must give one value for each token or pixel"
+)
 
 
 @stored_task
@@ -137,7 +142,7 @@ class Classification:
             return 1 if scores.axis % (len(row) + 1) == 1 else -1
         return 1 if first and (not last or feature_axis(scores.logits) == 1) else -1
 
-    def encode(self, y: Any) -> Arrays:
+    def encode(self, y: Any) -> dict[str, Any]:
         if isinstance(y, SoftLabels | Tags):
             is_soft = isinstance(y, SoftLabels)
             if self.multilabel or self.per_item == is_soft:
@@ -145,7 +150,8 @@ class Classification:
                 raise ValueError(f"y has {kind}, but the model was fitted to another kind of y.")
         if isinstance(y, SoftLabels):
             return {target_key(): y.for_columns(self.classes)}
-        y = y.labels if isinstance(y, Tags) else y
+        if isinstance(y, Tags):
+            return {target_key(): y.by_row(labels.to_columns(y.labels, self.classes))}
         if not self.multilabel:
             y = labels.dense(y) if self.per_item else labels.as_column(y)
             return {target_key(): labels.to_columns(y, self.classes)}
@@ -226,19 +232,55 @@ class Classification:
 
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         scores, target = self._scores(network), data[target_key()]
-        z, counted = scores.logits, None
+        z = scores.logits
         if target.type.is_float:
             return {self.output: Term(z, _soft_loss(self.loss, scores, cast(target, z.dtype)))}
         target = network.fitting(
             target, z, z.shape if self.multilabel else z.shape[:-1], self.output
         )
-        if self.per_item:
-            counted, target = mask(target >= 0, z), op.Max(target, 0)
-        if scores.link == "sigmoid" and z.shape[-1] != 1 and not self.multilabel:
-            target = cast(one_hot(target, z), np.int64)  # one class against the rest, for each
-        if target.rank == z.rank:
-            z = op.Unsqueeze(z, [-1])
-        return {self.output: Term(scores.logits, label_loss(self.loss, z, target), mask=counted)}
+
+        def losses(z: Value, target: Value) -> Value:
+            if scores.link == "sigmoid" and z.shape[-1] != 1 and not self.multilabel:
+                target = cast(one_hot(target, z), np.int64)  # one class against the rest, for each
+            return label_loss(
+                self.loss, op.Unsqueeze(z, [-1]) if target.rank == z.rank else z, target
+            )
+
+        term = item_term(losses, z, target) if self.per_item else Term(z, losses(z, target))
+        return {self.output: term}
+
+
+def item_term(losses: Callable[[Value, Value], Value], z: Value, target: Value) -> Term:
+    """Make the term for a label at each token or pixel, where a negative one is ignored.
+
+    Only a loss for each of those can leave some out. Any other would learn class 0 there.
+    """
+    found = losses(z, op.Max(target, 0))
+    if _is_by_item(found, z) and not _is_by_class(losses, z):
+        return Term(z, found, mask=mask(target >= 0, z))
+    return Term(z, losses(z, Network.all_labelled(target, _CANNOT_IGNORE)))
+
+
+def _is_by_item(losses: Value, z: Value) -> bool:
+    """Tell whether losses begin with the axes of the logits' rows and positions, as far as known."""
+    items = z.shape[:-1]
+    return losses.rank >= len(items) and all(
+        found == wanted or not (isinstance(found, int) or found in z.shape)
+        for found, wanted in zip(losses.shape, items)
+    )
+
+
+def _is_by_class(losses: Callable[[Value, Value], Value], z: Value) -> bool:
+    """Tell whether an axis of the losses holds the classes, which are as many as the positions."""
+    rows, *positions, count = z.shape
+    if count not in positions:
+        return False
+    items = (rows, *(Symbol.fresh() for _ in positions))
+    free = Value(z.type.with_shape((*items, count)))
+    try:
+        return not _is_by_item(losses(free, Value(Type(np.dtype(np.int64), items))), free)
+    except (TypeError, ValueError):  # the loss is written for its fixed positions
+        return False
 
 
 def _is_clipped(output: Value) -> bool:

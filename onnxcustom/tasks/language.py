@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from onnxcustom.data.rows import Arrays, target_key
 from onnxcustom.data.text.tokenizing import config
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.graph import Value, op
-from onnxcustom.graph.tensors import mask
+from onnxcustom.graph import Value
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
-from onnxcustom.tasks.classification import label_loss
+from onnxcustom.tasks.classification import item_term, label_loss
 from onnxcustom.training import BaseLearningLoss
 
 PRESENT = "present"
@@ -58,5 +58,4 @@ class Language:
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         z = self.predictions(network)["logits"]
         target = network.fitting(data[target_key()], z, z.shape[:-1], self.output)
-        losses = label_loss(self.loss, z, op.Max(target, 0))
-        return {self.output: Term(z, losses, mask=mask(target >= 0, z))}
+        return {self.output: item_term(partial(label_loss, self.loss), z, target)}

@@ -40,6 +40,8 @@ class BaseLearningLoss(BaseLearningOnnx):
     def loss(self, prediction: Value, target: Value) -> Value:
         """The loss of each row, or of each element of each row, which are then averaged.
 
+        On tokens or pixels, ignored labels, padding and ``class_weight`` need a loss for each.
+
         Parameters
         ----------
         prediction : Value

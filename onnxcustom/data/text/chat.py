@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -38,10 +38,12 @@ class ChatTemplate:
         """The conversation; `to_answer`, with the opening of the assistant's next turn."""
         return self._render(messages=messages, add_generation_prompt=to_answer, **self._tokens)
 
-    def answers(self, messages: Conversation, text: str, first: int = 0) -> list[tuple[int, int]]:
+    def answers(
+        self, messages: Conversation, text: str, first: int = 0
+    ) -> Iterator[tuple[int, int]]:
         """Where the assistant's turns lie in the `text`, from message `first` on."""
         turns = [i for i, message in enumerate(messages) if message["role"] == ASSISTANT]
-        return [self._span(messages[: i + 1], text) for i in turns if i >= first]
+        return (self._span(messages[: i + 1], text) for i in turns if i >= first)
 
     def _span(self, messages: Conversation, text: str) -> tuple[int, int]:
         """From the end of the prompt that the model would be given, through the end token."""
@@ -69,6 +71,8 @@ class ChatTemplate:
 
 def shared(first: Sequence[Any], second: Sequence[Any]) -> int:
     """How many characters, or tokens, two texts begin with alike."""
+    if first == second[: len(first)]:
+        return len(first)
     differences = (i for i, (a, b) in enumerate(zip(first, second)) if a != b)
     return next(differences, min(len(first), len(second)))
 

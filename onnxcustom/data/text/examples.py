@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -160,8 +160,8 @@ class Examples:
 
     def _turns(self, messages: Conversation, first: int, number: int) -> _Example:
         try:
-            text = self._template.text(messages)
-            spans = self._template.answers(messages, text, first)
+            ids = self._ids(text := self._template.text(messages))
+            spans = list(self._in_tokens(self._template.answers(messages, text, first), text, ids))
         except ValueError as error:
             raise ValueError(f"row {number} of X: {error}") from error
         if not spans:
@@ -169,13 +169,33 @@ class Examples:
                 f"row {number} has no message with the role {ASSISTANT!r}, so there is nothing to "
                 "learn from it. Add the answer, to the conversation or as y."
             )
-        is_learned = np.zeros(len(ids := self._ids(text)), bool)
-        for span in spans:
-            start, stop = (shared(self._ids(text[:end]), ids) for end in span)
+        is_learned = np.zeros(len(ids), bool)
+        for start, stop in spans:
             is_learned[start:stop] = True
         if is_learned[-1] and not any(token in self.ends for token in ids[-2:]):
             return _Example([*ids, self.ends[0]], [*is_learned, True])  # the template has no end
         return _Example(ids, is_learned.tolist())
+
+    def _in_tokens(
+        self, spans: Iterable[tuple[int, int]], text: str, ids: list[int]
+    ) -> Iterator[tuple[int, int]]:
+        """Turn spans of a text into spans of its ids, through the first that the limit cuts.
+
+        Each is tokenized from the last end token on, where that gives the ids of the whole text.
+        """
+        character = token = 0
+        for start, stop in spans:
+            own = self._ids(text[character:stop])
+            if character and (start < character or own != ids[token : token + len(own)]):
+                character, token, own = 0, 0, self._ids(text[:stop])
+            following = ids[token : token + len(own)]
+            first = token + shared(self._ids(text[character:start]), following)
+            yield first, (last := token + shared(own, following))
+            if self.reader.limit and last > self.reader.limit:
+                return
+            end = self.reader.splitter.token_of(own[-1]) if own and own[-1] in self.ends else None
+            if end and own == following and text.endswith(end, 0, stop):
+                character, token = stop - len(end), last - 1
 
 
 def _rows_of(X: Any, name: str) -> list[Any]:

@@ -184,6 +184,19 @@ class TextReader:
         self.log_cut(cut * logs, len(rows))
         return replace(self.of_ids(ids), words=Ragged.of(firsts, np.int64, -1))
 
+    def windows(self, words: Sequence[str]) -> Iterator[Sequence[str]]:
+        """Cut words into rows, in each of which every word begins within the limit."""
+        assert self.limit is not None
+        splitter, start, used = self.splitter, 0, 0
+        room = self.limit - sum(map(len, splitter.frame))
+        spaced = splitter.encodings([splitter.space + word for word in words], special=False)
+        for i, encoding in enumerate(spaced):
+            if used >= room:
+                yield words[start:i]
+                start, used = i, 0
+            used += len(splitter.ids(words[i]) if i == start else encoding.ids)
+        yield words[start:]
+
     def _check_room(self, special: int) -> None:
         if self.limit is not None and self.limit <= special:
             raise ValueError(
