@@ -1,6 +1,7 @@
 """Convolutions and pools: one line for each case, against finite differences."""
 
 import numpy as np
+import onnx
 import pytest
 
 from onnxcustom import gradient
@@ -126,6 +127,30 @@ def test_causal_conv_with_state():
 )
 def test_pools(pool, attributes, image):
     check_pool(f"y = {pool}{attributes}>(x)", 2, 2, *image)
+
+
+@pytest.mark.parametrize(
+    "pool", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1,", "LpPool<"]
+)
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "kernel_shape=[90,90], strides=[90,90], ceil_mode=1",
+        "kernel_shape=[90,2], strides=[90,1], pads=[88,0,88,0]",
+        "kernel_shape=[91,91], pads=[45,45,45,45]",
+        "kernel_shape=[40,91], strides=[30,2], dilations=[2,1], pads=[39,47,39,45], ceil_mode=1",
+    ],
+)
+def test_a_window_larger_than_the_image_costs_no_more_than_the_image(pool, attributes):
+    check_pool(body := f"y = {pool}{attributes}>(x)", 1, 2, 4, 3)
+    x = normal(1, 2, 4, 3)
+    for declared in (x.shape, "NCHW"):
+        model = parse(f"g (float[{dims(*declared)}] x) => (float[] y) {{ {body} }}")
+        backward, g = gradient(model, "x"), run(model, {"x": x})["y"]
+        made = {name for node in backward.graph.node for name in node.output} - {"y", "x_grad"}
+        backward.graph.output.extend(onnx.ValueInfoProto(name=name) for name in made)
+        sizes = [a.size for a in run(backward, {"x": x, "y_grad": g}, optimize=False).values()]
+        assert max(sizes + [np.prod(t.dims) for t in backward.graph.initializer]) <= 8 * x.size
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Text as X gives what the same text gives when it is tokenized and padded by hand."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.base import clone
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
@@ -17,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 from onnxcustom import DistilledClassifier, Head, OnnxClassifier, OnnxLearner, OnnxRegressor
 from onnxcustom.data.padding import Ragged
 from onnxcustom.data.rows import Rows, fields_of
+from onnxcustom.data.text.splitter import Splitter
 from onnxcustom.exceptions import CheckpointError
 
 from support import normal, parse, run
@@ -260,6 +263,41 @@ def test_every_word_gets_a_label_however_long_its_row(tagger):
     assert tagger.predict([SENTENCES[0] * 7]) == [TAGS[0] * 7]
     assert [p.shape for p in tagger.predict_proba([["", "rome", " "], ["ann"]])] == [(3, 3), (1, 3)]
     assert tagger.score([["in", "paris"], ["ann"]], [["O", "PER"], [-100]]) == 0.5
+
+
+def test_a_long_row_is_tagged_in_windows_for_which_each_word_is_tokenized_thrice(
+    tagger, monkeypatch
+):
+    counts, encodings = [], Splitter.encodings
+
+    def counting(self, texts, **how):
+        counts.append(len(texts))
+        return encodings(self, texts, **how)
+
+    words = np.random.default_rng(0).choice(["anna", "is", "romes", ""], 600).tolist()
+    monkeypatch.setattr(Splitter, "encodings", counting)
+    _, found = tagger.predict_proba([["in"], words])
+    assert sum(counts) <= 3 * len(words) and len(found) == len(words)
+    first = len(tagger._reader().of_words([words]).words.values)
+    assert_allclose(found[first:], tagger.predict_proba([words[first:]])[0], atol=1e-6)
+
+
+def test_one_long_row_does_not_pad_the_labels_of_the_others():
+    X, y = ([*rows * 25, rows[0] * 250] for rows in (SENTENCES, TAGS))
+    tagger = learner(pooling=None, class_weight="balanced", max_iter=0).fit(SENTENCES, TAGS)
+    tracemalloc.start()
+    try:
+        tagger.fit(X, y).score(X, y, np.arange(len(X)))
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(X) * len(X[-1])
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_taggers_rows_are_weighted(tagger):
+    X, y, weights = [["in", "paris"], ["ann"]], [["O", "PER"], ["PER"]], [1, 6]
+    assert tagger.score(X, y, weights) == 7 / 8
+    twice = learner(pooling=None, class_weight="balanced", batch_size=9).fit(X + X[1:], y + y[1:])
+    assert_same_weights(clone(twice).fit(X, y, [1, 2]), twice)
 
 
 def test_a_tagger_is_cross_validated_and_takes_batches(tagger):

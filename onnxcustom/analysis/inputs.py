@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 
 from onnxcustom.graph.types import Dim, Shape, Symbol, Type
@@ -15,10 +16,10 @@ def row_axes(types: Mapping[str, Type]) -> dict[str, int | None]:
     """The axis of the rows in each input; None in one that seems to have none, such as a flag."""
     shapes = [known.shape for known in types.values() if known.shape]
     named = [d for shape in shapes for d in shape[:2] if "batch" in str(d).lower()]
+    sharing = Counter(dim for shape in shapes for dim in set(shape[:2]))
 
     def support(shape: Shape) -> tuple[bool, int, bool]:
-        sharing = sum(shape[0] in other[:2] for other in shapes)
-        return isinstance(shape[0], Symbol), sharing, len(shape) > 1
+        return isinstance(shape[0], Symbol), sharing[shape[0]], len(shape) > 1
 
     rows = named[0] if named else max(shapes, key=support)[0] if shapes else 1
     return {name: _axis(name, known.shape, rows) for name, known in types.items()}

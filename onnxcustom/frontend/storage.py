@@ -48,12 +48,13 @@ def holders(model: onnx.ModelProto) -> dict[str, Holder]:
     twice, the later ones end in ``#2``, ``#3``.
     """
     found: dict[str, Holder] = {}
+    counts: dict[str, int] = {}
     for scope in scopes(model):
         for name, holder in _holders_in(scope):
-            unique, count = name, 1
+            unique = name
             while unique in found:
-                count += 1
-                unique = f"{name}#{count}"
+                counts[name] = counts.get(name, 1) + 1
+                unique = f"{name}#{counts[name]}"
             found[unique] = holder
     return found
 

@@ -124,7 +124,8 @@ def _prune(model: onnx.ModelProto, wanted: Iterable[str]) -> None:
     _remove(graph.input, lambda info: info.name in dropped)
     _remove(graph.value_info, lambda info: info.name not in needed)
     del graph.output[:]
-    for _ in range(len(model.functions)):  # one may be called only by another that is not
+    count = 0
+    while count != (count := len(model.functions)):  # one may be called only by another that is not
         called = {(n.domain, n.op_type) for scope in storage.scopes(model) for n in scope.node}
         _remove(model.functions, lambda f, called=called: (f.domain, f.name) not in called)
 

@@ -262,7 +262,7 @@ def item_term(losses: Callable[[Value, Value], Value], z: Value, target: Value) 
 
 
 def _is_by_item(losses: Value, z: Value) -> bool:
-    """Tell whether losses begin with the axes of the logits' rows and positions, as far as known."""
+    """Tell whether losses begin with the axes of the rows and positions, as far as is known."""
     items = z.shape[:-1]
     return losses.rank >= len(items) and all(
         found == wanted or not (isinstance(found, int) or found in z.shape)

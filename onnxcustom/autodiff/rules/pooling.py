@@ -26,6 +26,7 @@ from onnxcustom.autodiff.rules.windows import (
 from onnxcustom.graph import Node, Value, constant, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.tensors import assume, cast, expand_like, mask, reshape, sizes, total, vector
+from onnxcustom.graph.types import Symbol
 
 _GAPS = "the runtime and ONNX differ on auto_pad for windows with gaps; give pads"
 _SHORT = 8
@@ -76,7 +77,7 @@ def _handed_back(g: Value, node: Node) -> Value:
         box = constant(np.ones((1, 1, *known), g.dtype))
     else:
         ones = op.Expand(np.ones((), g.dtype), vector(1, 1, *kernel))
-        box = assume(ones, (1, 1, *[None] * len(kernel)))
+        box = assume(ones, (1, 1, *(Symbol.fresh() for _ in kernel)))
     planes = spread(reshape(g, -1, 1, *sizes(g)[2:]), box, window, 1)
     return assume(reshape(planes, *sizes(x)), x.shape)
 

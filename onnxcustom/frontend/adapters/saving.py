@@ -92,9 +92,10 @@ def _collected(source: Source, weights: Mapping[str, np.ndarray]) -> Saved:
     arrays, found = {**source.arrays, **weights}, find_adapters(source)
     names, by_module = names_of(found), dict[str, list[Update]]()
     doubts: dict[str, list[str]] = {}
+    partial = [adapter for adapter in found if adapter.columns]
     for adapter in found:
         if adapter.name in source.adapted:
-            for part, update in _updates(adapter, found, arrays, source.adapted[adapter.name]):
+            for part, update in _updates(adapter, partial, arrays, source.adapted[adapter.name]):
                 by_module.setdefault(names[part], []).append(update)
                 if names[part] != part.module or not _has_true_names(source):
                     doubts.setdefault("the file does not tell the modules of", []).append(part.name)

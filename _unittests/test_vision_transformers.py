@@ -1,0 +1,53 @@
+"""Tiny models from transformers that resize a weight, or pool with a window beyond the image."""
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional as F
+
+from support import normal, untraced, zoo
+from support.fitting import regressor, torch_fit, torch_run
+
+
+class Pooled(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x).pooler_output.flatten(1)
+
+
+def dinov2():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 1}
+    return transformers.Dinov2Model(transformers.Dinov2Config(image_size=36, patch_size=4, **sizes))
+
+
+def efficientnet():
+    block = {"in_channels": [32], "out_channels": [16], "kernel_sizes": [3], "strides": [1]}
+    block |= {"num_block_repeats": [1], "expand_ratios": [1]}
+    config = transformers.EfficientNetConfig(
+        width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, **block
+    )
+    return transformers.EfficientNetModel(config)
+
+
+@pytest.mark.parametrize("make", [dinov2, efficientnet])
+def test_they_take_the_steps_of_sgd(make):
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        module = Pooled(make()).eval()
+        for parameter in module.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    for name, parameter in module.named_parameters():  # the exporter folds these into the filters
+        parameter.requires_grad_(make is dinov2 or "squeeze_excite" in name)
+    X = normal(8, 3, 12, 12)
+    y = normal(*torch_run(module, X).shape)
+    with untraced():
+        model = zoo.to_onnx(module, {"x": X[:2]}, dynamo=False)
+    trainable = None if make is dinov2 else "*squeeze_excite*"
+    learner = regressor(model, trainable=trainable, learning_rate=0.5).fit(X, y)
+    before = torch_run(module, X)
+    torch_fit(module, torch.optim.SGD(module.parameters(), 0.5), X, y, F.mse_loss)
+    change = torch_run(module, X) - before
+    assert abs(learner.predict(X) - before - change).max() < 0.02 * abs(change).max()
