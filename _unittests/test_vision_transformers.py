@@ -29,7 +29,12 @@ def efficientnet():
     config = transformers.EfficientNetConfig(
         width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, **block
     )
-    return transformers.EfficientNetModel(config)
+    model = transformers.EfficientNetModel(config)
+    for module in list(model.modules()):  # the exporter would fold these into the filters
+        for name, child in module.named_children():
+            if isinstance(child, torch.nn.BatchNorm2d):
+                setattr(module, name, torch.nn.Identity())
+    return model
 
 
 @pytest.mark.parametrize("make", [dinov2, efficientnet])
@@ -38,16 +43,13 @@ def test_they_take_the_steps_of_sgd(make):
         torch.manual_seed(0)
         module = Pooled(make()).eval()
         for parameter in module.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
-    for name, parameter in module.named_parameters():  # the exporter folds these into the filters
-        parameter.requires_grad_(make is dinov2 or "squeeze_excite" in name)
+            parameter += 0.3 * torch.randn_like(parameter)
     X = normal(8, 3, 12, 12)
     y = normal(*torch_run(module, X).shape)
     with untraced():
         model = zoo.to_onnx(module, {"x": X[:2]}, dynamo=False)
-    trainable = None if make is dinov2 else "*squeeze_excite*"
-    learner = regressor(model, trainable=trainable, learning_rate=0.5).fit(X, y)
+    learner = regressor(model, learning_rate=0.5).fit(X, y)
     before = torch_run(module, X)
     torch_fit(module, torch.optim.SGD(module.parameters(), 0.5), X, y, F.mse_loss)
     change = torch_run(module, X) - before
-    assert abs(learner.predict(X) - before - change).max() < 0.02 * abs(change).max()
+    assert abs(learner.predict(X) - before - change).max() < 0.01 * abs(change).max()

@@ -97,6 +97,13 @@ def fit_attention():
     OnnxRegressor(parse(text, w=normal(4, 4)), max_iter=1, tol=None, recompute=True).fit(x, x)
 
 
+def fit_resized():
+    text = """g (float[N,2,4,4] x) => (float[N,2,4,4] y) {
+        t = Resize <mode = "cubic"> (table, "", "", size)  y = Add(x, t) }"""
+    model = parse(text, table=normal(1, 2, 6, 6), size=[1, 2, 4, 4])
+    OnnxRegressor(model, max_iter=1, tol=None).fit(X, X)
+
+
 FOR_IMAGES = ["late_relu", "folded_normalization", "winograd", "patches", "channels_last"]
 CALLS = {
     **dict.fromkeys([*FOR_IMAGES, "depthwise"], fit_images),
@@ -106,6 +113,7 @@ CALLS = {
     "cheap_recomputation": fit_packed,
     "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
+    "cubic_layout": fit_resized,
     "inference_mode": lambda: fit().predict(X),
     "idle_dropout": lambda: ForwardBackward(MODEL),
     "half_products": lambda: fit(precision="mixed"),

@@ -169,6 +169,7 @@ def test_damaged_training_steps(tmp_path):
 
     def attempt(seed):
         random = Random(seed)
+        shutil.rmtree(tmp_path)  # a manifest that is past reading would not be replaced
         step.save(tmp_path)
         path = tmp_path / random.choice(["step.onnx", "state.bin", *["manifest.json"] * 4])
         by_field = path.suffix == ".json" and random.random() < 0.8
