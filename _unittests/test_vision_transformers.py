@@ -53,3 +53,5 @@ def test_they_take_the_steps_of_sgd(make):
     torch_fit(module, torch.optim.SGD(module.parameters(), 0.5), X, y, F.mse_loss)
     change = torch_run(module, X) - before
     assert abs(learner.predict(X) - before - change).max() < 0.01 * abs(change).max()
+    trained = sum(p.numel() for p in module.parameters() if p.grad is not None)
+    assert sum(w.size for w in learner.weights_.values()) == trained
