@@ -259,17 +259,19 @@ def test_a_stored_tensor_with_a_slice_for_each_exported_row(is_uniform, grouped)
     assert grouped() != is_uniform and (fitted.weights_["shift"] != shift).all()
 
 
-@pytest.mark.parametrize("size", [1, 2, 4])
-def test_a_token_that_is_expanded_to_the_exported_rows_is_trained(size, grouped):
+@pytest.mark.parametrize(("size", "copies"), [(1, 1), (2, 1), (4, 1), (3, 3)])
+def test_a_token_that_is_expanded_to_the_exported_rows_is_trained(size, copies, grouped):
+    """The exporter may have expanded it already."""
     nodes = """first = Expand(token, shape)  both = Concat<axis=1>(first, x)  h = MatMul(both, w)
         y = Tanh(h)"""
     start = {"token": normal(1, 3), "w": normal(7, 2)}
-    learner = regressor(model(nodes, size, shape=[size, 3], **start)).fit(X, Y)
+    in_file = start | {"token": start["token"].repeat(copies, 0), "shape": [size, 3]}
+    learner = regressor(model(nodes, size, **in_file)).fit(X, Y)
     token, w = weights = [torch.tensor(array, requires_grad=True) for array in start.values()]
 
     def forward(x):
         return (torch.cat([token.expand(len(x), -1), x], 1) @ w).tanh()
 
     torch_fit(forward, torch.optim.SGD(weights, 0.1), X, Y, F.mse_loss)
-    same_weights(learner.weights_, {"token": token.detach(), "w": w.detach()})
+    same_weights(learner.weights_, {"token": token.detach().repeat(copies, 1), "w": w.detach()})
     assert not grouped()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from onnxcustom.graph.builder import Body, Node, Value, apply, nodes_of, with_outputs
+from onnxcustom.graph.builder import Body, Node, Value, apply, nodes_of, with_bodies, with_outputs
 from onnxcustom.graph.types import Type
 
 Retype = Callable[[Type], Type]
@@ -37,6 +37,15 @@ def rewrite(
         for old, result in zip(node.outputs, results):
             new.setdefault(old, result)
     return [new.get(value, value) for value in outputs]
+
+
+def rewrite_if_any(
+    outputs: Iterable[Value], is_cause: Callable[[Node], bool], function: Rewrite
+) -> list[Value]:
+    """Rewrite the outputs only if some node calls for it, since a rewrite copies every body."""
+    outputs = list(outputs)
+    is_called_for = any(map(is_cause, with_bodies(nodes_of(outputs))))
+    return rewrite(outputs, function) if is_called_for else outputs
 
 
 def substitute(

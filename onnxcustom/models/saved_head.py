@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.frontend.half_floats import narrowed
 from onnxcustom.frontend.source import Source
 from onnxcustom.messages import brief
 from onnxcustom.models.recipe import LastLayer
@@ -42,7 +43,7 @@ def last_layer_of(record: Mapping[str, Any]) -> LastLayer:
 def restored(source: Source, saved: Mapping[str, Any]) -> Source:
     """The source with the saved weights in its head, if that is the same head."""
     if (difference := _difference(source, saved)) is None:
-        weights = {k: w.astype(source.arrays[k].dtype) for k, w in saved["weights"].items()}
+        weights = {k: narrowed(w, source.arrays[k].dtype) for k, w in saved["weights"].items()}
         return replace(source, arrays={**source.arrays, **weights})
     what, theirs, ours = difference
     warnings.warn(

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import rewrite_if_any
 from onnxcustom.graph.tensors import assume
 
 
@@ -18,11 +18,15 @@ def with_cubic_layout(outputs: Iterable[Value]) -> list[Value]:
     """Put a node that no Transpose is moved past before each cubic Resize."""
 
     def shielded(node: Node) -> Value | None:
-        if node.op_type != "Resize" or node["mode"] != "cubic":
+        if not _is_cubic(node):
             return None
         x = node.input
         same = assume(op.Reshape(op.Flatten(x, axis=0), op.Shape(x), allowzero=1), x.type.shape)
         operands = [same, *node.operands[1:]]
         return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
 
-    return rewrite(outputs, shielded)
+    return rewrite_if_any(outputs, _is_cubic, shielded)
+
+
+def _is_cubic(node: Node) -> bool:
+    return node.op_type == "Resize" and node["mode"] == "cubic"

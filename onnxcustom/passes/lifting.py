@@ -32,6 +32,8 @@ class Lifting:
     def __init__(self, analysis: RowAnalysis, rows: int, batch: Size) -> None:
         self._analysis, self._facts = analysis, analysis.facts
         self._rows, self._batch = rows, batch
+        self.copies: dict[Value, int] = {}
+        """The constants that hold one tensor again for each exported row, and how many times."""
 
     def __call__(self, node: Node) -> Sequence[Value] | None:
         """The outputs of a node that has the exported size written in it, for any size."""
@@ -185,8 +187,8 @@ class Lifting:
         return reshape(copies, *before, self._batch * (outer * inner), *after)
 
     def _is_uniform(self, x: Value, axis: int) -> bool:
-        """Whether all the slices of a free tensor along an axis are the same."""
-        pending, seen = [(x, axis)], set()
+        """Whether all the slices of a free tensor along an axis are the same. Notes `copies`."""
+        pending, seen, copies = [(x, axis)], set(), {}
         while pending:
             x, axis = item = pending.pop()
             if item in seen or axis < 0 or x.shape[axis] == 1 or x.made_by("ConstantOfShape"):
@@ -195,6 +197,7 @@ class Lifting:
             if x.const is not None:
                 if not (x.const == x.const.take([0], axis)).all():
                     return False
+                copies[x] = x.const.shape[axis]
             elif (node := x.node) is None:
                 return False
             elif node.op_type == "Expand":
@@ -205,6 +208,7 @@ class Lifting:
                 if signature is None or axis >= len(labels) or labels[axis] is None:
                     return False
                 pending += [(y, i) for _, y, i in signature.labelled(node, labels[axis])]
+        self.copies |= copies
         return True
 
 

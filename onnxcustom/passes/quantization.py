@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.builder import apply, nodes_of, with_bodies
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.builder import apply
+from onnxcustom.graph.rewriting import rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
 
 _MOVING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -19,11 +19,15 @@ def with_int32_rounding(outputs: Iterable[Value]) -> list[Value]:
     """Spell out each QuantizeLinear that gives int32, as for the float copy of a bias."""
 
     def spell_out(node: Node) -> Value | None:
-        if node.op_type != "QuantizeLinear" or node.output.type.dtype != np.int32:
+        if not _rounds_to_int32(node):
             return None
         return cast(op.Round(node.input / node.inputs[1]), np.int32)
 
-    return rewrite(outputs, spell_out)
+    return rewrite_if_any(outputs, _rounds_to_int32, spell_out)
+
+
+def _rounds_to_int32(node: Node) -> bool:
+    return node.op_type == "QuantizeLinear" and node.output.type.dtype == np.int32
 
 
 def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
@@ -32,9 +36,6 @@ def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
     The runtime would add these pairs itself. From opset 21 on it types them as int8, then turns
     their zero points into uint8, and fails to load its own graph.
     """
-    outputs = list(outputs)
-    if not any(map(_gives_signed_activations, with_bodies(nodes_of(outputs)))):
-        return outputs
     added: dict[Value, Value] = {}
     """What each new pair was put on."""
 
@@ -51,7 +52,7 @@ def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
         added[y] = node.output
         return [assume(y, node.output.type.shape), *node.outputs[1:]]
 
-    return rewrite(outputs, requantize)
+    return rewrite_if_any(outputs, _gives_signed_activations, requantize)
 
 
 def _gives_signed_activations(node: Node | None) -> bool:

@@ -43,16 +43,19 @@ class Batching:
         self.grouping: Grouping | None = None
         self.twins: dict[Value, Value] = {}
         """With a grouping, the lifted form of values of `graph`. Not all are proved."""
+        self.copies: dict[str, int] = {}
+        """The stored tensors that a lifted model reads one of several equal slices of."""
         rows = self.arguments.exported_rows
         if rows is None:
             self.graph = self._trace(self.arguments)
             if (rows := only_batch_size(self.graph.outputs.values(), self.analysis)) is None:
                 return
-        lifted = None
+        lifted, lifting = None, Lifting(self.analysis, rows, self.arguments.batch)
         with suppress(UnsupportedModelError):  # such as a Squeeze of what is no longer 1
-            lifted = self._trace(self.arguments, Lifting(self.analysis, rows, self.arguments.batch))
+            lifted = self._trace(self.arguments, lifting)
         if lifted is not None and self.analysis.meeting(self._checked(lifted)) is None:
             self.graph = lifted
+            self.copies = {k: n for k, x in lifted.stored.items() if (n := lifting.copies.get(x))}
         elif rows > MAX_GROUP:
             raise UnsupportedModelError(
                 f"the model only runs on batches of {rows:,} rows, and the limit is {MAX_GROUP:,}."

@@ -112,6 +112,10 @@ def differentiate(
     forward = with_idle_padding(forward, rows)
     loss, scale = objective.total(forward.outputs), placeholder(np.float32)
     gradients = _gradients(loss, by, scale if settings.mixed_precision else None)
+    # An exporter may store a class token once for each row. Each copy then has a share of the
+    # token's gradient, and is to move by all of it. A line search needs the share.
+    copies = {} if settings.lbfgs else network.copies
+    gradients = {name: g * copies[name] if name in copies else g for name, g in gradients.items()}
     if not initial and (warning := choice.warning(list(gradients))):
         warnings.warn(warning, stacklevel=2)
 

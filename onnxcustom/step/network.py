@@ -48,6 +48,8 @@ class Network:
         self.graph, self._batch = self._batching.graph, self._batching.arguments.batch
         self.data = {input_key(name): x for name, x in self._batching.arguments.columns.items()}
         """The inputs, by the key of their column."""
+        self.copies = self._batching.copies
+        """How many equal slices, one for each exported row, some stored tensors consist of."""
         self.fields = {key: fields[key] for key in self.data}
         self.sample = Sample(self.data, sample)
         self._varies = any(isinstance(d, str) for f in self.fields.values() for d in f.shape)

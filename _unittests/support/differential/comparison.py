@@ -25,9 +25,12 @@ from support import session, untraced
 
 DEFINING = {
     *("inference_mode", "idle_dropout", "training_mode", "half_products", "rounding"),
-    *("float_products", "int32_rounding", "requantized_moves", "single_step"),
+    *("float_products", "int32_rounding", "requantized_moves", "cubic_layout", "single_step"),
 }
-"""The passes that say what is computed. Every other one on a CPU is optional, a new one too."""
+"""The passes that say what is computed, or without which the runtime cannot compute it.
+
+Every other one on a CPU is optional, a new one too.
+"""
 OPTIONAL = {
     entry.name
     for entry in pipeline.PASSES
@@ -189,7 +192,7 @@ def _without_passes(optimize):
     return _patched(
         (pipeline, "PASSES", passes),
         (stepper, "_RUN_SECONDS", 0),
-        (batching, "Lifting", lambda *_: lambda node: None),
+        (batching.Lifting, "__call__", lambda *_: None),
         (feeding, "find_trunk", lambda *_: None),
         (tables, "with_live_rows", lambda *_: None),
         (Session.__init__, "__kwdefaults__", defaults | {"optimize": optimize}),

@@ -14,6 +14,7 @@ from onnxcustom.frontend.adapters.finding import find_adapters
 from onnxcustom.frontend.adapters.peft import Saved, Update
 from onnxcustom.frontend.adapters.saving import is_tied, names_of, same_name
 from onnxcustom.frontend.modules import Module
+from onnxcustom.frontend.half_floats import narrowed
 from onnxcustom.frontend.source import Source
 from onnxcustom.messages import few, hint
 
@@ -93,6 +94,6 @@ def _overwritten(source: Source, tensors: Mapping[str, np.ndarray]) -> Source:
             raise _misfit(f"it also replaces {name!r}, which the model does not store in floats.")
         if array.shape != arrays[name].shape:
             raise _misfit(f"its {name!r} is {array.shape}, and the model's {arrays[name].shape}.")
-        arrays[name] = np.array(array, arrays[name].dtype, order="C")
+        arrays[name] = np.array(narrowed(array, arrays[name].dtype), order="C")
     frozen = tuple(name for name in source.frozen if name not in tensors)
     return replace(source, arrays=arrays, frozen=frozen, replaced=(*source.replaced, *tensors))

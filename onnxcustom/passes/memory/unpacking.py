@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxcustom.graph import Node, Value, constant, op
-from onnxcustom.graph.builder import apply, nodes_of, with_bodies
-from onnxcustom.graph.rewriting import Rewrite, rewrite
+from onnxcustom.graph.builder import apply
+from onnxcustom.graph.rewriting import rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
 from onnxcustom.passes.memory.waiting import delayed, zero_after
 
@@ -42,7 +42,7 @@ def with_quick_unpacking(outputs: Iterable[Value]) -> list[Value]:
             return None
         return assume(_times(node.input, matrix, node["alpha"]), node.output.type.shape)
 
-    return _where_packed(outputs, unpack)
+    return rewrite_if_any(outputs, _is_packed, unpack)
 
 
 def with_float_products(outputs: Iterable[Value]) -> list[Value]:
@@ -52,18 +52,16 @@ def with_float_products(outputs: Iterable[Value]) -> list[Value]:
     """
 
     def exact(node: Node) -> Sequence[Value] | None:
-        if node.op_type != "MatMulNBits" or not node["accuracy_level"]:
+        if not _is_packed(node) or not node["accuracy_level"]:
             return None
         attributes = {**node.attributes, "accuracy_level": None}
         return apply(node.operator, node.operands, attributes, [node.output.type], node.name)
 
-    return _where_packed(outputs, exact)
+    return rewrite_if_any(outputs, _is_packed, exact)
 
 
-def _where_packed(outputs: Iterable[Value], change: Rewrite) -> list[Value]:
-    outputs = list(outputs)
-    is_packed = any(node.op_type == "MatMulNBits" for node in with_bodies(nodes_of(outputs)))
-    return rewrite(outputs, change) if is_packed else outputs
+def _is_packed(node: Node) -> bool:
+    return node.op_type == "MatMulNBits"
 
 
 def _blocks(w: Value) -> _Blocks | None:
