@@ -13,8 +13,8 @@ from onnxcustom.frontend.adapters.adapter import Adapter, Pair, attach
 from onnxcustom.frontend.adapters.finding import find_adapters
 from onnxcustom.frontend.adapters.peft import Saved, Update
 from onnxcustom.frontend.adapters.saving import is_tied, names_of, same_name
-from onnxcustom.frontend.modules import Module
 from onnxcustom.frontend.half_floats import narrowed
+from onnxcustom.frontend.modules import Module
 from onnxcustom.frontend.source import Source
 from onnxcustom.messages import few, hint
 
