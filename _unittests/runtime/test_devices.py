@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from dataclasses import replace
 
 import onnx
 import onnxruntime as ort
@@ -11,7 +12,7 @@ from sklearn.base import clone
 
 from onnxcustom import MLP, OnnxRegressor
 from onnxcustom.exceptions import ProviderError
-from onnxcustom.runtime import devices, plugins, resolve_device
+from onnxcustom.runtime import Session, devices, plugins, probe, resolve_device
 
 from support import normal
 
@@ -27,17 +28,21 @@ def regressor(device):
 def install(monkeypatch):
     """Pretend that the runtime has these providers, and the machine so many GPUs.
 
-    Gives a list of what then happens: "preload", and the providers that each session asks for.
+    Gives a list of what then happens: "preload", and each list of providers that is asked for.
     """
     real = ort.InferenceSession
 
     def pretend(providers, gpus=0, *, raises=False, cudnn=True):
         events = []
 
-        class Session:
+        class Native(real):
+            """Computes on the CPU, whatever it has been asked for."""
+
             def __init__(self, model, options, asked, **_):
-                events.append(asked)
-                self.model = model
+                super().__init__(model, options, [CPU])
+                asked = [(name, {}) if isinstance(name, str) else name for name in asked]
+                events.extend([asked] * (asked != [(CPU, {})] and asked not in events))
+                self.operators = {node.op_type for node in onnx.load_from_string(model).graph.node}
                 self.started = [
                     name for name, o in asked if name == CPU or int(o.get("device_id", 0)) < gpus
                 ]
@@ -47,16 +52,19 @@ def install(monkeypatch):
             def get_providers(self):
                 return self.started
 
-            def run(self, *arguments):
-                operators = {node.op_type for node in onnx.load_from_string(self.model).graph.node}
-                if not cudnn and {"Conv", "ReduceMean"} <= operators:
+            def run_with_iobinding(self, *arguments):
+                if not cudnn and {"Conv", "ReduceMean"} <= self.operators:
                     raise RuntimeError("libcudnn.so.9: cannot open shared object file")
-                return real(self.model, providers=[CPU]).run(*arguments)
+                return super().run_with_iobinding(*arguments)
 
+        def in_host_memory(model, device, **options):
+            return Session(model, replace(device, kind="cpu"), **options)
+
+        monkeypatch.setattr(probe, "Session", in_host_memory)
         monkeypatch.setattr(ort, "preload_dlls", lambda: events.append("preload"), raising=False)
         monkeypatch.setattr(plugins, "start", lambda *_, **__: "there is none")
         monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
-        monkeypatch.setattr(ort, "InferenceSession", Session)
+        monkeypatch.setattr(ort, "InferenceSession", Native)
         monkeypatch.setattr(devices, "_start", devices._start.__wrapped__)
         return events
 
@@ -114,6 +122,22 @@ def test_only_auto_settles_for_the_cpu(install, providers, advice):
 def test_a_missing_cudnn_shows_in_the_probe(install):
     install([CUDA, CPU], gpus=1, cudnn=False)
     with pytest.raises(ProviderError, match=r"libcudnn.*onnxruntime-gpu\[cuda,cudnn\]"):
+        resolve_device("cuda")
+    assert str(resolve_device("auto")) == "cpu"
+
+
+@pytest.mark.parametrize("lost", [1, 3, 5])
+def test_a_gpu_that_loses_one_step_is_refused(install, monkeypatch, lost):
+    install([CUDA, CPU], gpus=1)
+    run = Session.run_bound
+
+    def faulty(session, binding, **options):
+        session.n_runs = getattr(session, "n_runs", 0) + 1
+        if session.device.provider != CUDA or session.n_runs != lost:
+            run(session, binding, **options)
+
+    monkeypatch.setattr(Session, "run_bound", faulty)
+    with pytest.raises(ProviderError, match=rf"computes wrongly.*loss of step {lost}.*'cpu'"):
         resolve_device("cuda")
     assert str(resolve_device("auto")) == "cpu"
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnxruntime import OrtValue
 
-from onnxcustom.runtime.buffers import share
-from onnxcustom.runtime.devices import Device
+from onnxcustom.runtime.buffers import duplicate, share
+from onnxcustom.runtime.providers import Device
 from onnxcustom.runtime.sessions import Session
 
 Tensor: TypeAlias = OrtValue | np.ndarray
@@ -102,10 +102,26 @@ class Binding:
                 )
             read.add(value.data_ptr())
         allocated = [name for name in names if name not in out]
-        for name in allocated:  # natively, since the wrapper cannot name a plugin's memory
-            self._io._iobinding.bind_output(name, self.session.memory)
+        for name in allocated:
+            self._leave_to_session(name)
         self.run()
-        # By index: iterating gives references, which older runtimes overwrite in the next run.
-        made = self._io.get_outputs_as_ortvaluevector()
-        results = {**out, **{k: OrtValue(made[i]) for i, k in enumerate(allocated, len(out))}}
+        results = {**out, **{k: self._take(k, i) for i, k in enumerate(allocated, len(out))}}
         return {name: results[name] for name in names}
+
+    def _leave_to_session(self, name: str) -> None:
+        """Have the next run allocate an output, and drop the buffer that it has now."""
+        # Natively, since the wrapper cannot name a plugin's memory.
+        self._io._iobinding.bind_output(name, self.session.output_memory[name])
+
+    def _take(self, name: str, index: int) -> OrtValue:
+        """Return an output that the session has allocated, in a form that may outlive it."""
+        # By index: iterating gives references, which older runtimes overwrite in the next run.
+        value = OrtValue(self._io.get_outputs_as_ortvaluevector()[index])
+        device = self.session.device
+        if not device.is_plugin or not value.is_tensor() or value.device_name() == "cpu":
+            return value
+        # A plugin's buffer crashes if it is freed after its session. No reference from Python can
+        # prevent that, since any binding that the buffer is given to becomes one of its owners.
+        copy = duplicate(value, device)
+        self._leave_to_session(name)
+        return copy

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.schemas import BLOCKED
-from onnxcustom.runtime.devices import Device
+from onnxcustom.runtime.providers import Device
 from onnxcustom.runtime.sessions import Session
 
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnxruntime as ort
 from onnxruntime import OrtValue
 
-from onnxcustom.runtime.devices import Device
+from onnxcustom.runtime.providers import Device
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 _HUGE, _ALIGNMENT = 1 << 22, 64
@@ -37,6 +38,15 @@ def upload(array: np.ndarray, device: Device) -> OrtValue:
     value = allocate(array.shape, array.dtype, device)
     overwrite(value, array)
     return value
+
+
+def duplicate(value: OrtValue, device: Device) -> OrtValue:
+    """Copy a tensor in a plugin's memory to a buffer there that belongs to no session."""
+    shape, memory = value.shape(), device.plugin_memory()
+    copy = OrtValue.ortvalue_from_shape_and_type(shape, value.element_type(), memory_info=memory)
+    if 0 not in shape:
+        ort.copy_tensors([value], [copy])
+    return copy
 
 
 def allocate(shape: Sequence[int], dtype: Any, device: Device) -> OrtValue:

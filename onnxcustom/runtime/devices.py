@@ -6,7 +6,6 @@ import copyreg
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,8 +15,9 @@ from onnxcustom.exceptions import ProviderError
 from onnxcustom.messages import brief
 from onnxcustom.runtime import plugins, probe
 from onnxcustom.runtime.plugins import WEBGPU, Settings
+from onnxcustom.runtime.providers import CPU, Device, Provider, settings_of, with_options
 
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_CUDA = "CUDAExecutionProvider"
 _IN_CUDA_MEMORY = (_CUDA, "TensorrtExecutionProvider")
 _NativeDevice = ort.capi.onnxruntime_pybind11_state.OrtDevice
 _ORT_DEVICES = (ort.OrtDevice, _NativeDevice)
@@ -28,58 +28,6 @@ _CUDA_ADVICE = (
     "cuDNN)"
 )
 
-Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Device:
-    """Where tensors live, and the providers that compute on them. `str` gives the place."""
-
-    kind: str = "cpu"
-    index: int = 0
-    providers: tuple[Provider, ...] = (_CPU,)
-    is_plugin: bool = False
-    """Whether the first provider is a plugin. Then `index` counts among its devices."""
-
-    @property
-    def is_host(self) -> bool:
-        return self.kind == "cpu"
-
-    @property
-    def provider(self) -> str:
-        """The name of the provider that has the first choice of nodes."""
-        return _with_options(self.providers[0])[0]
-
-    @property
-    def is_cpu_only(self) -> bool:
-        """Whether no provider may have memory of its own, even if it keeps that to itself."""
-        return all(_with_options(provider)[0] == _CPU for provider in self.providers)
-
-    def plugin_memory(self) -> Any:
-        """A plugin's OrtMemoryInfo; or None, if it computes in the host's memory."""
-        plugin = plugins.device_of(self.provider, self.index)
-        return plugin.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
-
-    def native(self) -> Any:
-        """The runtime's own description of this memory."""
-        if self.is_host or not self.is_plugin:
-            return ort.OrtDevice.make(self.kind, self.index * (not self.is_host))._get_c_device()
-        hardware, memory = plugins.device_of(self.provider, self.index).device, self.plugin_memory()
-        kind = "npu" if hardware.type == ort.OrtHardwareDeviceType.NPU else "gpu"
-        return ort.OrtDevice.make(kind, memory.device_id, memory.device_vendor_id)._get_c_device()
-
-    def request(self, options: ort.SessionOptions) -> list[Provider] | None:
-        """Ask for the providers: a plugin in the options, and others by the list that is given."""
-        if not self.is_plugin:
-            return list(self.providers)
-        plugin = plugins.device_of(self.provider, self.index)
-        options.add_provider_for_devices([plugin], dict(_settings(self.providers[0])))
-        return None
-
-    def __str__(self) -> str:
-        return self.kind if self.is_host else f"{self.kind}:{self.index}"
-
-
 if TYPE_CHECKING:
     DeviceLike: TypeAlias = str | Sequence[Provider] | Device | ort.OrtDevice | ort.OrtEpDevice
 else:  # older runtimes have no OrtEpDevice
@@ -89,7 +37,8 @@ else:  # older runtimes have no OrtEpDevice
 def resolve_device(device: DeviceLike) -> Device:
     """The device for a name, an OrtDevice, an OrtEpDevice or a list of providers.
 
-    It has taken a step, or else `ProviderError` is raised. Only ``"auto"`` settles for the CPU.
+    It has taken steps that match the CPU's, or else `ProviderError` is raised. Only ``"auto"``
+    settles for the CPU.
     """
     if isinstance(device, Device):
         return device
@@ -108,15 +57,13 @@ def resolve_device(device: DeviceLike) -> Device:
     if (problem := _problem(found)) is not None:
         asked = device if isinstance(device, Sequence) else str(found)
         raise _refusal(f"the device {asked!r} {problem}")
-    if found.is_plugin and found.plugin_memory() is None:
-        return Device("cpu", found.index, found.providers, is_plugin=True)
-    return found
+    return found.located()
 
 
 def available_devices() -> list[str]:
     """The names of the devices that start here."""
     gpus = itertools.takewhile(lambda gpu: _problem(gpu) is None, map(_cuda, itertools.count()))
-    others = [_plugin(name, 0) for name in _plugins().values()]
+    others = [Device.of_plugin(name, 0) for name in _plugins().values()]
     return ["cpu", *map(str, gpus), *(x.kind for x in others if _problem(x) is None)]
 
 
@@ -124,7 +71,8 @@ def _named(name: str) -> Device:
     if name == "auto":
         if _problem(_cuda(0)) is None:
             return _cuda(0)
-        return Device() if plugins.start(WEBGPU, 0, (), hardware=True) else _plugin(WEBGPU, 0)
+        problem = plugins.start(WEBGPU, 0, (), hardware=True)
+        return Device() if problem else Device.of_plugin(WEBGPU, 0)
     if name == "cpu":
         return Device()
     if match := re.fullmatch(r"([^:]+)(?::([0-9]+))?", name):
@@ -134,7 +82,7 @@ def _named(name: str) -> Device:
         if provider := _plugins().get(plugins.short_name(match[1])):
             if provider == WEBGPU and index:
                 raise _refusal(f"there is no {name!r}: WebGPU itself chooses among the GPUs")
-            return _plugin(provider, index)
+            return Device.of_plugin(provider, index)
     raise _refusal(
         f"the device {name!r} is not 'cpu', 'cuda', 'cuda:<number>', 'webgpu', 'auto' or the name "
         "of a registered plugin"
@@ -143,17 +91,13 @@ def _named(name: str) -> Device:
 
 def _cuda(index: int) -> Device:
     # The CPU comes last for what the runtime keeps there in any case, such as shapes.
-    return Device("cuda", index, ((_CUDA, {"device_id": index}), _CPU))
+    return Device("cuda", index, ((_CUDA, {"device_id": index}), CPU))
 
 
 def _plugins() -> dict[str, str]:
     """The providers of the registered plugins, and that of WebGPU, by their short names."""
     names = {WEBGPU, *(device.ep_name for device in plugins.registered())}
-    return {plugins.short_name(name): name for name in sorted(names - {_CPU, *_IN_CUDA_MEMORY})}
-
-
-def _plugin(provider: str, index: int, options: Mapping[str, Any] = {}) -> Device:
-    return Device(plugins.short_name(provider), index, ((provider, {**options}), _CPU), True)
+    return {plugins.short_name(name): name for name in sorted(names - {CPU, *_IN_CUDA_MEMORY})}
 
 
 def _name_of(device: Any) -> str:
@@ -168,7 +112,7 @@ def _name_of_plugin(device: Any) -> str:
     siblings = plugins.registered(device.ep_name)
     index = next(i for i, sibling in enumerate(siblings) if sibling is device)
     name = plugins.short_name(device.ep_name)
-    return name if device.ep_name in (_CPU, WEBGPU) else f"{name}:{index}"
+    return name if device.ep_name in (CPU, WEBGPU) else f"{name}:{index}"
 
 
 def _is_provider(item: Any) -> bool:
@@ -181,9 +125,9 @@ def _is_provider(item: Any) -> bool:
 def _served_by(providers: Sequence[Provider]) -> Device:
     """Tensors live with the first provider, if it is CUDA or a plugin, and else on the host."""
     given = tuple(p if isinstance(p, str) else (p[0], dict(p[1])) for p in providers)
-    name, options = _with_options(given[0])
+    name, options = with_options(given[0])
     if name in _plugins().values() and Device(providers=given[1:]).is_cpu_only:
-        return _plugin(name, 0, options)
+        return Device.of_plugin(name, 0, options)
     if name not in _IN_CUDA_MEMORY:
         return Device(providers=given)
     if not (index := str(options.get("device_id", 0))).isdecimal():
@@ -191,42 +135,33 @@ def _served_by(providers: Sequence[Provider]) -> Device:
     return Device("cuda", int(index), given)
 
 
-def _with_options(provider: Provider) -> tuple[str, Mapping[str, Any]]:
-    return (provider, {}) if isinstance(provider, str) else provider
-
-
-def _settings(provider: Provider) -> Settings:
-    return tuple((key, str(value)) for key, value in _with_options(provider)[1].items())
-
-
 def _problem(device: Device) -> str | None:
     """Why a device cannot be used, as the end of a sentence."""
     if device == Device():
         return None
     if device.is_plugin:
-        problem = plugins.start(device.provider, device.index, _settings(device.providers[0]))
-        return problem and f"did not start: {problem}"
-    names = [_with_options(provider)[0] for provider in device.providers]
+        return plugins.start(device.provider, device.index, settings_of(device.providers[0]))
+    names = [with_options(provider)[0] for provider in device.providers]
     for name in names:
         if name == WEBGPU:
             return f"has {name} beside other providers; it must be first, and only the CPU follow"
         if name not in ort.get_available_providers():
             advice = " (install onnxruntime-gpu in place of onnxruntime)"
             return f"needs {name}, which this onnxruntime lacks" + advice * (name == _CUDA)
-    return _start(tuple(zip(names, map(_settings, device.providers))))
+    return _start(device.kind, device.index, tuple(zip(names, map(settings_of, device.providers))))
 
 
 @cache
-def _start(providers: tuple[tuple[str, Settings], ...]) -> str | None:
-    names = [name for name, _ in providers]
-    is_cuda = not set(names).isdisjoint(_IN_CUDA_MEMORY)
+def _start(kind: str, index: int, providers: tuple[tuple[str, Settings], ...]) -> str | None:
+    is_cuda = any(name in _IN_CUDA_MEMORY for name, _ in providers)
     if is_cuda and hasattr(ort, "preload_dlls"):
         ort.preload_dlls()  # pip puts CUDA and cuDNN where the system's loader does not look
-    asked = [(name, dict(settings)) for name, settings in providers]
-    if (problem := probe.problem(ort.SessionOptions(), names, asked)) is None:
-        return None
-    advice = _CUDA_ADVICE if is_cuda else "check its driver and libraries"
-    return f"did not start: {brief(' '.join(problem.split())).rstrip('.')}; {advice}"
+    asked = tuple((name, dict(settings)) for name, settings in providers)
+    try:
+        return probe.disagreement(Device(kind, index, asked))
+    except Exception as error:  # the runtime's errors share no other base
+        advice = _CUDA_ADVICE if is_cuda else "check its driver and libraries"
+        return f"did not start: {brief(probe.reason(error)).rstrip('.')}; {advice}"
 
 
 def _refusal(reason: str) -> ProviderError:

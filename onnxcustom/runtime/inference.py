@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.runtime.devices import Device
+from onnxcustom.runtime.providers import Device
 from onnxcustom.runtime.sessions import Session
 
 

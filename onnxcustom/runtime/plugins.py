@@ -7,17 +7,25 @@ import os
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from onnxcustom.exceptions import ProviderError
 from onnxcustom.messages import brief
-from onnxcustom.runtime import probe
 
 WEBGPU = "WebGpuExecutionProvider"
 Settings = tuple[tuple[str, str], ...]
+WRONG = 65
+"""The exit status of a trial in which the plugin ran, and gave wrong numbers."""
 _TIMEOUT = 120
+# An empty module stands for the package, whose own imports, such as scikit-learn, take seconds.
+_TRIAL = """import sys, types
+sys.modules["onnxcustom"] = package = types.ModuleType("onnxcustom")
+package.__path__ = sys.argv[1:]
+from onnxcustom.runtime.trial import main
+main()"""
 _first_user: int | None = None
 """The process in which a plugin's driver was started."""
 
@@ -45,7 +53,7 @@ def device_of(provider: str, index: int) -> Any:
 
 
 def start(provider: str, index: int, settings: Settings, *, hardware: bool = False) -> str | None:
-    """Register a plugin if it can take a step, and otherwise say why not.
+    """Register a plugin if it trains as the CPU does, or else end a sentence with why not.
 
     With `hardware`, a WebGPU adapter that is software counts as none.
     """
@@ -54,7 +62,7 @@ def start(provider: str, index: int, settings: Settings, *, hardware: bool = Fal
     try:
         import onnxruntime_ep_webgpu
     except ImportError:
-        return "its plugin is not installed. Run pip install 'onnxcustom[webgpu]'"
+        return "did not start: its plugin is not installed. Run pip install 'onnxcustom[webgpu]'"
     library = onnxruntime_ep_webgpu.get_library_path()
     if (problem := _try(provider, library, index, settings, hardware)) is None:
         ort.register_execution_provider_library("onnxcustom.webgpu", library)
@@ -69,7 +77,7 @@ def _try(
     request = {"name": name, "library": library, "index": index, "settings": dict(settings)}
     try:
         done = subprocess.run(
-            [sys.executable, "-P", probe.__file__],
+            [sys.executable, "-P", "-c", _TRIAL, str(Path(__file__).parents[1])],
             input=json.dumps(request | {"hardware": hardware}),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             capture_output=True,
@@ -77,10 +85,12 @@ def _try(
             timeout=_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        return f"a small step took over {_TIMEOUT} seconds"
+        return f"did not start: a few small steps took over {_TIMEOUT} seconds"
     if done.returncode == 0:
         return None
     lines = done.stderr.strip().splitlines() or [f"it crashed, with status {done.returncode}"]
+    if done.returncode == WRONG:
+        return lines[-1]
     problem = brief(lines[-1].rpartition("was false. ")[2]).rstrip(".")  # less the C++ assertion
     advice = ". It needs a GPU and its driver; on Linux, Vulkan's driver and libvulkan.so.1"
-    return problem + advice * (name == WEBGPU)
+    return f"did not start: {problem}" + advice * (name == WEBGPU)

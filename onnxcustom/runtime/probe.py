@@ -1,89 +1,100 @@
-"""A small training step, which shows whether a provider really computes.
-
-This file is also run as a script, to try a plugin in a process of its own. So it imports nothing
-from the package. The script reads its request as JSON, and exits with the problem if there is one.
-"""
+"""A few training steps, which show whether a device computes what the CPU does."""
 
 from __future__ import annotations
 
-import ctypes
-import json
-import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import onnx.parser
-import onnxruntime as ort
 
-# CUDA loads cuDNN only for a convolution or a reduction, and cuBLAS only for a product.
+from onnxcustom.exceptions import ProviderError
+from onnxcustom.runtime.bindings import Binding
+from onnxcustom.runtime.buffers import allocate, download, upload
+from onnxcustom.runtime.providers import Device, with_options
+from onnxcustom.runtime.sessions import Session
+
+# SGD with momentum, on a convolution that learns to change nothing. CUDA loads cuDNN only for a
+# convolution or a reduction, and cuBLAS only for a product. As in a real step, the counter is the
+# host's, and many tensors of one size die on the way, so that their memory is used again.
 _STEP = """<ir_version: 8, opset_import: ["": 17]>
-    step (float[1, 1, 2, 2] x, float[1, 1, 1, 1] w) => (float[1, 1, 1, 1] w_next) {
+    step (float[N, 4, 4, 1] x, float[4, 4, 1, 1] w, float[4, 4, 1, 1] v, int64 count)
+        => (float[4, 4, 1, 1] w_next, float[4, 4, 1, 1] v_next, int64 count_next, float loss)
+    <int64[3] stacked = {-1, 4, 4}, int64[4] filters = {4, 4, 1, 1}, int64 one = {1},
+     float rate = {0.25}, float momentum = {0.5}> {
         y = Conv(x, w)
-        products = MatMul(y, x)
-        gradient = ReduceMean(products)
-        w_next = Sub(w, gradient)
+        error = Sub(y, x)
+        squares = Mul(error, error)
+        loss = ReduceMean<keepdims = 0>(squares)
+        errors = Reshape(error, stacked)
+        rows = Reshape(x, stacked)
+        columns = Transpose<perm = [0, 2, 1]>(rows)
+        products = MatMul(errors, columns)
+        mean = ReduceMean<axes = [0]>(products)
+        gradient = Reshape(mean, filters)
+        kept = Mul(v, momentum)
+        v_next = Add(kept, gradient)
+        count_next = Add(count, one)
+        time = Cast<to = 1>(count_next)
+        decayed = Div(rate, time)
+        change = Mul(v_next, decayed)
+        w_next = Sub(w, change)
     }"""
-_VULKAN_CPU = 4  # VK_PHYSICAL_DEVICE_TYPE_CPU
+_BATCHES = (4, 4, 4, 4, 3)
+"""The rows of each step. Both bindings serve again, and the last batch is short."""
+_TOLERANCE = 0.01
+"""As a share of a tensor's largest number. CUDA's TF32 keeps about three digits."""
 
 
-def problem(options: ort.SessionOptions, wanted: Sequence[str], asked: Any = None) -> str | None:
-    """Why a step cannot be taken with the `wanted` providers, if it cannot.
+def disagreement(device: Device) -> str | None:
+    """Say how training on a device differs from the CPU's, as the end of a sentence, if it does.
 
-    They are in the options already, or are `asked` for as InferenceSession takes them.
+    Whatever keeps the device from training is raised.
     """
+    found = [dict(_train(device, plan_memory)) for plan_memory in (False, True)]
+    for name, expected in _train(Device(), False):
+        for results in found:
+            is_off = ~(np.abs(results[name] - expected) <= _TOLERANCE * np.abs(expected).max())
+            if is_off.any():
+                return (
+                    f"computes wrongly: a trial gave {results[name][is_off][0]:.3g} for {name}, "
+                    f"and the CPU {expected[is_off][0]:.3g}. Install another release of "
+                    f"{device.provider} or of its driver, or use device='cpu'"
+                )
+    return None
+
+
+def reason(error: Exception) -> str:
+    """Return the runtime's own words for an error, in one line."""
+    return " ".join(str(error.__cause__ or error).split())
+
+
+def _train(device: Device, plan_memory: bool) -> Iterator[tuple[str, np.ndarray]]:
+    """Take steps as ``fit`` does, on two sets of bound buffers in turn, and yield the results."""
     model = onnx.parser.parse_model(_STEP).SerializeToString()
-    options.intra_op_num_threads = 1
-    feeds = {"x": np.ones((1, 1, 2, 2), "f"), "w": np.full((1, 1, 1, 1), 3, "f")}
-    try:
-        session = ort.InferenceSession(model, options, asked, enable_fallback=False)
-        # A provider may be listed and still not start, and the runtime then goes on without it.
-        if missing := [name for name in wanted if name not in session.get_providers()]:
-            return f"onnxruntime went on without {missing[0]}"
-        (weight,) = session.run(None, feeds)
-    except Exception as error:  # the runtime's errors share no other base
-        return str(error).strip()
-    return None if abs(weight.item() + 3) < 0.01 else f"a step gave {weight.item()} in place of -3"
-
-
-def vulkan_has_hardware() -> bool:
-    """Whether Vulkan has a driver for a real GPU. Without one, WebGPU takes a software driver."""
-    try:
-        vulkan = ctypes.CDLL("libvulkan.so.1")
-    except OSError:
-        return False
-    request = (ctypes.c_uint64 * 8)(1)  # a VkInstanceCreateInfo that has only its type
-    instance, count = ctypes.c_void_p(), ctypes.c_uint32(64)
-    adapters = (ctypes.c_void_p * count.value)()
-    if vulkan.vkCreateInstance(request, None, ctypes.byref(instance)) != 0:
-        return False
-    listed = vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), adapters) == 0
-    kinds = set()
-    for adapter in adapters[: count.value * listed]:
-        properties = (ctypes.c_uint32 * 1024)()  # VkPhysicalDeviceProperties, with room to spare
-        vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(adapter), properties)
-        kinds.add(properties[4])
-    vulkan.vkDestroyInstance(instance, None)
-    return bool(kinds - {_VULKAN_CPU})
-
-
-def _plugin_problem(
-    name: str, library: str | None, index: int, settings: Mapping[str, str], hardware: bool
-) -> str | None:
-    ort.set_default_logger_severity(4)
-    if library is not None:
-        ort.register_execution_provider_library(name, library)
-    found = [device for device in ort.get_ep_devices() if device.ep_name == name]
-    if index >= len(found):
-        return f"{name} found {len(found) or 'no'} device(s)"
-    if hardware:
-        is_gpu = found[index].device.type == ort.OrtHardwareDeviceType.GPU
-        if not is_gpu or (sys.platform == "linux" and not vulkan_has_hardware()):
-            return "its adapter is software"
-    options = ort.SessionOptions()
-    options.add_provider_for_devices([found[index]], settings)
-    return problem(options, [name])
-
-
-if __name__ == "__main__":
-    sys.exit(_plugin_problem(**json.load(sys.stdin)))
+    session = Session(model, device, plan_memory=plan_memory)
+    # A provider may be listed and still not start, and the runtime then goes on without it.
+    for name, _ in map(with_options, device.providers):
+        if name not in session.native.get_providers():
+            raise ProviderError(f"onnxruntime went on without {name}")
+    rng, places = np.random.default_rng(0), session.places()
+    start = dict(zip("wv", rng.standard_normal((2, 4, 4, 1, 1), np.float32)))
+    start["count"] = np.zeros((), np.int64)
+    first = {name: upload(x, places[name]) for name, x in start.items()}
+    second = {name: allocate(x.shape, x.dtype, places[name]) for name, x in start.items()}
+    loss, bindings = (
+        upload(np.zeros((), np.float32), Device()),
+        [Binding(session), Binding(session)],
+    )
+    for binding, read, written in zip(bindings, (first, second), (second, first)):
+        binding.bind(read, {"loss": loss} | {f"{k}_next": x for k, x in written.items()})
+    for step, rows in enumerate(_BATCHES):
+        batch = {"x": rng.standard_normal((rows, 4, 4, 1), np.float32)}
+        bindings[step % 2].bind(batch)
+        bindings[step % 2].run()
+        yield f"the loss of step {step + 1}", download(loss)
+    state = (first, second)[len(_BATCHES) % 2]
+    yield "a trained weight", download(state["w"])
+    yield "a prediction", session.run(batch | state)["w_next"]
+    kept = Binding(session)(batch | state)["w_next"]
+    del session, bindings, binding
+    yield "a result that outlived its session", download(kept)

@@ -11,13 +11,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx.parser
 import onnxruntime as ort
 
 from onnxcustom.exceptions import ProviderError, UnsupportedModelError
 from onnxcustom.messages import brief
 from onnxcustom.runtime.buffers import share
-from onnxcustom.runtime.devices import Device
 from onnxcustom.runtime.memory import out_of_memory
+from onnxcustom.runtime.plugins import WEBGPU
+from onnxcustom.runtime.providers import Device, with_options
 
 NATIVE = ort.capi.onnxruntime_pybind11_state
 """The runtime's compiled module. That of onnxruntime-training also builds gradients."""
@@ -32,6 +34,10 @@ _RECORD_PLACES = "session.record_ep_graph_assignment_info"
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate memory|bad.alloc|out of memory|is smaller than requested bytes"
 )
+_CONVOLUTION = """<ir_version: 8, opset_import: ["": 17]>
+    packed (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) <float[1, 1, 2, 2] w = {1, 2, 3, 4}> {
+        y = Conv(x, w)
+    }"""
 _alive: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -64,8 +70,14 @@ class Session:
         self._native: ort.InferenceSession | None = self._compile()
         self.input_names = [item.name for item in self._native.get_inputs()]
         self.output_names = [item.name for item in self._native.get_outputs()]
-        self.memory = device.native()
-        """Where new results are put."""
+        memory = device.native()
+        # `Binding` cannot copy a sequence out of a plugin's memory, so that stays on the host.
+        for_others = Device().native() if device.is_plugin else memory
+        self.output_memory = {
+            item.name: memory if item.type.startswith("tensor") else for_others
+            for item in self._native.get_outputs()
+        }
+        """Where each new result is put."""
         _alive.add(self)
 
     @property
@@ -107,12 +119,14 @@ class Session:
             options.add_external_initializers(list(self._external), list(self._external.values()))
         if not self.device.is_host:
             options.add_session_config_entry(_RECORD_PLACES, "1")
-        if self.device.is_plugin:
-            # A tensor from the session's own allocator crashes if it is freed after the session.
-            options.add_session_config_entry("session.use_env_allocators", "1")
+        # session.use_env_allocators stays off. With it, WebGPU 0.5 clears a freed buffer for its
+        # next user at once, ahead of the session's queued kernels that still read or write it.
         providers = self.device.request(options)
         try:
-            native = _load(self.model, options, providers)
+            if is_webgpu := self.device.provider == WEBGPU:
+                _free_dead_constants(self.device)
+            # WebGPU's Conv may overlook padding, so the compiler keeps some in a Pad.
+            native = _load(self.model, options, providers, *["Pad_Fusion"] * is_webgpu)
         except RUNTIME_ERRORS as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 raise failure(error) from error
@@ -163,7 +177,9 @@ class Session:
             raise errors[0]
 
 
-def _load(model: bytes, options: ort.SessionOptions, providers: Any) -> ort.InferenceSession:
+def _load(
+    model: bytes, options: ort.SessionOptions, providers: Any, *unwanted: str
+) -> ort.InferenceSession:
     def without(*fusions: str) -> ort.InferenceSession:
         # DivMulFusion only trades a product for a slower quotient, and crashes onnxruntime 1.19.
         disabled = ["DivMulFusion", *fusions]
@@ -172,12 +188,25 @@ def _load(model: bytes, options: ort.SessionOptions, providers: Any) -> ort.Infe
         )
 
     try:
-        return without()
+        return without(*unwanted)
     except RUNTIME_ERRORS as error:
         if "FusedMatMul" not in str(error):
             raise
     # Older runtimes fuse float64 products into an operator that they have no float64 kernel for.
-    return without("MatmulTransposeFusion", "MatMulScaleFusion")
+    return without("MatmulTransposeFusion", "MatMulScaleFusion", *unwanted)
+
+
+def _free_dead_constants(device: Device) -> None:
+    """Make WebGPU free the constants of the sessions that are gone, such as a frozen model's.
+
+    It does so only after it has packed a kernel's weights. So load a convolution, in the layout
+    in which it packs the filter.
+    """
+    settings = {**with_options(device.providers[0])[1], "preferredLayout": "NHWC"}
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL
+    providers = Device.of_plugin(WEBGPU, device.index, settings).request(options)
+    _load(onnx.parser.parse_model(_CONVOLUTION).SerializeToString(), options, providers)
 
 
 def failure(error: Exception, device: Device | None = None) -> ValueError | MemoryError:
