@@ -18,6 +18,28 @@ CASES = {
         "y = ConvTranspose<group=3, strides=[2,2]>(x, w, b)",
         {"x": (2, 6, 3, 3), "w": (6, 1, 3, 3), "b": (3,)},
     ),
+    "a filter of the image's size, padded at the end": (
+        "y = Conv<pads=[0,0,2,1]>(x, w, b)",
+        {"x": (2, 6, 3, 3), "w": (4, 6, 3, 3), "b": (4,)},
+    ),
+    "the same by auto_pad": (
+        'y = Conv<auto_pad="SAME_UPPER">(x, w)',
+        {"x": (3, 4, 2, 2), "w": (5, 4, 2, 2)},
+    ),
+    "a filter of one pixel after a Pad": (
+        "p = Constant<value_ints=[0,0,0,0,0,2]>()  z = Pad(x, p)  y = Conv(z, w)",
+        {"x": (2, 4, 5), "w": (3, 4, 1)},
+    ),
+    "a long sum with a scalar bias": (
+        "y = Gemm(x, w, b)",
+        {"x": (32, 768), "w": (768, 64), "b": ()},
+    ),
+    "slices backwards from the middle": (
+        """starts = Constant<value_ints=[5,-2,-9]>()  ends = Constant<value_ints=[-99,-5,-1]>()
+        axes = Constant<value_ints=[-1,0,1]>()  steps = Constant<value_ints=[-2,-1,1]>()
+        y = Slice(x, starts, ends, axes, steps)""",
+        {"x": (6, 3, 8)},
+    ),
     "a product of nothing": ("y = MatMul(x, w)", {"x": (2, 3, 0), "w": (0, 7)}),
     "twenty parts": (
         f"{PARTS} = Split<axis=1, num_outputs=20>(x)  y = Concat<axis=1>(p19, p3, p0)",
@@ -41,9 +63,10 @@ def test_a_kernel_gives_the_numbers_of_the_cpu(name, symbolic):
     body, shapes = CASES[name]
 
     def dims(key):
-        return ",".join(f"size{n}" if symbolic and n else str(n) for n in shapes[key])
+        sizes = ",".join(f"size{n}" if symbolic and n else str(n) for n in shapes[key])
+        return sizes and f"[{sizes}]"
 
-    inputs = ", ".join(f"float[{dims(key)}] {key}" for key in shapes)
+    inputs = ", ".join(f"float{dims(key)} {key}" for key in shapes)
     model = parse(f"g ({inputs}) => (float[] y) {{ {body} }}")
     feeds = {key: normal(*shape) for key, shape in shapes.items()}
     assert verdict(DEVICE, model, feeds) == ("right", "")

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
+
+from onnxcustom.autodiff.rules.windows import is_same, window_of
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.padding import pad
 from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.tensors import Size, arange, assume, reshape, size, sizes, total, vector
+from onnxcustom.graph.tensors import Size, arange, assume, cast, reshape, size, sizes, total, vector
 
 _BUFFERS = 8
 """The tensors that one shader may read and write, on every adapter."""
@@ -55,10 +58,63 @@ def _empty_product(node: Node) -> Value | None:
     return total(a, [-1], keepdims=True) * total(b, [-2], keepdims=True)
 
 
+def _scalar_bias(node: Node) -> Value | None:
+    """Give Gemm's bias an axis. Without one, the kernel aborts the process on a long sum."""
+    if (bias := node.optional(2)) is None or bias.type.shape != ():
+        return None
+    operands = [*node.inputs[:2], reshape(bias, 1)]
+    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+
+
+def _backward_slice(node: Node) -> Value | None:
+    """Cut off what follows the start of a negative step. The kernel starts at the axis's end."""
+    x, steps = node.input, node.optional(4)
+    if steps is None:
+        return None
+    first = node.inputs[1].const
+    if steps.const is not None and np.all((steps.const > 0) | (first == -1)):
+        return None
+    starts, ends, steps = (cast(index, np.int64) for index in (*node.inputs[1:3], steps))
+    given = node.optional(3)
+    axes = arange(size(starts, 0)) if given is None else cast(given, np.int64)
+    lengths, is_backward = op.Gather(op.Shape(x), axes), steps < 0
+    starts, ends = (index + lengths * cast(index < 0, np.int64) for index in (starts, ends))
+    starts = op.Max(op.Min(starts, lengths), 0)
+    kept = op.Slice(x, lengths * 0, op.Where(is_backward, starts + 1, lengths), axes)
+    ends = op.Where(ends < 0, -1 - lengths, ends)  # still before the first element
+    return op.Slice(kept, starts, ends, axes, steps)
+
+
 def _convolution(node: Node) -> Value | None:
     if node.inputs[1].type.shape is None:
         return None
-    return _with_inputs_in_fours(node) if node["group"] == 1 else _with_groups_in_fours(node)
+    if node["group"] != 1:
+        return _with_groups_in_fours(node)
+    padded = _with_padding_apart(node)
+    widened = _with_inputs_in_fours(padded)
+    return padded.output if widened is None and padded is not node else widened
+
+
+def _with_padding_apart(node: Node) -> Node:
+    """Move padding that is only at the end into a Pad.
+
+    The kernel overlooks it when it takes a filter of one pixel, or of the image's size, for a
+    matrix product. Automatic padding comes to that only with a filter of length 2.
+    """
+    x, w, *bias = node.inputs
+    if is_same(node) and all(isinstance(n, int) and n != 2 for n in w.shape[2:]):
+        return node
+    lengths, strides = sizes(x)[2:], node["strides"] or [1] * (x.rank - 2)
+    stops = [(vector(length) + (stride - 1)) / stride for length, stride in zip(lengths, strides)]
+    window = window_of(node, lengths, stops, sizes(w)[2:])
+    before, after = [axis.before for axis in window], [axis.after for axis in window]
+    if not is_same(node) and (any(before) or not any(after)):
+        return node
+    x = pad(x, vector(*before, *after), list(range(2, x.rank)))
+    attributes = {k: v for k, v in node.attributes.items() if k not in ("auto_pad", "pads")}
+    (y,) = apply(node.operator, [x, w, *bias], attributes, [node.output.type], node.name)
+    assert y.node is not None
+    return y.node
 
 
 def _with_inputs_in_fours(node: Node) -> Value | None:
@@ -109,7 +165,9 @@ def _without_spare_outputs(node: Node, w: Value, width: Size, spare: Size) -> Va
 _WAYS_ROUND: dict[str, Callable[[Node], Value | Sequence[Value] | None]] = {
     "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,
+    "Gemm": _scalar_bias,
     "MatMul": _empty_product,
+    "Slice": _backward_slice,
     "Split": _split,
     "Where": _where,
 }
