@@ -1,9 +1,11 @@
 """Whole models train on a device as on the CPU, and their tensors stay there."""
 
 import numpy as np
+import onnx
 import pytest
 
 from onnxcustom import MLP, LoRA, OnnxLanguageModel
+from onnxcustom.estimators import language
 from onnxcustom.step import stepper
 from onnxcustom.training import AdamW
 
@@ -41,6 +43,39 @@ def test_a_language_model_trains_and_writes_as_on_the_cpu(kind, recompute, tmp_p
     assert found.loss_curve_[1] < found.loss_curve_[0]
     assert found.generate(prompts[:1], 3) == expected.generate(prompts[:1], 3)
     assert "left to the CPU" not in caplog.text
+
+
+def written(fitted, device, monkeypatch):
+    """The logits of each token that `generate` writes."""
+    seen = []
+
+    def recorded(logits, **_):
+        seen.append(logits)
+        return 7 + len(seen)
+
+    monkeypatch.setattr(language, "sample", recorded)
+    fitted.set_params(device=device).generate(["w7 w8 w9"], 3)
+    return np.array(seen)
+
+
+@pytest.mark.parametrize("kind", ["merged", "fp32"])
+def test_generate_reads_its_cache_as_on_the_cpu(kind, tmp_path, monkeypatch):
+    folder = (save_built if kind == "fp32" else save_decoder)(tmp_path, kind)
+    fitted = OnnxLanguageModel(folder, max_iter=0).fit(["w7 w8"])
+    close(written(fitted, DEVICE, monkeypatch), written(fitted, "cpu", monkeypatch))
+
+
+def test_generate_goes_round_a_faulty_kernel(tmp_path, monkeypatch):
+    text = """g (int64[N,T] input_ids) => (float[N,T,48] logits) {
+        e = Gather(words, input_ids)
+        channels = Transpose<perm=[0,2,1]>(e)
+        mixed = Conv<pads=[2,0]>(channels, six_channels)
+        h = Transpose<perm=[0,2,1]>(mixed)
+        logits = MatMul(h, head) }"""
+    model = parse(text, words=normal(48, 6), six_channels=normal(8, 6, 3), head=normal(8, 48))
+    onnx.save(model, save_decoder(tmp_path, "with past") / "model.onnx")
+    fitted = OnnxLanguageModel(tmp_path, max_iter=0).fit(["w7 w8"])
+    close(written(fitted, DEVICE, monkeypatch), written(fitted, "cpu", monkeypatch))
 
 
 @pytest.mark.parametrize("name", ["mlp", "resnet", "bert"])

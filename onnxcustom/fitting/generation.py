@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx
 
-from onnxcustom.compiler.pipeline import Target
+from onnxcustom.compiler.pipeline import Stage, Target, run_passes
+from onnxcustom.compiler.program import Program
 from onnxcustom.data.rows import Arrays
 from onnxcustom.data.text.reader import TextReader
 from onnxcustom.frontend import storage
 from onnxcustom.frontend.defaults import is_cache
-from onnxcustom.frontend.tracing import declared_inputs
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import declared_inputs, trace
+from onnxcustom.graph import Value
+from onnxcustom.graph.types import Type
 from onnxcustom.runtime import Session, available_threads
 
 _LARGE = 1 << 20
@@ -30,9 +34,7 @@ class Generator:
         self._presents = {past: outputs.get(_layer_of(past), "") for past in pasts}
         if logits not in outputs.values():
             model.graph.output.add(name=logits)
-        external = _lent(model)
-        threads = target.n_threads or available_threads()
-        self._session = Session(model.SerializeToString(), target.device, threads, external)
+        self._run = (_as_exported if target.device.is_host else _compiled)(model, target)
 
     def tokens(
         self,
@@ -45,7 +47,7 @@ class Generator:
         ids, seen = list(prompt), 0
         cache = {name: self._empty(name) for name in self._presents}
         while True:
-            outputs = self._session.run(constants | self._feeds(ids, seen, reader) | cache)
+            outputs = self._run(constants | self._feeds(ids, seen, reader) | cache)
             ids.append(choose(outputs[self._logits][0, len(ids) - seen - 1]))
             if self._presents and all(self._presents.values()) and reader.width is None:
                 cache, seen = {k: outputs[name] for k, name in self._presents.items()}, len(ids) - 1
@@ -77,6 +79,23 @@ class Generator:
 def _layer_of(name: str) -> str:
     """What ``past_key_values.3.key`` and ``present.3.key`` have in common."""
     return re.sub(r"^(past|present)(_key_values)?", "cache", name)
+
+
+def _as_exported(model: onnx.ModelProto, target: Target) -> Callable[[Arrays], Arrays]:
+    """Load the model as it is, which keeps the runtime's fused kernels for a cache."""
+    external, threads = _lent(model), target.n_threads or available_threads()
+    return Session(model.SerializeToString(), target.device, threads, external).run
+
+
+def _compiled(model: onnx.ModelProto, target: Target) -> Callable[[Arrays], Arrays]:
+    """Compile the model as ``predict`` does, whose passes go round a GPU's faulty kernels."""
+    # Sizes that a file names alike may differ here, as those of the mask and the last token do.
+    inputs = {
+        name: Value(Type.from_proto(known.to_proto(), symbols={}))
+        for name, known in declared_inputs(model).items()
+    }
+    function = trace(Source.load(model), inputs).opened({})
+    return Program(run_passes(Stage.FORWARD, function, target), target)
 
 
 def _lent(model: onnx.ModelProto) -> Arrays:
