@@ -62,7 +62,7 @@ COMPLETED = batch(
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     def folder(kind):
-        save = save_built if kind in ("fp32", "int4") else save_decoder
+        save = save_built if kind in ("fp32", "fp16", "int4") else save_decoder
         return save(tmp_path_factory.mktemp("decoder"), kind)
 
     return folder
@@ -258,3 +258,9 @@ def test_the_example_trains_as_its_peer_does(folders, tmp_path, monkeypatch, cap
     ours, theirs = np.reshape(re.findall(r": (\d\.\d{3})", capsys.readouterr().out), (2, 2))
     assert float(ours[1]) < float(ours[0])
     assert_allclose(ours.astype(float), theirs.astype(float), atol=0.005)
+
+
+def test_a_cache_that_does_not_state_the_size_of_a_head(folders):
+    """As the builder writes it in float16."""
+    learner = OnnxLanguageModel(LoRA(folders("fp16")), max_iter=1).fit(PROMPTS, ANSWERS)
+    assert learner.loss_curve_[0] == pytest.approx(llama()(**COMPLETED).loss.item(), abs=0.01)

@@ -206,6 +206,9 @@ class _Scope:
                 return [operands[0]]
             case "Gemm":  # any number but 0 asks for a transposition
                 attributes |= {k: 1 for k in ("transA", "transB") if attributes.get(k)}
+            case "Concat":  # an empty cache may not know its other sizes, and runtimes skip it
+                axis = attributes["axis"]
+                operands = [x for x in operands if not _is_empty_along(x, axis)] or operands
             case "CastLike" if operands[1].type.dtype is not None:
                 to = onnx.helper.np_dtype_to_tensor_dtype(operands[1].dtype)
                 return upgraded("Cast", opset, operands[:1], attributes | {"to": to}, 1, name)
@@ -240,6 +243,10 @@ class _Scope:
     def subgraph(self, graph: onnx.GraphProto, outer: Tensors) -> control.Traced:
         names = [parameter.name for parameter in graph.input]
         return lambda *args: self.run_graph(graph, ChainMap(dict(zip(names, args)), outer))
+
+
+def _is_empty_along(x: Value, axis: int) -> bool:
+    return x.type.shape is not None and x.shape[axis] == 0
 
 
 def _lookup(tensors: Tensors, key: str, reader: str) -> Value:
