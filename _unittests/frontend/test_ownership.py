@@ -8,6 +8,9 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+from skl2onnx import to_onnx
+from sklearn.linear_model import LogisticRegression
+from sklearn.tree import DecisionTreeClassifier
 
 from onnxcustom import MLP, Head, Images, LoRA, OnnxClassifier, OnnxEmbedder, OnnxRegressor
 from onnxcustom.exceptions import CheckpointError
@@ -86,6 +89,15 @@ def test_a_foreign_file_of_any_other_name_is_kept(tmp_path, source, name):
 def test_another_model_of_the_same_name_is_kept(tmp_path, source, other, recipe):
     put(tmp_path / "app/onnx/model.onnx", other())
     assert_refused(fitted(recipe(source)).export, tmp_path / "app", "onnx/model.onnx")
+
+
+def test_another_kind_of_model_from_scikit_learn_is_kept(tmp_path):
+    """These hold what they have learned in attributes, so no tensor tells them apart."""
+    linear = to_onnx(LogisticRegression().fit(X, Y), X[:1])
+    for model in (linear, Head(linear), linear, Head(linear, keep_classes=True), linear):
+        fitted(model).export(tmp_path)
+    onnx.save(to_onnx(DecisionTreeClassifier().fit(X, Y), X[:1]), tmp_path / "model.onnx")
+    assert_refused(fitted(linear).export, tmp_path, "model.onnx")
 
 
 def test_a_new_network_replaces_only_one_for_the_same_inputs(tmp_path):

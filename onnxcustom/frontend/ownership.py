@@ -23,6 +23,8 @@ _ADDED = re.compile(r"^(base\.)*(head|images)[./]|[./]lora_|^same_targets_and_la
 """The names of what the recipes add to a model."""
 _LAST_LAYER = 2
 """The tensors that grow with the classes: a matrix and a bias."""
+_FITTED_OPERATORS = ("Linear", "SVM", "TreeEnsemble")
+"""How the operators begin that hold what they have learned in attributes."""
 _LABELS = ("id2label", "label2id", "num_classes", "num_labels", "_num_labels")
 _IDENTITY = ("model_type", "_name_or_path", "num_hidden_layers")
 _OTHER_FORMATS = (
@@ -118,13 +120,12 @@ def _model_at(path: Path) -> onnx.ModelProto | None:
 def _is_same_model(old: onnx.ModelProto, new: onnx.ModelProto) -> bool:
     """Tell whether two models have the same tensors, but for what training and recipes change."""
     before, after = dict(_base_tensors(old)), dict(_base_tensors(new))
+    had, has = {*before, *_fitted_operators(old)}, {*after, *_fitted_operators(new)}
     # A head takes the place of the layers after the tensor that it reads.
-    is_cut = (before.keys() < after.keys() and _has_head(old)) or (
-        after.keys() < before.keys() and _has_head(new)
-    )
+    is_cut = (had < has and _has_head(old)) or (has < had and _has_head(new))
     shared = before.keys() & after.keys()
     resized = [name for name in shared if before[name] != after[name]]
-    if not (is_cut or before.keys() == after.keys()) or len(resized) > _LAST_LAYER:
+    if not (is_cut or had == has) or len(resized) > _LAST_LAYER:
         return False
     matrices = [name for name in resized if sum(n > 1 for n in before[name][1:]) > 1]
     changes = [m != n for name in matrices for m, n in zip(before[name], after[name])]
@@ -143,6 +144,10 @@ def _base_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, tuple[int, ...]
         is_array = isinstance(tensor, onnx.TensorProto) and tensor.dims
         if is_array and tensor.data_type != tensor.INT64 and not _ADDED.search(name):
             yield re.sub(r"^(base\.)+", "", name), (tensor.data_type, *tensor.dims)
+
+
+def _fitted_operators(model: onnx.ModelProto) -> set[str]:
+    return {n.op_type for n in model.graph.node if n.op_type.startswith(_FITTED_OPERATORS)}
 
 
 def _has_head(model: onnx.ModelProto) -> bool:
