@@ -259,19 +259,26 @@ def test_a_stored_tensor_with_a_slice_for_each_exported_row(is_uniform, grouped)
     assert grouped() != is_uniform and (fitted.weights_["shift"] != shift).all()
 
 
-@pytest.mark.parametrize(("size", "copies"), [(1, 1), (2, 1), (4, 1), (3, 3)])
-def test_a_token_that_is_expanded_to_the_exported_rows_is_trained(size, copies, grouped):
+@pytest.mark.parametrize(
+    ("size", "copies", "limit"),
+    [(1, 1, None), (2, 1, None), (4, 1, None), (3, 3, None), (3, 3, 0.1)],
+)
+def test_a_token_that_is_expanded_to_the_exported_rows_is_trained(size, copies, limit, grouped):
     """The exporter may have expanded it already."""
     nodes = """first = Expand(token, shape)  both = Concat<axis=1>(first, x)  h = MatMul(both, w)
         y = Tanh(h)"""
     start = {"token": normal(1, 3), "w": normal(7, 2)}
     in_file = start | {"token": start["token"].repeat(copies, 0), "shape": [size, 3]}
-    learner = regressor(model(nodes, size, **in_file)).fit(X, Y)
+    learner = regressor(model(nodes, size, **in_file), clip_norm=limit).fit(X, Y)
     token, w = weights = [torch.tensor(array, requires_grad=True) for array in start.values()]
 
     def forward(x):
         return (torch.cat([token.expand(len(x), -1), x], 1) @ w).tanh()
 
-    torch_fit(forward, torch.optim.SGD(weights, 0.1), X, Y, F.mse_loss)
+    def clip(*_):
+        torch.nn.utils.clip_grad_norm_(weights, limit or np.inf)
+
+    (steps := torch.optim.SGD(weights, 0.1)).register_step_pre_hook(clip)
+    torch_fit(forward, steps, X, Y, F.mse_loss)
     same_weights(learner.weights_, {"token": token.detach().repeat(copies, 1), "w": w.detach()})
     assert not grouped()

@@ -98,11 +98,21 @@ class StepGraph:
         if scales := {key: s for update in self.updates for key, s in update.scales.items()}:
             yield transforms.Rescale(scales)
         if settings.clip_norm is not None:
-            yield transforms.Clip(settings.clip_norm)
+            yield transforms.Clip(settings.clip_norm, self._shares())
         yield from self.updates
         yield transforms.Count()
         if self.average is not None:
             yield self.average
+
+    def _shares(self) -> State:
+        """Compute the factors by which a tensor's copies have the norm of one, for each buffer."""
+        copies, weights = self.gradient.objective.network.copies, self.gradient.weights
+        shares = {
+            key: np.asarray(copies[key.weight] ** -0.5, array.dtype)
+            for key, array in weights.items()
+            if key.weight in copies
+        }
+        return {b.key: b.factors(shares) for b in self._weights if shares.keys() & b.shapes}
 
     def _pulls(self, penalty: Function) -> Values:
         """The penalty's gradient for each buffer that holds a penalised weight."""

@@ -130,9 +130,12 @@ class Clip(Transform):
     """Scales all the gradients down, if their joint norm is above a limit."""
 
     limit: float
+    shares: State
+    """For the buffers that hold copies of one tensor, the factors that count it once."""
 
     def apply(self, state: Values, gradients: Values, rest: Rest) -> Values:
-        norm = op.Sqrt(add_up(op.ReduceSumSquare(g, keepdims=0) for g in gradients.values()))
+        counted = gradients | {k: gradients[k] * share for k, share in self.shares.items()}
+        norm = op.Sqrt(add_up(op.ReduceSumSquare(g, keepdims=0) for g in counted.values()))
         factor = op.Min(self.limit / (norm + 1e-6), 1)
         return rest(state, {key: g * cast(factor, g.dtype) for key, g in gradients.items()})
 
