@@ -184,9 +184,8 @@ class Dynamic(Layer):
                 is_whole = place.maker(0, *_QUANTIZERS) is not None
             case "MatMulInteger" | "ConvInteger":
                 converted = place.only_reader("Cast")
-                is_whole = bool(
-                    place.maker(0, *_QUANTIZERS) and converted and converted.only_reader("Mul")
-                )
+                scaled = converted and converted.only_reader("Mul")
+                is_whole = bool(scaled and (place.maker(0, *_QUANTIZERS) or _scale(scaled, editor)))
             case _:
                 return None
         return cls._of(place, place.input(1), editor) if is_whole else None
@@ -197,7 +196,18 @@ class Dynamic(Layer):
         return place.readers[0].readers[0] if place.op_type.endswith("Integer") else place
 
     def real_input(self, editor: Editor) -> str:
-        return (self.place.maker(0, *_QUANTIZERS) or self.place).input(0)
+        place = self.place
+        if place.op_type.endswith("Integer") and not place.maker(0, *_QUANTIZERS):
+            scale = _scale(self.last, editor)  # the codes are rows of a quantized table
+            return editor.add("DequantizeLinear", place.input(0), scale, place.input(2))
+        return (place.maker(0, *_QUANTIZERS) or place).input(0)
+
+
+def _scale(scaled: Place, editor: Editor) -> str:
+    """Name the stored scale of an integer product's input, which quantizers list first."""
+    scales = scaled.maker(1, "Mul")
+    first = None if scales is None else editor.stored(scales.input(0))
+    return scales.input(0) if scales and first is not None and first.size == 1 else ""
 
 
 class Static(Layer):
