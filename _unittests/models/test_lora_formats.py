@@ -324,3 +324,26 @@ def test_a_head_replaces_the_last_layer_inside_or_outside(form):
     shapes = [{k: w.shape for k, w in learner.weights_.items()} for learner in (outside, inside)]
     assert shapes[0] == shapes[1] and len(shapes[0]) == 6
     close(run(outside.to_onnx(), {"x": ROWS})["probabilities"], outside.predict_proba(ROWS), 1e-2)
+
+
+def test_a_layer_that_reads_the_codes_of_a_quantized_table_is_adapted():
+    text = "g (int64[N,T] x) => (float[N,T,6] y) { e = Gather(words, x)  y = MatMul(e, w) }"
+    model = parse(text, 17, words=normal(9, 8), w=normal(8, 6))
+    del model.opset_import[1:]
+    ids, y = np.arange(8).reshape(4, 2), normal(4, 2, 6)
+    exact, coded = (
+        regressor(LoRA(m, rank=2), learning_rate=0.002).fit(ids, y)
+        for m in (model, quantized.dynamic(model))
+    )
+    for found, expected in zip(coded.weights_.values(), exact.weights_.values(), strict=True):
+        assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_a_step_does_not_round_the_input_of_a_dequantized_matrix():
+    """The runtime's optimizer would, where it sees the matrix as a constant."""
+    text = """g (float[N,32] x) => (float[N,4] y) {
+        w = DequantizeLinear(codes, step, zero)  y = MatMul(x, w) }"""
+    codes = (30 * normal(32, 4)).astype(np.int8)
+    model = parse(text, codes=codes, step=np.float32(0.01), zero=np.int8(0))
+    X = normal(4, 32)
+    assert regressor(LoRA(model), max_iter=1).fit(X, X @ codes * 0.01).loss_curve_[0] < 1e-10

@@ -32,14 +32,12 @@ def exported(
     return to_model(final.inputs, final.outputs, external=external, nodes=nodes)
 
 
-def compiled(
-    function: Function, device: Device, n_threads: int = 1, *, plan_memory: bool = False
-) -> Session:
+def compiled(function: Function, device: Device, n_threads: int = 1, **options: bool) -> Session:
     """A function whose names are strings, as a session. What a device leaves out is logged."""
     external: dict[str, np.ndarray] = {}
     nodes: dict[str, Node] = {}
     model = exported(function, external, device, nodes).SerializeToString()
-    session = Session(model, device, n_threads, external, plan_memory=plan_memory)
+    session = Session(model, device, n_threads, external, **options)
     log_fallbacks(session, nodes)
     return session
 
@@ -52,7 +50,8 @@ class Program:
     ) -> None:
         self.inputs, self.outputs = tensor_names(function)
         named, threads = with_tensor_names(function), threads_for(seconds, target.n_threads)
-        self.session = compiled(named, target.device, threads, plan_memory=plan_memory)
+        options = {"plan_memory": plan_memory, "float_products": target.mode == "training"}
+        self.session = compiled(named, target.device, threads, **options)
 
     def places(self) -> dict[Any, Device]:
         """For each input, the memory in which it is read without a copy."""

@@ -51,7 +51,8 @@ class Session:
 
     `external` holds the initializers that the model only declares. From onnxruntime 1.32 on they
     are not copied. With `plan_memory`, the runtime lays out all tensors in one block after the
-    first run. That saves a little time for each node, and can double their memory.
+    first run. That saves a little time for each node, and can double their memory. With
+    `float_products`, it does not round the input of a dequantized matrix to 8 bits, as it else may.
     """
 
     def __init__(
@@ -63,9 +64,10 @@ class Session:
         *,
         optimize: bool = True,
         plan_memory: bool = False,
+        float_products: bool = False,
     ) -> None:
         self.model, self.device, self.n_threads, self.optimize = model, device, n_threads, optimize
-        self.plan_memory = plan_memory
+        self.plan_memory, self.float_products = plan_memory, float_products
         self._external = {name: share(array, Device()) for name, array in (external or {}).items()}
         self._native: ort.InferenceSession | None = self._compile()
         self.input_names = [item.name for item in self._native.get_inputs()]
@@ -114,6 +116,8 @@ class Session:
         # Denormals are not flushed: that switch would also change the caller's own arithmetic.
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self.float_products:
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         if self._external:
             options.add_session_config_entry(_BORROW, "1")
             options.add_external_initializers(list(self._external), list(self._external.values()))
