@@ -28,6 +28,7 @@ SLICE = {
         ("encoder", "fused", "frozen", "fixed"),
         ("decoder", "4-bit", "lora", "free"),
         ("vit", "float16", "whole", "fixed"),
+        ("vit", "qoperator", "frozen", "fixed"),
         ("resnet", "float", "whole", "free"),
         ("mobilenet", "float", "head", "fixed"),
         ("efficientnet", "dynamic", "lora", "free"),

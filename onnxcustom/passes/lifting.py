@@ -22,7 +22,7 @@ from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import UnknownShapeError, apply, nodes_of
 from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import Size, reshape, size, sizes, swap_axes, vector
-from onnxcustom.graph.types import Dim, Symbol, product, quotient
+from onnxcustom.graph.types import Dim, Symbol, Type, product, quotient
 from onnxcustom.passes.row_numbers import renumbered
 
 
@@ -166,7 +166,15 @@ class Lifting:
                     new[position] = repeated
             elif isinstance(fact, Along) and fact.size == BATCH and count == x.shape[axis] == 1:
                 new[position] = swap_axes(x, axis, fact.axis)  # for one row, either would have done
-        return _with_operands(node, new) if new else None
+        if not new or node.operator.schema is not None:
+            return _with_operands(node, new) if new else None
+        # Nothing infers the types of the runtime's own operators, which still have the old size.
+        types = [y.type for y in node.outputs]
+        for i, (known, labels) in enumerate(zip(types, signature.outputs)):
+            if known.shape is not None and label in labels:
+                dims, axis = known.shape, labels.index(label)
+                types[i] = known.with_shape([*dims[:axis], along.size, *dims[axis + 1 :]])
+        return _with_operands(node, new, types)
 
     def _repeated(self, x: Value, axis: int, along: Along) -> Value | None:
         """A tensor that is the same for each exported row, for each row of the batch."""
@@ -223,10 +231,11 @@ def squeezed(node: Node) -> Value | None:
     return op.Squeeze(node.input, axes) if axes else node.input
 
 
-def _with_operands(node: Node, new: dict[int, Value]) -> Sequence[Value]:
+def _with_operands(
+    node: Node, new: dict[int, Value], types: Sequence[Type] = ()
+) -> Sequence[Value]:
     operands = [new.get(i, x) for i, x in enumerate(node.operands)]
-    types = [y.type for y in node.outputs] if node.operator.schema is None else len(node.outputs)
-    return apply(node.operator, operands, node.attributes, types, node.name)
+    return apply(node.operator, operands, node.attributes, types or len(node.outputs), node.name)
 
 
 def only_batch_size(values: Iterable[Value], analysis: RowAnalysis) -> int | None:

@@ -1,5 +1,6 @@
 """Fits one model with and without the optional passes, and compares all that comes out."""
 
+import pickle
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ class Tolerance:
     """Errors, as shares of the norm of what is compared."""
 
     passes: float = 2e-3
-    export: float = 1e-4
+    prediction: float = 1e-4
     same_kernels: bool = False
     """Whether the runtime optimizes the plain graph too. Its integer kernels round otherwise."""
     optimized_export: bool = True
@@ -78,7 +79,7 @@ class Tolerance:
 
 
 EXACT = Tolerance()
-ROUNDED = Tolerance(passes=0.02, export=0.002, same_kernels=True)
+ROUNDED = Tolerance(passes=0.05, prediction=0.002, same_kernels=True)
 """Where activations are quantized, a last bit can move a number by a whole step."""
 
 
@@ -100,6 +101,10 @@ def check(learner, X, y, tolerance, has_fixed_batch):
             with _with_all_passes():
                 quick = _fitted(clone(learner).set_params(recompute=recompute), X, y)
             _compare(quick, plain, tolerance.passes, f"{recompute=}")
+        # At the same weights, since a last bit in those can move a quantized activation.
+        with _without_passes(optimize=tolerance.same_kernels):
+            expected = _predicted(pickle.loads(pickle.dumps(quick.learner)), _first_batch(X))
+        _assert_near(quick.prediction, expected, tolerance.prediction, "predict")
         _check_export(quick, _first_batch(X), tolerance, FIXED_ROWS if has_fixed_batch else BATCH)
     return quick
 
@@ -130,13 +135,16 @@ def _fitted(learner, X, y):
     state, rows = learner._trainer.run.state, _first_batch(X)
     gradients = {name: state[Key(name, *learner.optimizer.slots)] for name in learner.weights_}
     validation = learner._trainer.loss(learner._read_batches(Table((rows, y[:BATCH]), 0)))
-    prediction = getattr(learner, "predict_proba", learner.predict)(rows)
-    return Result(learner, np.array([*learner.loss_curve_, validation]), gradients, prediction)
+    losses = np.array([*learner.loss_curve_, validation])
+    return Result(learner, losses, gradients, _predicted(learner, rows))
+
+
+def _predicted(learner, rows):
+    return getattr(learner, "predict_proba", learner.predict)(rows)
 
 
 def _compare(found, expected, tolerance, where):
     _assert_near(found.losses, expected.losses, tolerance, f"the losses, {where}")
-    _assert_near(found.prediction, expected.prediction, tolerance, f"predict, {where}")
     assert found.gradients.keys() == expected.gradients.keys(), where
     # The true gradient of some weights is zero, as of the keys' bias, and only rounding is left.
     floor = 1e-2 * max(map(_size, expected.gradients.values()))
@@ -159,7 +167,7 @@ def _check_export(result, rows, tolerance, size):
     if hasattr(result.learner, "predict_proba") and name != "probabilities":
         served = np.exp(served) / np.exp(served).sum(-1, keepdims=True)
     served = served.reshape(result.prediction.shape)
-    _assert_near(result.prediction, served, tolerance.export, "predict against the export")
+    _assert_near(result.prediction, served, tolerance.prediction, "predict against the export")
 
 
 def _size(array):

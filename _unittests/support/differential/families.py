@@ -158,7 +158,7 @@ def _static(form, **options):
 # storage: (what makes it from a float model and rows, its tolerance)
 STORAGES = {
     "float": (lambda model, rows: model, EXACT),
-    "float16": (_float16, Tolerance(export=3e-3, optimized_export=False)),
+    "float16": (_float16, Tolerance(prediction=3e-3, optimized_export=False)),
     "dynamic": (lambda model, rows: quantized.dynamic(model), ROUNDED),
     "qdq": (_static("QDQ", activation_type=QuantType.QInt8), ROUNDED),
     "qoperator": (_static("QOperator"), ROUNDED),
