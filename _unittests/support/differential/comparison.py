@@ -73,7 +73,7 @@ class Tolerance:
     passes: float = 2e-3
     prediction: float = 1e-4
     same_kernels: bool = False
-    """Whether the runtime optimizes the plain graph too. Its integer kernels round otherwise."""
+    """Whether the runtime optimizes the plain `predict` too. Its integer kernels round otherwise."""
     optimized_export: bool = True
     """The runtime's optimizer crashes on a float16 LSTM."""
 
@@ -95,7 +95,7 @@ def check(learner, X, y, tolerance, has_fixed_batch):
     """Raise unless the passes change nothing, and the export gives what `predict` does."""
     learner = clone(learner).set_params(**SETTINGS)
     with untraced():
-        with _without_passes(optimize=tolerance.same_kernels):
+        with _without_passes(optimize=False):
             plain = _fitted(learner, X, y)
         for recompute in (True, False):
             with _with_all_passes():
