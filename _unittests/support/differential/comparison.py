@@ -73,7 +73,7 @@ class Tolerance:
     passes: float = 2e-3
     prediction: float = 1e-4
     same_kernels: bool = False
-    """Whether the runtime optimizes the plain `predict` too. Its integer kernels round otherwise."""
+    """Whether the runtime optimizes the plain `predict` too, as its kernels round otherwise."""
     optimized_export: bool = True
     """The runtime's optimizer crashes on a float16 LSTM."""
 
