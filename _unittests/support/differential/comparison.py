@@ -73,7 +73,8 @@ class Tolerance:
     passes: float = 2e-3
     prediction: float = 1e-4
     same_kernels: bool = False
-    """Whether the runtime optimizes the plain `predict` too, as its kernels round otherwise."""
+    """Whether the runtime's optimizer brings kernels that round otherwise. Then one fit runs
+    without it, the other gets three times the tolerance, and the plain `predict` runs with it."""
     optimized_export: bool = True
     """The runtime's optimizer crashes on a float16 LSTM."""
 
@@ -95,12 +96,14 @@ def check(learner, X, y, tolerance, has_fixed_batch):
     """Raise unless the passes change nothing, and the export gives what `predict` does."""
     learner = clone(learner).set_params(**SETTINGS)
     with untraced():
-        with _without_passes(optimize=False):
+        with _with_all_passes(optimize=not tolerance.same_kernels):
+            saving = _fitted(clone(learner).set_params(recompute=True), X, y)
+        with _with_all_passes(optimize=True):
+            quick = _fitted(clone(learner).set_params(recompute=False), X, y)
+        with _without_passes(optimize=False, lift=_ties_copies(quick.learner, X, y)):
             plain = _fitted(learner, X, y)
-        for recompute in (True, False):
-            with _with_all_passes():
-                quick = _fitted(clone(learner).set_params(recompute=recompute), X, y)
-            _compare(quick, plain, tolerance.passes, f"{recompute=}")
+        _compare(saving, plain, tolerance.passes, "with recompute")
+        _compare(quick, plain, tolerance.passes * (3 if tolerance.same_kernels else 1), "without")
         # At the same weights, since a last bit in those can move a quantized activation.
         with _without_passes(optimize=tolerance.same_kernels):
             expected = _predicted(pickle.loads(pickle.dumps(quick.learner)), _first_batch(X))
@@ -124,6 +127,13 @@ def check_steps(result, *, may_be_zero=False):
     listed = head | {name for name, weight in described.weights.items() if weight.trainable}
     stepped = {name for name, g in result.gradients.items() if may_be_zero or g.any()}
     assert listed == stepped, f"no step for {listed - stepped}; not listed: {stepped - listed}"
+
+
+def _ties_copies(learner, X, y):
+    """Lifting makes one weight of a token that is stored once for each row, so it must stay."""
+    rows = learner._read_batches(Table((_first_batch(X), y[:BATCH]), 0))
+    trainer = learner._trainer
+    return bool(trainer.sessions.network(trainer.run, next(iter(rows))).copies)
 
 
 def _first_batch(X):
@@ -188,7 +198,7 @@ def _patched(*changes):
         yield
 
 
-def _without_passes(optimize):
+def _without_passes(optimize, lift=False):
     """Only the gradient rules are left, on the model as it was exported, for a plain runtime."""
     kept = {"clean_up"} if optimize else set()  # the optimizer aborts on some idle quantizations
     passes = [
@@ -196,20 +206,24 @@ def _without_passes(optimize):
         for entry in pipeline.PASSES
         if entry.name not in OPTIONAL - kept
     ]
-    defaults = Session.__init__.__kwdefaults__
     return _patched(
         (pipeline, "PASSES", passes),
         (stepper, "_RUN_SECONDS", 0),
-        (batching.Lifting, "__call__", lambda *_: None),
+        (batching.Lifting, "__call__", batching.Lifting.__call__ if lift else lambda *_: None),
         (feeding, "find_trunk", lambda *_: None),
         (tables, "with_live_rows", lambda *_: None),
-        (Session.__init__, "__kwdefaults__", defaults | {"optimize": optimize}),
+        _optimizer(optimize),
     )
 
 
-def _with_all_passes():
+def _optimizer(is_on):
+    return Session.__init__, "__kwdefaults__", Session.__init__.__kwdefaults__ | {"optimize": is_on}
+
+
+def _with_all_passes(optimize):
     lifting = batching.Lifting
     return _patched(
+        _optimizer(optimize),
         *_THRESHOLDS,
         (pipeline, "PASSES", [_watched_pass(entry) for entry in pipeline.PASSES]),
         (lifting, "__call__", _watched("lifting", lifting.__call__)),
