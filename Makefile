@@ -6,7 +6,7 @@ METADATA := pyproject.toml requirements.txt
 # off, each process that a test starts would compile scikit-learn and PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test differential lint docs bench
+.PHONY: demo test differential lint docs bench bench-defaults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python _doc/examples/digits.py
@@ -28,6 +28,9 @@ docs: .venv-docs/ready
 
 bench: .venv-bench/ready .venv-bench-ort-training/ready
 	.venv-bench/bin/python _doc/bench/compare.py --ort-training .venv-bench-ort-training/bin/python $(CASES)
+
+bench-defaults: .venv-bench-defaults/ready
+	.venv-bench-defaults/bin/python _doc/bench/defaults/run.py $(OPTIONS)
 
 .venv-demo/ready: $(METADATA)
 	$(PYTHON) -m venv $(@D)
