@@ -42,6 +42,7 @@ class Optimizer:
         update = type(settings.update).__name__
         if settings.filter_size is not None:  # its slots are in other units
             update += f" on filters of size {settings.filter_size}"
+        update += ", preconditioned" * settings.precondition
         return cls(
             update, type(settings.average).__name__, tuple(sorted(k.weight for k in weights))
         )

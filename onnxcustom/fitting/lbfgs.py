@@ -24,6 +24,7 @@ from onnxcustom.graph import Function
 from onnxcustom.step.gradient import differentiate
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import LOSS, Objective, mass_of, mean_of
+from onnxcustom.step.preconditioning import step_scales
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import GRADIENT, START, Key, State
 
@@ -79,13 +80,16 @@ class _FullBatch:
             # One number for a whole batch may depend on which rows are together.
             edges = range(settings.batch_size, len(rows), settings.batch_size)
             self._batches = [rows.select(part) for part in np.split(np.arange(len(rows)), edges)]
+        scales = step_scales(run.state, self.start) if settings.precondition else {}
+        self.scales = _flat([scales.get(key, np.ones(w.shape)) for key, w in self.start.items()])
+        """The vector holds the weights over these."""
         penalty = gradient.penalty()
         self._penalty = None if penalty is None else Program(penalty, replace(target, n_threads=1))
         keys = (key for key in (penalty.inputs if penalty else ()) if key.role == START)
         self.starts = {key: self.start[Key(key.weight)] for key in keys} | run.starts(settings)
 
     def __call__(self, vector: np.ndarray) -> _Point:
-        weights, rest = {}, vector
+        weights, rest = {}, vector * self.scales
         with np.errstate(all="ignore"):  # a trial step may overflow
             for key, like in self.start.items():
                 weights[key] = rest[: like.size].reshape(like.shape).astype(like.dtype)
@@ -96,7 +100,7 @@ class _FullBatch:
             ).items():
                 sums[key] = sums[key] + array
         terms = {name: float(sums[mean_of(name)]) for name in self._terms}
-        gradient = _flat([sums[Key(name, GRADIENT)] for name, _ in weights])
+        gradient = _flat([sums[Key(name, GRADIENT)] for name, _ in weights]) * self.scales
         return _Point(weights, float(sums[LOSS]), terms, gradient)
 
 
@@ -121,11 +125,11 @@ class Lbfgs:
         self._evaluate, self._settings = _FullBatch(network, run, settings, rows), settings
         weights = self._evaluate.start
         trained = tuple(dict.fromkeys((*run.weights, *(key.weight for key in weights))))
-        state = run.tensors | self._evaluate.starts
+        state = run.tensors | run.sensitivities | self._evaluate.starts
         run = replace(run, verdicts=self._evaluate.verdicts)
         self.run = replace(run, state=state, weights=trained, optimizer=Optimizer("lbfgs"))
         self.learned_keys = list(weights)
-        self._first = self._point = self._evaluate(_flat(list(weights.values())))
+        self._first = self._point = self._evaluate(self._vector(weights))
         if not self._first.is_finite:
             raise ConvergenceError(
                 f"the loss ({self._first.loss}) or its gradient is not finite at the first "
@@ -161,9 +165,12 @@ class Lbfgs:
             began = time.perf_counter()
 
         limits = {"maxiter": epochs, "maxfun": sys.maxsize, "maxls": 50, "gtol": 0, "ftol": 0}
-        start = _flat(list(self._point.weights.values()))
+        start = self._vector(self._point.weights)
         minimize(objective, start, method="L-BFGS-B", jac=True, callback=accept, options=limits)
         return outcome or self._own_outcome(len(monitor.records) == epochs)
+
+    def _vector(self, weights: State) -> np.ndarray:
+        return np.asarray(_flat(list(weights.values())) / self._evaluate.scales)
 
     def _iteration(self, point: _Point, seconds: float, monitor: Monitor) -> bool:
         """Move to a point. Returns whether an observer wants to stop."""

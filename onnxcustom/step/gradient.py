@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -46,6 +46,8 @@ class Gradient:
     initial: Mapping[str, np.ndarray]
     """As the file has them, the tensors that training has changed since."""
     verdicts: Verdicts
+    scales: State = field(default_factory=dict)
+    """With ``precondition``, what the update divides each weight by."""
 
     @property
     def is_random(self) -> bool:

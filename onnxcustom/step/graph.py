@@ -35,7 +35,7 @@ class StepGraph:
         self, gradient: Gradient, seed: int, earlier: Mapping[str, int], *, pack: bool
     ) -> None:
         self.gradient, self.settings = gradient, gradient.settings
-        self.updates, scales = list[transforms.Update](), channel_scales(gradient)
+        self.updates, scales = list[transforms.Update](), channel_scales(gradient) | gradient.scales
         for group in weight_groups(gradient, earlier):
             own = _buffers_of(group, gradient, pack)
             scaled = {b.key: b.factors(scales) for b in own if scales.keys() & b.shapes}

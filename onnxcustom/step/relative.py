@@ -39,7 +39,7 @@ def channel_scales(gradient: Gradient) -> State:
     scales = {}
     for key, weight in gradient.weights.items():
         stored = network.graph.stored[key.weight]
-        found = {_channel_axes(stored, *end, hidden) for end in uses.ends(stored)}
+        found = {channel_axes(stored, *end, hidden) for end in uses.ends(stored)}
         if len(found) != 1 or (axes := found.pop()) is None or key.weight.endswith(factors("")):
             continue
         first = numbers_of(stored, gradient.initial.get(key.weight))
@@ -51,7 +51,7 @@ def channel_scales(gradient: Gradient) -> State:
     return scales
 
 
-def _channel_axes(
+def channel_axes(
     stored: Value, node: Node, kernel: Value, hidden: Collection[Value]
 ) -> tuple[int, ...] | None:
     """The axes of a stored tensor that tell its filters apart, if it may have been folded."""

@@ -25,6 +25,8 @@ State = dict[Key, np.ndarray]
 AVERAGE, ACCUMULATED, GRADIENT = "average", "accumulated", "gradient"
 START = "penalty.start"
 """What a penalty measures a weight from. Where a state lacks it, that is the weight as it is."""
+SENSITIVITY = "sensitivity"
+"""With ``precondition``, the mean square of the outputs' derivatives by a weight."""
 SCHEDULE = "schedule"
 """What the roles of a schedule's own state begin with."""
 
@@ -37,3 +39,5 @@ ACCUMULATED_MASS = Key("", "accumulated.weight")
 MASK_KEY = Key("", "dropout.key")
 LOSS_SCALE = Key("", "loss_scale.value")
 GOOD_STEPS = Key("", "loss_scale.good_steps")
+MEASURED = tuple(Key("", f"{SENSITIVITY}.{name}") for name in ("rows", "mean", "variance"))
+"""How many rows the sensitivities were measured on, and the moments of their target."""

@@ -102,8 +102,6 @@ class Stepper:
         self._turn = 0
         self.holds: State | None = None
         """A state that the buffers are known to equal, which spares writing it again."""
-        self.doubted_calls = 0
-        """How many more calls are measured for harm in any case, since one has done some."""
 
     def steps_per_run(self, rows: Rows) -> int:
         if self._summation is not None or not self._on_host:
