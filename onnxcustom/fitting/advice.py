@@ -1,4 +1,4 @@
-"""The warnings about a call of training that has done harm or wasted its steps."""
+"""The warnings about a call of training that has wasted its steps."""
 
 from __future__ import annotations
 
@@ -36,12 +36,6 @@ def review(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> Iterat
             if monitor.records[-1]["val_loss"] < run.start["val_loss"]
             else f"Unless this data has nothing to teach the model, {_cause(run, settings, rows)}"
         )
-    if monitor.setback is not None:
-        yield (
-            "Training made the model worse: on rows that it was trained on, the loss rose from "
-            f"{monitor.setback.before:.3g} to {monitor.setback.after:.3g}. Most likely "
-            f"{_cause(run, settings, rows)}"
-        )
     for pattern, schedule in settings.schedules.items():
         is_zero = monitor.records[-1].get(rate_of(pattern)) == 0
         if is_zero and (step := _first_idle_step(schedule, run.state)) is not None:
@@ -55,6 +49,8 @@ def review(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> Iterat
 def _cause(run: Run, settings: Settings, rows: Rows) -> str:
     if settings.lbfgs:
         return "it has overfitted. Set a penalty."
+    if "learning_rate" in run.choices.values:
+        return "it needs more rows, or labels with fewer errors."
     cause = "learning_rate is too high: try a tenth of it."
     if X_STD not in run.source.arrays and (largest := _largest_feature(rows)) > _UNSCALED:
         cause += (

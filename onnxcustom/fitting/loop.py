@@ -19,11 +19,10 @@ from onnxcustom.exceptions import ConvergenceError
 from onnxcustom.fitting.monitor import Monitor, Outcome
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.sessions import SessionCache
-from onnxcustom.fitting.setback import SetbackCheck
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.objective import LOSS, mass_of, mean_of
 from onnxcustom.step.reducer import Reducer
-from onnxcustom.step.settings import ONE_RATE, Settings
+from onnxcustom.step.settings import ALL_ROWS, ONE_RATE, Settings
 from onnxcustom.step.state import FIT_ORIGIN, FIT_SPAN, UPDATES, Key
 from onnxcustom.step.stepper import FIRST_LOSS, Stepper, rate_of
 
@@ -72,11 +71,9 @@ class Loop:
         self._constants = first.constants
         # Batches are read one ahead, so the newest stepper may not yet be the one with the state.
         self._stepper = self._newest = self._stepper_for(first)
-        carries_on = self._stepper.holds is run.state  # as the last call has left it
-        if not carries_on:
+        if self._stepper.holds is not run.state:  # as the last call has left it
             self.run = self.run.prepared_for(self._stepper.step)
             self._stepper.write(self.run.state)
-        self._check = SetbackCheck(self.run, reducer, carries_on=carries_on)
         self.learned_keys = self._stepper.step.learned_keys
         count = (batches.length or 1) * math.ceil(len(first) / (batches.size or len(first)))
         self.batches_per_epoch = max(reducer.gather(count))
@@ -98,13 +95,6 @@ class Loop:
     def advance(self, monitor: Monitor, epochs: int) -> Outcome:
         if self._settings.spans_fit and epochs:
             self._span(monitor.patience.epochs, epochs)
-        outcome = self._run_epochs(monitor, epochs)
-        if monitor.records and not monitor.start_competes:
-            best = monitor.patience.best_state
-            monitor.setback = self._check.result(self._stepper, monitor.records[-1], best)
-        return outcome
-
-    def _run_epochs(self, monitor: Monitor, epochs: int) -> Outcome:
         parts = self._batches.map(self._part)
         for _ in range(epochs):
             if self._may_stop and monitor.has_settled:
@@ -177,11 +167,9 @@ class Loop:
             if part.stepper is not self._stepper:
                 part.stepper.write(self._stepper.read())
                 self._stepper = part.stepper
-                self._check.forget_rows()
-            size, order = parts.size or len(part.given), None
+            size, order = min(parts.size or ALL_ROWS, len(part.given)), None
             if parts.size and self._settings.shuffle:
                 order = part.given.shuffled(np.random.default_rng([self.run.seed, self._epoch - 1]))
-            self._check.note_rows(part.prepared, size, order)
             at_once = 1 if singly or not parts.size else part.stepper.steps_per_run(part.prepared)
             left = math.ceil(len(part.given) / size)
             for arrays in part.prepared.batches(size, at_once, order):
@@ -197,7 +185,6 @@ class Loop:
             summary = self._stepper.run(stack.arrays, is_last)
         if not math.isfinite(summary[LOSS]):
             raise _diverged(f"the loss became {summary[LOSS]}", self._epoch)
-        self._check.note_steps(stack.steps, summary)
         if self._usual_loss is None:
             self._usual_loss = summary[FIRST_LOSS]
         if stack.given is not None and summary[FIRST_LOSS] > self._worst_loss:

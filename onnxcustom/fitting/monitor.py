@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, Protocol
 
+import numpy as np
+
+from onnxcustom.fitting.guard import excess
 from onnxcustom.fitting.run import Record, Run
-from onnxcustom.fitting.setback import Setback
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import Key
@@ -64,15 +66,15 @@ class Observer:
 class Monitor:
     """Records and validates each of a solver's epochs, tells the observers, and says when to stop.
 
-    `validate` gives the columns of a record that are measured on the validation data. With
-    `start_competes`, early stopping takes the starting weights for an epoch.
+    `validate` gives the columns of a record that are measured on the validation data, and the loss
+    of each part of that. With `start_competes`, the starting weights count as an epoch.
     """
 
     def __init__(
         self,
         solver: Solver,
         settings: Settings,
-        validate: Callable[[Run], Record] | None,
+        validate: Callable[[Run], tuple[Record, np.ndarray]] | None,
         observers: Sequence[Observer],
         reducer: Reducer,
         *,
@@ -85,9 +87,7 @@ class Monitor:
         self.records: list[Record] = []
         """Those of this call's epochs."""
         self.patience = solver.run.patience
-        self.start_competes = start_competes and settings.early_stopping
-        self.setback: Setback | None = None
-        """For the solver to set, if the call has raised the loss."""
+        self._start_competes = start_competes and settings.restores
 
     @property
     def epochs_done(self) -> int:
@@ -133,32 +133,40 @@ class Monitor:
 
     def _validate_start(self) -> None:
         record: Record = {"epoch": self.epochs_done}
-        learned = self._validated(record)
+        self._judge(record, competes=self._start_competes)
         self.patience = replace(self.patience, start=record)
-        if self.start_competes:
-            self._compete(record, learned)
 
-    def _validated(self, record: Record) -> Run | None:
-        """Add the validation of the present tensors to a record. Gives the run that has them."""
+    def _judge(self, record: Record, *, competes: bool) -> None:
+        """Add the validation of the present tensors to a record, and keep them if they are best."""
         if self._validate is None:
-            return None
-        learned = self._solver.current(self._solver.learned_keys)
-        record |= self._validate(learned)
-        return learned
+            return
+        keys = self._solver.learned_keys
+        learned = self._solver.current(keys)
+        columns, parts = self._validate(learned)
+        record |= columns
+        if competes and (
+            self._passes_guard(parts) if self._settings.guard else self._leads(record)
+        ):
+            best = {key: learned.state[key] for key in keys}
+            self.patience = replace(self.patience, best_state=best, best_epoch=record["epoch"])
+
+    def _passes_guard(self, parts: np.ndarray) -> bool:
+        best = self.patience.best_parts
+        gap, noise = (0.0, 0.0) if best is None else excess(parts, best)
+        if gap <= 0 and np.isfinite(parts).all():
+            self.patience = replace(self.patience, best_parts=parts)
+        return gap <= noise
+
+    def _leads(self, record: Record) -> bool:
+        """Take a record's loss for the lowest so far, if it is."""
+        if leads := (loss := self._stopping_loss(record)) < self.patience.best_loss:
+            self.patience = replace(self.patience, best_loss=loss)
+        return leads
 
     def _stopping_loss(self, record: Record) -> float:
         if not self._settings.early_stopping:
             return float(record["loss"])
         return float(-record["val_score"] if "val_score" in record else record["val_loss"])
-
-    def _compete(self, record: Record, learned: Run | None) -> None:
-        """Take an epoch, or the start, for the best so far if it is."""
-        if not (loss := self._stopping_loss(record)) < self.patience.best_loss:
-            return
-        self.patience = replace(self.patience, best_loss=loss)
-        if learned is not None and self._settings.early_stopping:
-            best = {key: learned.state[key] for key in self._solver.learned_keys}
-            self.patience = replace(self.patience, best_state=best, best_epoch=record["epoch"])
 
     # What a solver calls. A report returns whether an observer, in any process, wants to stop.
 
@@ -172,7 +180,8 @@ class Monitor:
 
     def close_epoch(self, record: Record) -> None:
         """Add the validation to an epoch's record, and the record to the history."""
-        learned, old = self._validated(record), self.patience
+        old = self.patience
+        self._judge(record, competes=self._settings.restores)
         loss = self._stopping_loss(record)
         if math.isnan(loss) and "val_score" in record and old.best_state is None:
             raise ValueError(
@@ -181,8 +190,8 @@ class Monitor:
             )
         is_progress = loss <= old.best_loss - (self._settings.tol or 0)
         stale = 0 if is_progress else old.stale_epochs + 1
-        self.patience = replace(old, stale_epochs=stale, epochs=old.epochs + 1)
-        self._compete(record, learned)
+        self.patience = replace(self.patience, stale_epochs=stale, epochs=old.epochs + 1)
+        self._leads(record)
         self.records.append(record)
         logger.debug("epoch ended: %s", record)
 

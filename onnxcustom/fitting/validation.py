@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.graph import Values
 from onnxcustom.step.objective import Objective, mass_of, mean_of
 from onnxcustom.step.state import Key
+
+_LEAST_COMPARED = 8
+"""Rows. A smaller part would have too few negatives."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,8 @@ class Validator:
 
     With `recurring` rows, such as are measured after each epoch, a frozen trunk is run only once.
     A loss that compares rows takes those in batches of `batch_size`, which are mixed as in training
-    but are the same each time. Other rows are one batch.
+    but are the same each time. Other rows are one batch. With `parts`, recurring rows are
+    measured in at least so many batches, as far as there are rows for them.
     """
 
     def __init__(
@@ -45,8 +50,13 @@ class Validator:
         target: Target,
         recurring: Rows | None,
         batch_size: int,
+        parts: int = 1,
     ) -> None:
-        self._batch_size = batch_size if objective.compares_rows and recurring is not None else None
+        self._batch_size = None
+        if recurring is not None and (objective.compares_rows or parts > 1):
+            each = math.ceil(len(recurring) / parts)
+            is_apart = not objective.compares_rows
+            self._batch_size = each if is_apart else min(batch_size, max(each, _LEAST_COMPARED))
         self._shares = {name: term.share for name, term in objective.terms.items()}
         function = run_passes(Stage.LOSS, objective.function.opened(learned), target)
         function = run_passes(Stage.FORWARD, function, target)
@@ -76,3 +86,9 @@ class Validator:
             masses = np.array([chunk[mass_of(name)] for chunk in chunks], float)
             means[name] = float(values @ masses / masses.sum()) if masses.any() else 0.0
         return means | {"": sum(self._shares[name] * mean for name, mean in means.items())}
+
+    def by_part(self, chunks: Sequence[Arrays]) -> np.ndarray:
+        """List the weighted sum of the terms, and the first term's mass, for each chunk."""
+        shares, mass = self._shares.items(), mass_of(next(iter(self._shares)))
+        pairs = [(sum(s * c[mean_of(name)] for name, s in shares), c[mass]) for c in chunks]
+        return np.array(pairs, float)
