@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any, Self, TypeGuard
+from typing import Any, ClassVar, Self, TypeGuard
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -20,11 +20,14 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 class Configurable(HoldsModels):
     """A pickle of one opens in later releases, in which it may have more parameters."""
 
+    _earlier_defaults: ClassVar[dict[str, Any]] = {}
+    """What the parameters that are "auto" by default were in version 0.1, which stored none."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         for name, parameter in inspect.signature(type(self)).parameters.items():
             if parameter.default is not parameter.empty:
-                self.__dict__.setdefault(name, parameter.default)
+                self.__dict__.setdefault(name, self._earlier_defaults.get(name, parameter.default))
 
     def __sklearn_clone__(self) -> Self:
         """A learner that stands for a model stays fitted, as a file would keep its weights."""
@@ -32,6 +35,22 @@ class Configurable(HoldsModels):
         for name in vars(self).keys() & MODELS:
             setattr(twin, name, _still_fitted(vars(self)[name], vars(twin)[name]))
         return twin
+
+
+def with_earlier_defaults(value: Any) -> Any:
+    """Copy a parameter, with each "auto" in its recipes and components as version 0.1 had it."""
+    if isinstance(value, dict):
+        return {key: with_earlier_defaults(item) for key, item in value.items()}
+    if not isinstance(value, Configurable) or is_learner(value):
+        return value
+    twin = object.__new__(type(value))
+    for name, item in value.get_params(deep=False).items():
+        is_auto = isinstance(item, str) and item == "auto"
+        earlier = (
+            value._earlier_defaults.get(name, item) if is_auto else with_earlier_defaults(item)
+        )
+        setattr(twin, name, earlier)
+    return twin
 
 
 def is_learner(value: Any) -> TypeGuard[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -23,12 +23,13 @@ from onnxcustom.graph.export import to_model
 from onnxcustom.graph.tensors import cast, mean, transpose
 from onnxcustom.graph.types import Type, widened
 from onnxcustom.messages import few, hint
+from onnxcustom.models.features import ends_in_scores, usual_features, usual_pooling
 from onnxcustom.models.grafting import graft
 from onnxcustom.models.recipe import Problem, Recipe, glorot, source_of
 from onnxcustom.models.saved_head import WEIGHTS, recorded
 from onnxcustom.models.widening import with_more_classes
 
-_POOLINGS = (None, "mean", "first", "average")
+_POOLINGS = ("auto", None, "mean", "first", "last", "average")
 _AROUND_A_LAYER = ("Add", "Cast", "Flatten", "Reshape", "Squeeze")
 
 
@@ -47,16 +48,19 @@ class Head(Recipe):
     output : str, optional
         The tensor that the layer reads, which may be an inner one. By default it is the model's
         float output; or, where that holds class probabilities, the input of the old last layer.
-    pooling : {"mean", "first", "average"}, optional
-        How positions become one vector for each row: the mean of the tokens, the first token, or
-        the average of each channel of an image, with the channels on axis 1. Without pooling,
-        each position gets its own prediction.
+    pooling : {"auto", "mean", "first", "last", "average"} or None, default="auto"
+        How positions become one vector for each row: the mean of the tokens, the first or the last
+        token, or the average of each channel of an image, with the channels on axis 1. With None,
+        each position gets its own prediction. "auto" is None if y has a target for each position.
+        Otherwise it averages an image, and pools tokens as the model's configuration says, or by
+        their mean.
     mask : str or False, optional
-        For the mean, the input that is 1 at tokens and 0 at padding. By default it is
-        ``attention_mask``, if the model has that. False says that there is no padding.
-    replace : bool, default=False
-        Whether the layer takes the place of the dense layer that the model ends in, as it should
-        for a model that gives plain logits. `output` then chooses among several endings.
+        For the mean or the last token, the input that is 1 at tokens and 0 at padding. By default
+        it is ``attention_mask``, if the model has that. False says that there is no padding.
+    replace : bool or "auto", default="auto"
+        Whether the layer takes the place of the dense layer that the model ends in. `output` then
+        chooses among several endings. "auto" does so if there is one such layer and no `output` is
+        given, unless its result is named as an embedding or as features.
     keep_classes : bool or list of labels, default=False
         Whether the model's own last layer stays, and gains a column for each class that y adds.
         The old classes stay too, even where y lacks them, and so do the outputs and all the names.
@@ -83,10 +87,11 @@ class Head(Recipe):
 
     model: Recipe | ModelLike
     output: str | None = None
-    pooling: str | None = None
+    pooling: str | None = "auto"
     mask: str | Literal[False] | None = None
-    replace: bool = False
+    replace: bool | str = "auto"
     keep_classes: bool | Sequence[Any] = False
+    _earlier_defaults: ClassVar = {"pooling": None, "replace": False}
 
     def build(self, problem: Problem) -> Source:
         if not isinstance(self.output, str | None):
@@ -95,8 +100,20 @@ class Head(Recipe):
             return self._widened(problem)
         if self.pooling not in _POOLINGS:
             raise ValueError(f"pooling must be in {list(_POOLINGS)}, not {self.pooling!r}.")
+        if self.replace not in (True, False, "auto"):
+            raise ValueError(f"Head: replace must be True, False or 'auto', not {self.replace!r}.")
         source = source_of(self.model, dataclasses.replace(problem, is_under_head=True))
-        graph = trace(source)
+        graph, saved = trace(source), source.head["settings"] if "weights" in source.head else {}
+        chosen = {k: saved[k] for k in ("pooling", "replace") if saved and vars(self)[k] == "auto"}
+        head = dataclasses.replace(self, **chosen)
+        if head.replace == "auto":
+            head.replace = head.output is None and ends_in_scores(graph)
+            if head.output is None and not head.replace:
+                head.output = usual_features(graph, is_by_row=not problem.has_positions((None,)))
+        return head._built(source, graph, problem)
+
+    def _built(self, source: Source, graph: Graph, problem: Problem) -> Source:
+        """Put the layer on the source. Only ``pooling`` may still be "auto", and is then set."""
         if self.replace and (opened := _dequantized(source, graph, self.output)) is not None:
             source, features = opened
             graph = trace(source)
@@ -105,8 +122,14 @@ class Head(Recipe):
         joints = {"features": _unzipped(features, source)}
         inputs = {"features": Value(_type_of(joints["features"], graph, source))}
         x = cast(inputs["features"], widened(inputs["features"].dtype))
-        if self.pooling == "average" or feature_axis(graph.tensors[joints["features"]]) == 1:
+        has_channels = feature_axis(graph.tensors[joints["features"]]) == 1
+        if self.pooling == "average" or has_channels:
             x = transpose(x, [0, *range(2, x.rank), 1][: x.rank])
+        if self.pooling == "auto":
+            positions = x.shape[1:-1]
+            is_needless = all(n == 1 for n in positions) or problem.has_positions(positions)
+            is_image = has_channels and not self.mask
+            self.pooling = None if is_needless else "average" if is_image else usual_pooling(source)
         self._check_shape(x, joints["features"], inputs["features"].type)
         if (mask := self._mask(graph, x)) is not None:
             joints["mask"] = mask
@@ -128,7 +151,7 @@ class Head(Recipe):
                 "Head: keep_classes must be True, False or a list of the model's labels, not "
                 f"{self.keep_classes!r}."
             )
-        if self.pooling is not None or self.mask is not None or self.replace:
+        if self.pooling not in ("auto", None) or self.mask is not None or self.replace is True:
             raise ValueError(
                 "Head: keep_classes keeps the model's own last layer, so it cannot be combined "
                 "with pooling, mask or replace, which are for a new one."
@@ -138,8 +161,6 @@ class Head(Recipe):
 
     def _features(self, graph: Graph, kept: Sequence[str]) -> str:
         """The name of the tensor that the layer reads."""
-        if self.replace not in (True, False):
-            raise ValueError(f"Head: replace must be True or False, not {self.replace!r}.")
         if self.replace:
             return _replaced_features(graph, float_tensors(graph, self.output))
         if self.output is None:
@@ -161,9 +182,9 @@ class Head(Recipe):
     def _mask(self, graph: Graph, x: Value) -> str | None:
         """The name of the input that marks the padding, if the pooling has to leave some out."""
         name = self.mask
-        if name is None and self.pooling in ("mean", "average"):
+        if name is None and self.pooling in ("mean", "last", "average"):
             found = [k for k, v in graph.inputs.items() if _is_mask(k, v, x)]
-            if self.pooling == "mean" and "attention_mask" in found:
+            if self.pooling != "average" and "attention_mask" in found:
                 name = "attention_mask"
             elif found:  # by its name alone, a mask may as well be 1 at the padding
                 raise ValueError(
@@ -173,8 +194,10 @@ class Head(Recipe):
                 )
         if name is None or name is False:
             return None
-        if self.pooling != "mean":
-            raise ValueError(f"Head: mask is only for pooling='mean', not {self.pooling!r}.")
+        if self.pooling not in ("mean", "last"):
+            raise ValueError(
+                f"Head: mask is only for pooling='mean' or 'last', not {self.pooling!r}."
+            )
         if name not in graph.inputs:
             raise ValueError(f"Head: the model has no input {name!r}. {hint(name, graph.inputs)}")
         if not _covers(graph.inputs[name], x):
@@ -189,13 +212,15 @@ class Head(Recipe):
         if self.pooling is None:
             is_single = x.rank != 2 and all(x.shape[axis] == 1 for axis in positions)
             return op.Flatten(x) if is_single else x
-        if self.pooling == "first":
+        if self.pooling == "first" or (self.pooling == "last" and mask is None):
             for _ in positions:
-                x = op.Gather(x, 0, axis=1)
+                x = op.Gather(x, 0 if self.pooling == "first" else -1, axis=1)
             return x
         if mask is None:
             return mean(x, positions)
         shares = op.Reshape(cast(mask, x.dtype), [0] * mask.rank + [1])
+        if self.pooling == "last":  # whichever side the padding is on
+            shares = shares * cast(op.CumSum(shares, 1, reverse=1) < 1.5, x.dtype)
         return mean(x * shares, positions) / op.Max(mean(shares, positions), 1e-12)
 
 

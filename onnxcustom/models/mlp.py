@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -36,24 +36,26 @@ class MLP(Recipe):
         What follows each hidden layer.
     dropout : float in [0, 1), default=0
         The share of each hidden layer's units that a step of training leaves out.
-    standardize : bool, default=False
+    standardize : bool or "auto", default="auto"
         Whether the model itself scales each column of X, and of a regressor's y, to a mean of 0
         and a standard deviation of 1, so that its export takes and gives raw numbers. The
         statistics are those of the first ``fit`` or ``partial_fit``, and are not trained. The
-        losses for numbers are then measured in standard deviations of y.
+        losses for numbers are then measured in standard deviations of y. "auto" does so unless X is
+        sparse or has one row, and leaves y alone for a loss that you have made in its units.
 
     Examples
     --------
     >>> from onnxcustom import MLP, OnnxRegressor
-    >>> line = OnnxRegressor(MLP(()), learning_rate=0.1, tol=None, random_state=0)
-    >>> line.fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0]).weights_["layer0.weight"].round(2)
-    array([[2.]])
+    >>> line = OnnxRegressor(MLP(())).fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
+    >>> line.predict([[10.0]]).round(2)
+    array([21.])
     """
 
     hidden_layer_sizes: Sequence[int] | int = (100,)
     activation: str = "relu"
     dropout: float = 0
-    standardize: bool = False
+    standardize: bool | str = "auto"
+    _earlier_defaults: ClassVar = {"standardize": False}
 
     def build(self, problem: Problem) -> Source:
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
@@ -65,12 +67,16 @@ class MLP(Recipe):
             )
         if not isinstance(self.dropout, Real) or not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must be a number in [0, 1), not {self.dropout!r}.")
-        if self.standardize not in (True, False):
-            raise ValueError(f"standardize must be True or False, not {self.standardize!r}.")
+        if self.standardize not in (True, False, "auto"):
+            raise ValueError(
+                f"standardize must be True, False or 'auto', not {self.standardize!r}."
+            )
         (n_features, dtype), last = problem.features(), problem.last_layer(2)
         gain = 2 if self.activation == "logistic" else 6
         z = x = placeholder(dtype, ["N", n_features])
-        named = _statistics(problem, last.link, dtype) if self.standardize else {}
+        is_auto = self.standardize == "auto"
+        of_x, of_y = problem.standardizes() if is_auto else (bool(self.standardize), True)
+        named = _statistics(problem, last.link, dtype, of_y) if of_x else {}
         if named:
             z = (x - named[X_MEAN]) / named[X_STD]
         for i, fans in enumerate(pairwise([n_features, *hidden, last.width])):
@@ -88,12 +94,14 @@ class MLP(Recipe):
         return op.Dropout(z, constant(self.dropout, np.float32)) if self.dropout else z
 
 
-def _statistics(problem: Problem, link: str, dtype: Any) -> dict[str, Value]:
+def _statistics(problem: Problem, link: str, dtype: Any, of_y: bool) -> dict[str, Value]:
     assert problem.moments is not None
     x, y = problem.moments()
     found = {X_MEAN: x.mean, X_STD: x.scale(dtype)}
-    if y.mass and link == "exp":  # Poisson's variance is its mean, and predictions stay positive
+    if (
+        of_y and y.mass and link == "exp"
+    ):  # Poisson's variance is its mean, and predictions stay positive
         found[Y_STD] = Moments(y.mass, 0, y.mean**2).scale(dtype)
-    elif y.mass:
+    elif of_y and y.mass:
         found |= {Y_MEAN: y.mean, Y_STD: y.scale(dtype)}
     return {name: constant(array.astype(dtype)) for name, array in found.items()}

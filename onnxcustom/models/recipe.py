@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.configurable import Configurable
+from onnxcustom.configurable import Configurable, with_earlier_defaults
 from onnxcustom.data.moments import Moments
 from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.merged import unmerged
@@ -68,6 +68,12 @@ class Problem:
     """Whether `LoRA` adapts no other matrices than that run did."""
     is_merged: bool = False
     """Whether that run has trained the tensors that an exporter merged as one."""
+    has_earlier_defaults: bool = False
+    """Whether that run began in version 0.1, where no recipe had an "auto"."""
+    standardizes: Callable[[], tuple[bool, bool]] = lambda: (False, False)
+    """Whether X, and y, suit ``standardize="auto"``."""
+    has_positions: Callable[[tuple[Any, ...]], bool] = lambda sizes: True
+    """Whether y has a target for each position, where a row has positions along these sizes."""
     moments: Callable[[], tuple[Moments, Moments]] | None = None
     """Those of X, and of y. They have no mass for a y that holds no quantities."""
 
@@ -81,7 +87,8 @@ class Recipe(Configurable):
 
 def source_of(model: Recipe | ModelLike, problem: Problem) -> Source:
     if isinstance(model, Recipe):
-        return model.build(problem)
+        recipe: Recipe = with_earlier_defaults(model) if problem.has_earlier_defaults else model
+        return recipe.build(problem)
     source = Source.load(model)
     return source if problem.is_merged else unmerged(source)
 

@@ -44,7 +44,8 @@ def restored(source: Source, saved: Mapping[str, Any]) -> Source:
     """The source with the saved weights in its head, if that is the same head."""
     if (difference := _difference(source, saved)) is None:
         weights = {k: narrowed(w, source.arrays[k].dtype) for k, w in saved["weights"].items()}
-        return replace(source, arrays={**source.arrays, **weights})
+        head = {**source.head, "is_restored": True}
+        return replace(source, arrays={**source.arrays, **weights}, head=head)
     what, theirs, ours = difference
     warnings.warn(
         f"The adapter's head has the {what} {brief(repr(theirs), 200)}, and this one "

@@ -268,7 +268,7 @@ class CosineDecay(BaseLearningRate):
     ----------
     rate : float, default=1e-3
         The rate of the first step.
-    steps : int or "auto", default=1000
+    steps : int or "auto", default="auto"
         "auto" spans each call of ``fit``: ``max_iter`` times the updates in an epoch.
     final_rate : float, default=0.0
         The rate from then on.
@@ -282,8 +282,9 @@ class CosineDecay(BaseLearningRate):
     """
 
     rate: float = 1e-3
-    steps: int | str = 1000
+    steps: int | str = "auto"
     final_rate: float = 0.0
+    _earlier_defaults: ClassVar = {"steps": 1000}
     limits: ClassVar = _RATE | {"final_rate": "[0, inf)"}
 
     @property

@@ -1,0 +1,45 @@
+"""What a new head reads, and how it pools that, where the user has not said."""
+
+from __future__ import annotations
+
+import re
+
+from onnxcustom.analysis.last_layer import last_layer
+from onnxcustom.analysis.outputs import float_tensors
+from onnxcustom.data.text.tokenizing import config
+from onnxcustom.frontend.source import Source
+from onnxcustom.frontend.tracing import Graph
+
+_FEATURES = re.compile(r"emb|feat|hidden|latent|pool|vector|encod|repr", re.IGNORECASE)
+"""In the name of an output that is meant to be built on, even if a dense layer gives it."""
+_OF_TOKENS, _OF_ROWS = ("last_hidden_state", "token_embeddings"), ("sentence_embedding",)
+_MODES = {"cls": "cls_token", "mean": "mean_tokens", "lasttoken": "lasttoken"}
+_POOLINGS = {"cls": "first", "mean": "mean", "lasttoken": "last"}
+_CLASS_TOKEN = ("deit", "dinov2", "dinov2_with_registers", "dinov3_vit", "vit")
+"""The kinds of model whose first token stands for the whole picture."""
+
+
+def ends_in_scores(graph: Graph) -> bool:
+    """Tell whether a model ends in one dense layer that was made for other classes or targets."""
+    outputs = [name for name in float_tensors(graph) if not _FEATURES.search(name)]
+    return len({last_layer(graph, name) for name in outputs} - {None}) == 1
+
+
+def usual_features(graph: Graph, *, is_by_row: bool) -> str | None:
+    """Pick among the several outputs of an encoder, by the names that transformers gives them."""
+    outputs, usual = float_tensors(graph), (*_OF_ROWS * is_by_row, *_OF_TOKENS)
+    return next((name for name in usual if name in outputs and len(outputs) > 1), None)
+
+
+def usual_pooling(source: Source) -> str:
+    """Read how a model's tokens are meant to be pooled from its configuration."""
+    modules, settings = config(source, "1_Pooling/config.json"), config(source, "config.json")
+    for mode, flag in _MODES.items():
+        if modules.get(f"pooling_mode_{flag}") or modules.get("pooling_mode") in (mode, [mode]):
+            return _POOLINGS[mode]
+    if any(
+        str(name).endswith(("ForCausalLM", "LMHeadModel"))
+        for name in settings.get("architectures") or ()
+    ):
+        return "last"
+    return "first" if settings.get("model_type") in _CLASS_TOKEN else "mean"
