@@ -30,6 +30,21 @@ class _Summary:
         return f"<{self.text}>"
 
 
+@dataclass(frozen=True, repr=False)
+class InFull:
+    """Shows a setting on one line, with the parameters that are at their defaults too."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        if isinstance(self.value, dict):
+            return repr({key: InFull(item) for key, item in self.value.items()})
+        if not isinstance(self.value, BaseEstimator):
+            return repr(self.value)
+        params = self.value.get_params(deep=False).items()
+        return f"{type(self.value).__name__}({', '.join(f'{k}={InFull(v)!r}' for k, v in params)})"
+
+
 def _abridged(value: Any) -> Any:
     if isinstance(value, onnx.ModelProto):
         count = len(value.graph.node)

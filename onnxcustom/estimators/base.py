@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any, Self
 
 from sklearn.callback import CallbackSupportMixin, with_callbacks
@@ -23,7 +24,14 @@ from onnxcustom.estimators.callbacks import Callbacks, callbacks_of
 from onnxcustom.estimators.conversion import ConvertibleMixin
 from onnxcustom.estimators.prediction import Prediction
 from onnxcustom.exceptions import CheckpointError, UnsupportedModelError
-from onnxcustom.fitting.exchange import classes_by_output, portable_step, read_step, with_state
+from onnxcustom.fitting.exchange import (
+    choices_of,
+    classes_by_output,
+    portable_step,
+    read_step,
+    with_state,
+    with_statistics,
+)
 from onnxcustom.fitting.monitor import Observer, Outcome
 from onnxcustom.fitting.progress import ProgressBar
 from onnxcustom.fitting.run import Run
@@ -33,8 +41,10 @@ from onnxcustom.fitting.validation import Validation
 from onnxcustom.messages import warn
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.reducer import ALONE, Reducer
+from onnxcustom.step.settings import is_auto
 from onnxcustom.stored import pickling, resuming
 from onnxcustom.stored.folder import Folder
+from onnxcustom.stored.migrations import earlier_choices
 from onnxcustom.training import TrainingStep
 
 logger = logging.getLogger("onnxcustom")
@@ -83,16 +93,20 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
 
     def _fit(self, data: dict[str, Any], reducer: Reducer = ALONE) -> Self:
         options = self._options
-        epochs, names = options.max_iter, streamed(data, options.max_iter)
-        is_validated = data["X_val"] is not None or bool(options.early_stopping)
-        if options.early_stopping and "X_val" in names and isinstance(data["X_val"], Iterator):
+        least = 1 if is_auto(options.max_iter) else options.max_iter
+        names = streamed(data, int(least) if isinstance(least, Integral) else 1)
+        sets_aside = options.early_stopping and not (is_auto(options.early_stopping) and names)
+        is_validated = data["X_val"] is not None or bool(sets_aside)
+        may_repeat = options.early_stopping or is_auto(options.max_iter)
+        if may_repeat and "X_val" in names and isinstance(data["X_val"], Iterator):
             data = data | {"X_val": list(read_ahead(data["X_val"]))}  # the start is validated too
-        settings = self._checked_settings(
+        how = [
             *circumstances(names, data),
             *["a checkpoint"] * (options.checkpoint is not None),
-            *["fit without validation data"] * (epochs > 0 and not is_validated),
+            *["fit without validation data"] * (least != 0 and not is_validated),
             *["DataParallel"] * (not reducer.is_alone),
-        )
+        ]
+        settings = self._checked_settings(*how)
         if not reducer.is_alone:
             shards.agree_on_call(reducer, self, data)
         with (
@@ -104,14 +118,16 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
             stream, classes = streams.get("X"), data["classes"]
             if classes is None and not (options.warm_start and self.__sklearn_is_fitted__()):
                 classes = self._classes_in(stream, data["y"], reducer)
+            saved = reducer.first(checkpointer.origin if checkpointer else resuming.Origin())
             prepare = partial(
                 self._prepare,
                 settings,
                 *_first_batch(data, stream),
                 resume=options.warm_start,
                 seed=checkpointer.seed if checkpointer and options.random_state is None else None,
-                kept=reducer.first(checkpointer.kept if checkpointer else ()),
-                is_merged=reducer.first(checkpointer is not None and checkpointer.is_merged),
+                kept=saved.weights,
+                is_merged=saved.is_merged,
+                has_earlier_defaults=saved.has_earlier_defaults,
                 reducer=reducer,
                 stream=stream,
             )
@@ -121,8 +137,10 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
                 rows, balance = prepare(classes=settled, seed=self._trainer.run.seed)
             if not stream and WEIGHT in rows.columns and not rows.columns[WEIGHT].any():
                 raise ValueError("every sample weight is zero, so there is nothing to learn from.")
+            has_val = data["X_val"] is not None
+            self._resolve_for_fit(rows, stream, how, has_val, reducer, saved.choices, saved.rates)
             rows, validation = self._validation(rows, data, streams.get("X_val"), balance)
-            run = self._trainer.run
+            run, epochs = self._trainer.run, self._chosen["max_iter"]
             if checkpointer is not None:
                 run, epochs = checkpointer.resume(run, rows, vars(self), epochs)
             if not reducer.is_alone:
@@ -133,8 +151,12 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         if checkpointer is not None and checkpointer.stopped:
             outcome = "stopped"
         logger.info("%s ended after %d epochs: %s", type(self).__name__, self.n_iter_, outcome)
-        if outcome in _UNCONVERGED and options.tol is not None and options.max_iter:
-            message = _UNCONVERGED[outcome].format(options.max_iter)
+        # Epochs that we chose, or that the user's schedule spans, are all that was meant to be run.
+        is_planned = not self._trainer.settings.lbfgs and (
+            is_auto(options.max_iter) or settings.spans_fit
+        )
+        if outcome in _UNCONVERGED and options.tol is not None and least and not is_planned:
+            message = _UNCONVERGED[outcome].format(self._chosen["max_iter"])
             warn(f"{message}, or set tol=None.", ConvergenceWarning)
         return self
 
@@ -145,6 +167,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
             first = _first_batch(data, stream := streams.get("X"))
             classes = data["classes"]
             rows, _ = self._prepare(settings, *first, resume=True, classes=classes, stream=stream)
+            self._resolve_for_steps("partial_fit", rows, is_stream=stream is not None)
             self._train("partial_fit", data, self._batches(rows, stream), 1)
         return self
 
@@ -176,8 +199,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
             return
         folder = Folder(checkpoint)
         with folder.locked():
-            identity = resuming.identity_of(self, self._options, data)
-            yield resuming.Checkpointer(folder, identity, has_callbacks=bool(callbacks_of(self)))
+            yield resuming.Checkpointer(folder, self, data, has_callbacks=bool(callbacks_of(self)))
 
     @with_callbacks
     def _train(
@@ -191,7 +213,11 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         reducer: Reducer = ALONE,
     ) -> Outcome:
         """Train for `method`, which was called with `data`."""
-        bar = ProgressBar() if self._options.verbose and reducer.rank == 0 else None
+        bar = (
+            ProgressBar(self._chosen if method == "fit" else {})
+            if self._options.verbose and reducer.rank == 0
+            else None
+        )
         callbacks = self._callbacks(method, data, epochs) if callbacks_of(self) else None
         outcome, concerns = self._trainer.train(
             batches,
@@ -235,11 +261,12 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         self
         """
         folder = Folder(self._options.checkpoint if checkpoint is None else checkpoint)
-        attributes, run = resuming.load(folder, epoch, type(self).__name__, self._loss())
+        attributes, run = resuming.load(folder, epoch, self)
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
         self.__dict__.update(attributes)
         self._adopt(run, self._origin())
+        self._show(run.choices)
         return self
 
     def _adopt(self, run: Run, origin: Any) -> None:
@@ -269,7 +296,9 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         if self.__sklearn_is_fitted__():
             twin._trainer = replace(self._trainer)
         rows, _ = twin._prepare(settings, X, y, None, resume=True)
-        return portable_step(twin._trainer.run, settings, rows, twin._column_classes(), target)
+        twin._resolve_for_steps("training_step", rows)
+        (trainer := twin._trainer).measure(rows)
+        return portable_step(trainer.run, trainer.settings, rows, twin._column_classes(), target)
 
     def load_state(self, step: Any, X: Any, y: Any = None) -> Self:
         """Become fitted with the state of a step that was trained elsewhere.
@@ -287,29 +316,38 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         """
         settings = self._checked_settings("load_state", "training_step")
         step, is_new = read_step(step), not self.__sklearn_is_fitted__()
+        choices = choices_of(step)
+        facts: Any = {"kept": tuple(step.state), "has_earlier_defaults": choices is None}
+        prepare = partial(self._prepare, settings, X, y, None, **facts)
+
+        def load(rows: Rows) -> None:
+            run = replace(self._trainer.run, choices=choices or earlier_choices(self._options))
+            run = with_statistics(step, run)
+            self._trainer = replace(
+                self._trainer, run=run, resolved_for=None, sessions=SessionCache()
+            )
+            self._resolve_for_steps("training_step", rows)
+            (trainer := self._trainer).measure(rows)
+            classes = self._column_classes()
+            trainer.continue_from(with_state(step, trainer.run, trainer.settings, rows, classes))
+
         with self._all_or_nothing():
-            prepare = partial(self._prepare, settings, X, y, None, kept=tuple(step.state))
             rows, _ = prepare(resume=True)
-            own = self._column_classes()
+            own, seed = self._column_classes(), self._trainer.run.seed
             settled = reordered(own, classes_by_output(step, own)) if is_new else None
             if settled is not None:
-                rows, _ = prepare(resume=False, classes=settled, seed=self._trainer.run.seed)
-            run, classes = self._trainer.run, self._column_classes()
+                rows, _ = prepare(resume=False, classes=settled, seed=seed)
             try:
-                run = with_state(step, run, settings, rows, classes)
+                load(rows)
             except (CheckpointError, UnsupportedModelError) as error:
-                if not is_new:
-                    raise
                 # A step does not hold its model, which an earlier release may have built otherwise.
-                for fact in ("only_kept", "is_merged"):
+                for fact in ("only_kept", "is_merged") if is_new else ():
                     with suppress(CheckpointError, ValueError):
-                        again: Any = {"classes": settled, "seed": run.seed, fact: True}
-                        rows, _ = prepare(resume=False, **again)
-                        run = with_state(step, self._trainer.run, settings, rows, classes)
+                        again: Any = {"classes": settled, "seed": seed, fact: True}
+                        load(prepare(resume=False, **again)[0])
                         break
                 else:
                     raise error from None
-            self._trainer.continue_from(run)
         return self
 
     def __sklearn_tags__(self) -> Any:
@@ -329,6 +367,10 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         super().__setstate__(attributes)
         if run is not None:
             self._adopt(run, self._refreshed(origin))
+        if run is not None and "_chosen" not in attributes:  # it is from before "auto"
+            with suppress(ValueError):  # the student was replaced by something invalid
+                self._trainer.continue_from(replace(run, choices=earlier_choices(self._options)))
+                self._show(self._trainer.run.choices)
 
     def _refreshed(self, origin: Any) -> Any:
         """A stored origin. A recipe that has only gained parameters since is the same model."""

@@ -22,18 +22,22 @@ _FACTS: dict[str, tuple[str, Callable[[Params, Settings], Any]]] = {
     "average": ("average", lambda p, s: s.average is not None),
     "average by epoch": ("average", lambda p, s: s.average and s.average.start_epoch is not None),
     "balancing": ("class_weight", lambda p, s: isinstance(p.get("class_weight"), str)),
-    "batch size": ("batch_size", lambda p, s: p["batch_size"] != "auto"),
+    "batch size": ("batch_size", lambda p, s: p["batch_size"] not in ("auto", None)),
     "checkpoint": ("checkpoint", lambda p, s: p["checkpoint"] is not None),
     "clipping": ("clip_norm", lambda p, s: s.clip_norm is not None),
-    "early stopping": ("early_stopping", lambda p, s: s.early_stopping),
+    "early stopping": ("early_stopping", lambda p, s: s.restores),
     "kinked penalty": ("penalty", lambda p, s: _is_kinked(s.penalty)),
     "lbfgs": ("optimizer", lambda p, s: s.lbfgs),
     "mixed precision": ("precision", lambda p, s: s.mixed_precision),
     "no epochs": ("max_iter", lambda p, s: p["max_iter"] == 0),
+    "preconditioning": ("precondition", lambda p, s: s.precondition),
     "rate by epoch": ("learning_rate", lambda p, s: any(r.start() for r in s.schedules.values())),
     "rate over the fit": ("learning_rate", lambda p, s: s.spans_fit),
     "relative steps": ("relative_steps", lambda p, s: s.filter_size is not None),
-    "schedule": ("learning_rate", lambda p, s: not isinstance(p["learning_rate"], Real)),
+    "schedule": (
+        "learning_rate",
+        lambda p, s: not isinstance(p["learning_rate"], Real | str | None),
+    ),
     "scoring": ("scoring", lambda p, s: p["scoring"] is not None),
     "warm start": ("warm_start", lambda p, s: p["warm_start"]),
 }
@@ -64,6 +68,7 @@ _CONFLICTS = (
         "that holds a run on one set of data. Set checkpoint=None, and pickle the estimator "
         "between calls",
     ),
+    ("preconditioning", "relative steps", "each sets the size of a weight's steps"),
     ("training_step", "lbfgs", _NO_STEPS),
     ("training_step", "accumulation", "it is one batch"),
     ("training_step", "average by epoch", _BY_EPOCH),
@@ -106,6 +111,12 @@ _CONFLICTS = (
 
 def check(params: Params, settings: Settings, *circumstances: str) -> None:
     """Raise if these parameters conflict with each other, or with how they are about to be used."""
+    if (conflict := find(params, settings, *circumstances)) is not None:
+        raise ValueError(conflict)
+
+
+def find(params: Params, settings: Settings, *circumstances: str) -> str | None:
+    """Describe the first conflict, if there is one."""
     holding = {fact for fact, (_, holds) in _FACTS.items() if holds(params, settings)}
     holding.update(circumstances)
 
@@ -114,4 +125,5 @@ def check(params: Params, settings: Settings, *circumstances: str) -> None:
 
     for first, second, reason in _CONFLICTS:
         if first in holding and second in holding:
-            raise ValueError(f"{shown(first)} cannot be combined with {shown(second)}: {reason}.")
+            return f"{shown(first)} cannot be combined with {shown(second)}: {reason}."
+    return None

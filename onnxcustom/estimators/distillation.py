@@ -78,7 +78,15 @@ class _Distilled(OnnxEstimator):
         student = self._plain(**self._options.get_params(deep=False))
         student.__dict__.update({k: v for k, v in vars(self).items() if k.endswith("_")})
         student._adopt(plain, self._trainer.origin)
+        student._chosen = self._chosen
         return student
+
+    @property
+    def settings_(self) -> dict[str, Any]:
+        """The student's settings, in the form that ``set_params`` takes here."""
+        if isinstance(self.student, self._plain):
+            return {f"student__{name}": value for name, value in super().settings_.items()}
+        return {"student": self._plain(self.student, **super().settings_)}
 
     def _mix(self) -> dict[str, Any]:
         """The fields that the task has beside those of a plain one."""
@@ -92,6 +100,9 @@ class _Distilled(OnnxEstimator):
             raise ValueError(f"call set_callbacks on the {type(self).__name__}, not its student.")
         answers = self._answers(X)
         return SoftTarget(None if y is None else self._read_target(y), answers)
+
+    def _has_positions(self, X: Any, y: Any, sizes: tuple[Any, ...]) -> bool:
+        return isinstance(y.answers, np.ndarray) and super()._has_positions(X, y.answers, sizes)
 
     def _answers(self, X: Any) -> Any:
         raise NotImplementedError

@@ -19,6 +19,7 @@ from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import features_of, is_batches, joined, streams_of
 from onnxcustom.estimators.parameters import with_shared_parameters
+from onnxcustom.fitting.job import Job
 from onnxcustom.fitting.monitor import Outcome
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
@@ -27,7 +28,7 @@ from onnxcustom.models.recipe import LastLayer
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
-from onnxcustom.step.settings import Settings
+from onnxcustom.step.settings import Settings, is_auto
 from onnxcustom.tasks import retrieval
 from onnxcustom.tasks.embedding import (
     EMBEDDING,
@@ -188,7 +189,12 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
             return super()._checked_settings(*circumstances)
         negatives = ["in-batch negatives"]
         negatives += ["in-batch negatives of a stream"] * ("batches" in circumstances)
-        settings = super()._checked_settings(*circumstances, *negatives)
+        return super()._checked_settings(*circumstances, *negatives)
+
+    def _settings_of(self, params: Mapping[str, Any]) -> Settings:
+        settings = super()._settings_of(params)
+        if not self._compares_rows():
+            return settings
         # The loop takes the large batch as one, and the task runs it a part at a time.
         return replace(settings, batch_size=settings.batch_size * settings.accumulate, accumulate=1)
 
@@ -206,11 +212,13 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
 
     def _task_settings(self) -> dict[str, Any]:
         is_large = self.accumulate > 1 and self._compares_rows()
+        size = self.batch_size
+        size = vars(self).get("_chosen", {}).get("batch_size") if is_auto(size) else size
         return {
             "loss": self._loss(),
             "pooling": self.pooling,
             "normalize": "auto" if self.normalize == "auto" else bool(self.normalize),
-            "at_once": Settings.from_params(self._params()).batch_size if is_large else None,
+            "at_once": size if is_large else None,
         }
 
     def _source_for(self, X: Any, y: Any, classes: Any, seed: int, **facts: Any) -> Source:
@@ -218,6 +226,9 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
 
     def _quantities(self, X: Any, y: Any) -> tuple[Any, None]:
         return items.first_vectors(X), None
+
+    def _has_positions(self, X: Any, y: Any, sizes: tuple[Any, ...]) -> bool:
+        return True  # the embedder pools for itself
 
     def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         return LastLayer(int(self.n_components))
@@ -260,16 +271,23 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
             check_contrast(rows, self._trainer.settings.batch_size)
         return super()._batches(rows, stream)
 
+    def _job(self, rows: Rows, *how: Any) -> Job | None:
+        return super()._job(rows, *how) if _has_loss(rows) else None
+
     def _train(
         self, method: str, data: dict[str, Any], batches: Batches[Rows], epochs: int, *rest: Any
     ) -> Outcome:
-        if epochs or {target_key(), items.IDENTITIES} & (rows := batches.first()).fields.keys():
+        if epochs or _has_loss(rows := batches.first()):
             return super()._train(method, data, batches, epochs, *rest)
         self._trainer.take_weights(rows)  # items alone have no loss to compile
         return "out of epochs"
 
     def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
         return {"variable": predictions[EMBEDDING]}
+
+
+def _has_loss(rows: Rows) -> bool:
+    return not rows.fields.keys().isdisjoint([target_key(), items.IDENTITIES])
 
 
 def _numbered(labels: np.ndarray) -> np.ndarray:

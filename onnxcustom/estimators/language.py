@@ -6,11 +6,11 @@ from copy import copy
 from functools import partial
 from itertools import islice, takewhile
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from sklearn.utils import check_random_state
 
-from onnxcustom.data.batches import Batches, Stream, Table
+from onnxcustom.data.batches import Stream
 from onnxcustom.data.rows import Rows
 from onnxcustom.data.text.examples import Examples
 from onnxcustom.data.text.reader import TextReader, Tokens
@@ -26,18 +26,14 @@ from onnxcustom.training import BaseLearningLoss, TrainingStep
 from onnxcustom.training.base import check_number
 from onnxcustom.training.names import choose
 
-AUTO_BATCH = 8
-"""Rows. Each token has a logit for every word of the vocabulary."""
-
 
 class OnnxLanguageModel(OnnxEstimator):
     """Train a decoder on texts, on prompts with their completions, or on conversations.
 
     The model is one that optimum or onnxruntime-genai exported, in its folder. Its caches,
     positions and flags are filled in. The parameters are those of `OnnxClassifier`, without
-    ``class_weight``, and so are the attributes, without ``classes_``. By default it trains for
-    ``max_iter=3`` epochs with ``tol=None``, and ``batch_size="auto"`` is 8. `LoRA` leaves the
-    output layer alone, unless its ``targets`` name it.
+    ``class_weight``, and so are the attributes, without ``classes_``. ``tol`` is None by default.
+    `LoRA` leaves the output layer alone, unless its ``targets`` name it.
 
     X and y are one of these. The token that ends a text or a turn is learned with it.
 
@@ -64,12 +60,12 @@ class OnnxLanguageModel(OnnxEstimator):
     """
 
     _adapts_output = False
+    _earlier_defaults: ClassVar = OnnxEstimator._earlier_defaults | {"max_iter": 3}
+    _earlier_batch_size = 8
 
     @with_shared_parameters
-    def __init__(
-        self, model: Any = None, *, max_iter: int = 3, tol: float | None = None, **shared: Any
-    ) -> None:
-        super().__init__(model, max_iter=max_iter, tol=tol, **shared)
+    def __init__(self, model: Any = None, *, tol: float | None = None, **shared: Any) -> None:
+        super().__init__(model, tol=tol, **shared)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
@@ -160,7 +156,3 @@ class OnnxLanguageModel(OnnxEstimator):
 
     def _classes_in(self, stream: Stream[Any] | None, y: Any, reducer: Reducer) -> None:
         return None
-
-    def _batches(self, rows: Rows, stream: Stream[Any] | None) -> Batches[Rows]:
-        is_open = stream is None and self.batch_size == "auto"
-        return Table(rows, AUTO_BATCH) if is_open else super()._batches(rows, stream)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from onnxcustom.configurable import Configurable, snapshot_of
 from onnxcustom.models import MLP
+from onnxcustom.step.settings import is_auto
 from onnxcustom.training import (
+    Adam,
     BaseLearningAverage,
     BaseLearningLoss,
     BaseLearningPenalty,
@@ -40,6 +42,16 @@ _NOT_COMPILED = (
 class Parameters(Configurable):
     """`OnnxClassifier` says what each means."""
 
+    _earlier_defaults: ClassVar[dict[str, Any]] = {
+        "optimizer": "adam",
+        "learning_rate": 1e-3,
+        "max_iter": 200,
+        "clip_norm": None,
+        "early_stopping": False,
+    }
+    _earlier_batch_size = 200
+    """What ``batch_size="auto"`` was then."""
+
     def __init__(
         self,
         model: Any = None,
@@ -49,18 +61,18 @@ class Parameters(Configurable):
         frozen: Any = None,
         loss: Any = "auto",
         penalty: Any = None,
-        optimizer: Any = "adam",
-        learning_rate: Any = 1e-3,
-        clip_norm: float | None = None,
+        optimizer: Any = "auto",
+        learning_rate: Any = "auto",
+        clip_norm: float | str | None = "auto",
         average: Any = None,
         precision: str = "full",
-        max_iter: int = 200,
-        batch_size: int | str = "auto",
+        max_iter: int | str = "auto",
+        batch_size: int | str | None = "auto",
         accumulate: int = 1,
         shuffle: bool = True,
         tol: float | None = 1e-4,
         n_iter_no_change: int = 10,
-        early_stopping: bool = False,
+        early_stopping: bool | str = "auto",
         validation_fraction: float = 0.1,
         checkpoint: Any = None,
         warm_start: bool = False,
@@ -74,6 +86,7 @@ class Parameters(Configurable):
         scoring: Any = None,
         recompute: bool = False,
         relative_steps: bool | float = False,
+        precondition: bool | str = "auto",
     ) -> None:
         self.model = model
         self.output = output
@@ -106,6 +119,7 @@ class Parameters(Configurable):
         self.scoring = scoring
         self.recompute = recompute
         self.relative_steps = relative_steps
+        self.precondition = precondition
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn.
@@ -117,6 +131,8 @@ class Parameters(Configurable):
             value = params.get(owner, vars(self).get(owner))
             if owner == "model" and value is None:
                 params[owner] = MLP()
+            elif owner == "optimizer" and is_auto(value):
+                params[owner] = Adam()
             elif owner in _NAMED and isinstance(value, str) and value != "auto":
                 params[owner] = choose(owner, value, _NAMED[owner])
         super().set_params(**params)

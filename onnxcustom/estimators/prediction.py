@@ -17,13 +17,13 @@ from onnxcustom.estimators.batches import (
     streamed,
     streams_of,
 )
-from onnxcustom.estimators.preparation import Preparation
+from onnxcustom.estimators.resolving import Resolving
 from onnxcustom.runtime import resolve_device
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.settings import check_setting
 
 
-class Prediction(Preparation):
+class Prediction(Resolving):
     """The part of an estimator behind ``predict``, ``transform`` and ``score``."""
 
     def _completed(self, X: Any) -> Any:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
@@ -23,9 +23,10 @@ from onnxcustom.data.inputs import Inputs, as_matrix, matrix_features
 from onnxcustom.data.moments import Moments, moments_of
 from onnxcustom.data.ragged import check_even
 from onnxcustom.data.rows import WEIGHT, Arrays, Rows
+from onnxcustom.data.soft import SoftLabels
 from onnxcustom.data.splitting import hold_out
 from onnxcustom.data.text.reader import TextReader
-from onnxcustom.data.text.tagging import aligned
+from onnxcustom.data.text.tagging import Tags, aligned
 from onnxcustom.data.text.tokenizing import with_tokenizer
 from onnxcustom.estimators import conflicts
 from onnxcustom.estimators.batches import parts
@@ -42,8 +43,7 @@ from onnxcustom.models.recipe import LastLayer, Problem, Recipe, source_of
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
-from onnxcustom.step.settings import Settings
-from onnxcustom.training.base import check_number
+from onnxcustom.step.settings import Settings, check_setting, is_auto
 
 
 class Preparation(ResultsMixin, Parameters):
@@ -105,13 +105,17 @@ class Preparation(ResultsMixin, Parameters):
     def _checked_settings(self, *circumstances: str) -> Settings:
         """The present parameters as settings, seen not to conflict with how they will be used."""
         params = self._params()
-        check_number("max_iter", params["max_iter"], "[0, inf)", Integral)
+        if not is_auto(params["max_iter"]):  # no snapshot shows a change of it
+            check_setting("max_iter", params["max_iter"])
         if params["scoring"] is not None:
             scorer_of(self, params["scoring"])
         is_known = self.__sklearn_is_fitted__() and self._trainer.snapshot == self._snapshot()
-        settings = self._trainer.settings if is_known else Settings.from_params(params)
+        settings = self._trainer.given if is_known else self._settings_of(params)
         conflicts.check(params, settings, *circumstances)
         return settings
+
+    def _settings_of(self, params: Mapping[str, Any]) -> Settings:
+        return Settings.from_params(params)
 
     def _configure(self, settings: Settings) -> None:
         """Bring the trainer up to date with the parameters, which these settings are from."""
@@ -144,6 +148,8 @@ class Preparation(ResultsMixin, Parameters):
         if not self.__sklearn_is_fitted__():
             seed = reducer.first(self._seed(seed))
             moments = partial(self._moments, (X, y, sample_weight), stream, reducer)
+            facts["standardizes"] = partial(self._standardizes, X, y, stream, reducer)
+            facts["has_positions"] = partial(self._has_positions, X, y)
             source = self._source_for(X, y, classes, seed, moments=moments, **facts)
             rows = self._start(settings, source, X, y, classes, seed)
         elif self._trainer.origin != self._origin():
@@ -182,6 +188,26 @@ class Preparation(ResultsMixin, Parameters):
         model = self._options.model
         source = source_of(MLP() if model is None else model, problem)
         return with_tokenizer(source, self._options.tokenizer)
+
+    def _standardizes(
+        self, X: Any, y: Any, stream: Stream[Any] | None, reducer: Reducer
+    ) -> tuple[bool, bool]:
+        """Centring would make a sparse X dense. A loss with settings has them in the units of y."""
+        X = as_matrix(self._quantities(X, y)[0])
+        has_more = stream is not None and stream.reader.is_repeatable and (stream.length or 0) > 1
+        suits = all(reducer.gather(not sparse.issparse(X)))
+        suits &= sum(reducer.gather(X.shape[0] + has_more)) > 1
+        return suits, isinstance(self._options.loss, str)
+
+    def _has_positions(self, X: Any, y: Any, sizes: tuple[Any, ...]) -> bool:
+        """Tell whether y has a target for each position along these sizes, some of which vary."""
+        if isinstance(y, Tags | SoftLabels) or not hasattr(y, "shape"):
+            return not isinstance(y, SoftLabels)
+        arrays = X.values() if isinstance(X, Mapping) else [X]
+        lengths = {n for x in arrays for n in _row_shape(x)}
+        pairs = list(zip(sizes, y.shape[1:]))
+        fits = (m == n if isinstance(m, int) else n in lengths for m, n in pairs)
+        return len(pairs) == len(sizes) and all(fits)
 
     def _moments(
         self, first: tuple[Any, Any, Any], stream: Stream[Any] | None, reducer: Reducer
@@ -313,7 +339,7 @@ class Preparation(ResultsMixin, Parameters):
             return rows, _labelled(held, self._targets(held, y_val), None, balance)
         if y_val is not None:
             raise ValueError("y_val was given without X_val.")
-        if not self._options.early_stopping:
+        if not self._trainer.settings.restores:
             return rows, None
         share, seed = self._options.validation_fraction, self._trainer.run.seed
         return hold_out(rows, share, seed, self._strata(rows))
@@ -330,3 +356,10 @@ def _labelled(
     if balance is not None:
         weights = of_labels(balance, next(iter(targets.values())), weights)
     return rows | aligned(rows, targets | ({} if weights is None else {WEIGHT: weights}))
+
+
+def _row_shape(X: Any) -> tuple[int, ...]:
+    """The sizes of a row of an array, or of nested lists by the first."""
+    if hasattr(X, "shape"):
+        return tuple(X.shape[1:])
+    return np.array(X[0], object).shape if isinstance(X, list | tuple) and X else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,12 +18,14 @@ from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.frontend import exporting
 from onnxcustom.frontend.adapters import saving
 from onnxcustom.frontend.source import Source
+from onnxcustom.printing import InFull
 
 
 class ResultsMixin:
     """The fitted attributes. They are views of the run, so they cannot fall out of step with it."""
 
     _trainer: Trainer
+    _chosen: dict[str, Any]
 
     def to_onnx(self, adapters: str = "auto") -> onnx.ModelProto:
         """The inference model with the trained weights.
@@ -119,6 +122,20 @@ class ResultsMixin:
     @property
     def _task(self) -> Any:
         return self._require_fit().task
+
+    @property
+    def settings_(self) -> dict[str, Any]:
+        """What each parameter that may be "auto" was in the last call. They repeat that call."""
+        self._require_fit()
+        return deepcopy(self._chosen)
+
+    def _get_fitted_attr_html(self, *arguments: Any) -> Any:
+        """Give each setting a row in a notebook, since scikit-learn shows only a dict's start."""
+        table = super()._get_fitted_attr_html(*arguments)  # type: ignore[misc]
+        for name, value in self.settings_.items():
+            row = {"type_name": type(value).__name__, "value": InFull(value)}
+            table[f"settings_[{name!r}]"] = row
+        return table
 
     @property
     def weights_(self) -> Arrays:

@@ -5,20 +5,22 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
+from onnxcustom.analysis.constants import STANDARDIZING
 from onnxcustom.analysis.verdicts import Verdicts
 from onnxcustom.compiler.gpu.singles import rounded
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import exported
 from onnxcustom.data.rows import Arrays, Rows, input_key, target_key
 from onnxcustom.exceptions import CheckpointError
-from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.run import Choices, Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.graph import Function, Next
 from onnxcustom.messages import brief, few
@@ -34,7 +36,9 @@ from onnxcustom.training.portable import TrainingStep
 _TARGETS = {"cpu": Device(), "gpu": Device("gpu")}
 _FOR_GPU = onnx.StringStringEntryProto(key="onnxcustom.target", value="gpu")
 """Marks the model of a step whose state is float32 where the learner's is float64."""
-_VERDICTS = "onnxcustom.verdicts"
+_VERDICTS, _CHOICES = "onnxcustom.verdicts", "onnxcustom.choices"
+_STATISTICS = "onnxcustom.statistics"
+"""The keys of a step's metadata: JSON, for the learner that takes the step's state back."""
 
 
 def portable_step(
@@ -53,7 +57,13 @@ def portable_step(
         whole = run_passes(Stage.RUN, whole, Target(device))
     model = exported(whole, device=device)
     model.metadata_props.extend([] if device.is_host else [_FOR_GPU])
-    model.metadata_props.add(key=_VERDICTS, value=json.dumps(vars(step.gradient.verdicts)))
+    arrays = run.source.arrays
+    for key, plain in {
+        _VERDICTS: vars(step.gradient.verdicts),
+        _CHOICES: vars(run.choices),
+        _STATISTICS: {name: arrays[name].tolist() for name in STANDARDIZING if name in arrays},
+    }.items():
+        model.metadata_props.add(key=key, value=json.dumps(plain))
     known = run.prepared_for(step).state
     state = {names[key]: known[key].copy() for key in step.buffers}
     state |= {k: rounded(a) for k, a in state.items() if a.dtype != whole.inputs[k].dtype}
@@ -99,20 +109,52 @@ def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, cl
     if given.frozen_digest != _frozen_digest(run, step):
         raise CheckpointError(
             "the step was made from a model whose untrained tensors differ from this one's. Use "
-            "the same model; for a recipe the same random_state, and with standardize the same X "
-            "and y."
+            "the same model, and for a recipe the same random_state."
         )
     return replace(run, state=run.state | {key: state[names[key]] for key in step.buffers})
 
 
+def choices_of(step: TrainingStep) -> Choices | None:
+    """Read what each "auto" was for a step. One from before those has no record."""
+    with _reading(_CHOICES):
+        plain = _metadata(step, _CHOICES)
+        return None if plain is None else Choices(dict(plain["values"]), plain["purpose"])
+
+
+def with_statistics(step: TrainingStep, run: Run) -> Run:
+    """Have a new model standardize as the step's did, whichever rows it was sized from."""
+    if run.raw:
+        return run
+    arrays = dict(run.source.arrays)
+    with _reading(_STATISTICS):
+        for name, numbers in (_metadata(step, _STATISTICS) or {}).items():
+            if name in STANDARDIZING and name in arrays and len(numbers) == arrays[name].size:
+                arrays[name] = np.array(numbers, arrays[name].dtype)
+    return replace(
+        run,
+        source=run.source.resized(
+            run.source.structure(), {k: arrays[k] for k in STANDARDIZING if k in arrays}
+        ),
+    )
+
+
 def _verdicts_of(step: TrainingStep, run: Run) -> Verdicts:
-    texts = [entry.value for entry in step.model.metadata_props if entry.key == _VERDICTS]
-    if not texts:
-        return Verdicts.of_trained(name for name in step.state if name in run.source.arrays)
+    with _reading(_VERDICTS):
+        if (plain := _metadata(step, _VERDICTS)) is not None:
+            return Verdicts.read(plain)
+    return Verdicts.of_trained(name for name in step.state if name in run.source.arrays)
+
+
+def _metadata(step: TrainingStep, key: str) -> Any:
+    return next((json.loads(x.value) for x in step.model.metadata_props if x.key == key), None)
+
+
+@contextmanager
+def _reading(key: str) -> Iterator[None]:
     try:
-        return Verdicts.read(json.loads(texts[0]))
-    except ValueError as error:
-        raise CheckpointError(f"the step's metadata {_VERDICTS!r} is damaged.") from error
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise CheckpointError(f"the step's metadata {key!r} is damaged.") from error
 
 
 def _check_state(state: Arrays, expected: Arrays) -> None:

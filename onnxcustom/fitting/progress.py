@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
+from collections.abc import Mapping
 from html import escape
 from textwrap import shorten
 from typing import Any
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome
 from onnxcustom.fitting.run import Record
+from onnxcustom.printing import InFull
 
 _METER = "{percentage:3.0f}%|{bar}|"
 _LAYOUT = "{desc} " + _METER + " {elapsed}<{remaining}{postfix}"
@@ -20,7 +22,13 @@ _LAYOUT = "{desc} " + _METER + " {elapsed}<{remaining}{postfix}"
 class ProgressBar(Observer):
     """Shows the epoch, the losses, the score, the learning rate and the time left."""
 
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        """The `settings` are printed first."""
+        self._settings = settings
+
     def on_start(self, monitor: Monitor, epochs: int) -> None:
+        if listed := ", ".join(f"{k}={InFull(value)!r}" for k, value in self._settings.items()):
+            print(listed, file=sys.stdout if _in_notebook() else sys.stderr)
         self._last_epoch = monitor.epochs_done + epochs
         self._batches, self._validation = 0, ""
         kind = _NotebookBar if _in_notebook() else _TerminalBar

@@ -21,7 +21,7 @@ from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.objective import Task
 from onnxcustom.step.settings import Settings
-from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, START, Key, State
+from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, SENSITIVITY, START, Key, State
 
 Record = dict[str, Any]
 
@@ -41,6 +41,17 @@ class Patience:
     """That of `best_state`."""
     start: Record | None = None
     """The validation before the first epoch, if there was one."""
+    best_parts: np.ndarray | None = None
+    """For the guard, the validation loss of the best epoch, part by part."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the parameters that are "auto" have become, as plain data."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    purpose: str = ""
+    """The kind of call that they were made for. Without one, they stand for every later call."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,7 @@ class Run:
     """The names of the weights that have been trained."""
     optimizer: Optimizer = field(default_factory=Optimizer)
     history: list[Record] = field(default_factory=list)
+    choices: Choices = field(default_factory=Choices)
     patience: Patience = Patience()
     start: Record | None = None
     """The `Patience.start` of the last call."""
@@ -106,6 +118,11 @@ class Run:
         """`raw` by key: the state without anything of the optimizer's."""
         return {key: array for key, array in self.state.items() if not key.role}
 
+    @property
+    def sensitivities(self) -> State:
+        """What ``precondition`` has measured so far."""
+        return {key: a for key, a in self.state.items() if key.role.startswith(SENSITIVITY)}
+
     def starts(self, settings: Settings) -> State:
         """What the penalty has measured the weights from so far, if it still does so."""
         if settings.penalty is None or not settings.penalty.from_start:
@@ -121,9 +138,8 @@ class Run:
         """The run with the whole of a step's state."""
         settings, weights = step.settings, step.gradient.weights
         trained = tuple(dict.fromkeys((*self.weights, *(key.weight for key in weights))))
-        state = (
-            self.tensors | self.starts(settings) | carried_over(self.state, self.optimizer, step)
-        )
+        state = self.tensors | self.starts(settings) | self.sensitivities
+        state |= carried_over(self.state, self.optimizer, step)
         optimizer, verdicts = Optimizer.of(settings, weights), step.gradient.verdicts
         return replace(self, state=state, weights=trained, optimizer=optimizer, verdicts=verdicts)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.data.rows import Arrays, Field, Rows, generalise
+from onnxcustom.fitting import guard
 from onnxcustom.fitting.generation import Generator
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.validation import Validator
@@ -24,8 +26,10 @@ from onnxcustom.step.gradient import Gradient, differentiate
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Objective
+from onnxcustom.step.preconditioning import step_scales
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import Settings
+from onnxcustom.step.state import MEASURED
 from onnxcustom.step.stepper import Stepper
 from onnxcustom.step.tables import Reach
 
@@ -51,7 +55,10 @@ class SessionCache:
     ) -> Gradient:
         objective = Objective.of(self.network(run, rows), run.task, run.fields)
         initial = {name: run.source.arrays[name] for name in run.raw}
-        return differentiate(objective, settings, initial, batch, run.verdicts)
+        gradient = differentiate(objective, settings, initial, batch, run.verdicts)
+        if not settings.precondition:
+            return gradient
+        return replace(gradient, scales=step_scales(run.state, gradient.weights))
 
     def stepper(
         self, run: Run, settings: Settings, rows: Rows, reducer: Reducer, *, is_all: bool
@@ -66,7 +73,8 @@ class SessionCache:
             gradient = self.gradient(run, settings, rows, min(settings.batch_size, len(rows)))
             return Stepper(gradient, run.seed, run.earlier_updates(gradient), rows, reducer, reach)
 
-        key = run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer
+        measured = float(run.state.get(MEASURED[0], 0))
+        key = run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer, measured
         return self._cached("stepper", key, build)
 
     def release_training(self) -> None:
@@ -126,15 +134,15 @@ class SessionCache:
             raise ValueError("Input X contains NaN in a column that the model does not impute.")
 
     def losses(
-        self,
-        run: Run,
-        settings: Settings,
-        data: Iterable[Rows],
-        reducer: Reducer = ALONE,
-        *,
-        recurs: bool = False,
+        self, run: Run, settings: Settings, data: Iterable[Rows], reducer: Reducer = ALONE
     ) -> dict[str, float]:
-        """The mean of each term in inference mode, and their weighted sum as ``""``.
+        """The mean of each term in inference mode, and their weighted sum as ``""``."""
+        return self.validate(run, settings, data, reducer, recurs=False)[0]
+
+    def validate(
+        self, run: Run, settings: Settings, data: Iterable[Rows], reducer: Reducer, *, recurs: bool
+    ) -> tuple[dict[str, float], np.ndarray]:
+        """Measure the `losses`, and those of each part of the rows.
 
         Rows that `recurs` is set for will be given again, with other weights.
         """
@@ -143,18 +151,29 @@ class SessionCache:
             validator = self._validator(run, settings, rows, recurs)
             with blaming_long_rows(run.source, rows):
                 chunks += validator(rows, run.served)
-        return validator.losses(list(chain.from_iterable(reducer.gather(chunks))))
+        chunks = list(chain.from_iterable(reducer.gather(chunks)))
+        return validator.losses(chunks), validator.by_part(chunks)
 
     def _validator(self, run: Run, settings: Settings, rows: Rows, recurs: bool) -> Validator:
         fields, target = self._fields("losses", rows), settings.target()
         recurring, size = rows if recurs else None, settings.batch_size
+        parts = guard.PARTS if settings.guard else 1
 
         def build() -> Validator:
             network = self._network(run, fields, rows)
             objective = Objective.of(network, run.task, fields)
-            return Validator(objective, _learned(network, run), target, recurring, size)
+            return Validator(objective, _learned(network, run), target, recurring, size, parts)
 
-        key = fields, rows.constants, run.task, len(run.raw), target, recurs, size
+        key = (
+            fields,
+            rows.constants,
+            run.task,
+            len(run.raw),
+            target,
+            recurs and len(rows),
+            size,
+            parts,
+        )
         return self._cached("losses", key, build)
 
     def _cached(self, kind: str, key: Any, build: Callable[[], Built]) -> Built:

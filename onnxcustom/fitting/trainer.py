@@ -8,12 +8,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from onnxcustom.analysis.choice import choose
+import numpy as np
+
+from onnxcustom.analysis.choice import Choice, choose
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.batches import Batches
 from onnxcustom.data.inputs import Inputs
 from onnxcustom.data.rows import Arrays, Rows
 from onnxcustom.fitting.advice import review
+from onnxcustom.fitting.job import Job, job_of
 from onnxcustom.fitting.lbfgs import Lbfgs
 from onnxcustom.fitting.loop import Loop
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome, Solver
@@ -23,7 +26,9 @@ from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.validation import Validation
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.runtime import available_threads
-from onnxcustom.step.objective import Task
+from onnxcustom.step.lengths import blaming_long_rows
+from onnxcustom.step.objective import Objective, Task
+from onnxcustom.step.preconditioning import is_measured, measured
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import Key
@@ -40,7 +45,17 @@ class Trainer:
     snapshot: Any = None
     """A snapshot of the parameters that `settings` were read from."""
     sessions: SessionCache = field(default_factory=SessionCache)
+    resolved_for: tuple[Any, ...] | None = None
+    """The kind of call that `settings` were chosen for. None while they have stand-ins."""
+    _given: Settings | None = None
     _settings: Settings | None = None
+    _measured_for: Settings | None = None
+
+    @property
+    def given(self) -> Settings:
+        """The settings with a stand-in for each "auto"."""
+        assert self._given is not None, "configure comes first"
+        return self._given
 
     @property
     def settings(self) -> Settings:
@@ -50,7 +65,39 @@ class Trainer:
     def configure(self, settings: Settings, snapshot: Any, task: Task) -> None:
         """Take other settings, and the task with the loss that goes with them."""
         self.run = replace(self.run, task=task)
-        self._settings, self.snapshot = settings, snapshot
+        self._given = self._settings = settings
+        self.snapshot, self.resolved_for = snapshot, None
+
+    def resolve(self, settings: Settings, task: Task) -> None:
+        """Take the settings in which each "auto" has become a value."""
+        self.run, self._settings = replace(self.run, task=task), settings
+
+    def job(self, rows: Rows, new: frozenset[str]) -> Job:
+        """Measure what the defaults go by. `new` names the weights that are still random."""
+        return job_of(*self._objective_and_choice(rows), rows, self.run.task, new)
+
+    def measure(self, rows: Rows, reducer: Reducer = ALONE) -> None:
+        """Measure what ``precondition`` needs, until that has seen enough rows."""
+        run = self.run
+        is_same_choice = self._measured_for is self.settings
+        if not self.settings.precondition or (is_same_choice and is_measured(run.state, ())):
+            return
+        objective, choice = self._objective_and_choice(rows)
+        choice.check()
+        if not is_measured(run.state, choice.names):
+            found = measured(run.state, objective, choice.names, rows, reducer)
+            self.run = replace(run, state=run.state | found)
+        self._measured_for = self.settings
+
+    def _objective_and_choice(self, rows: Rows) -> tuple[Objective, Choice]:
+        run, settings = replace(self.run, fields=dict(rows.fields)), self.settings
+        network = self.sessions.network(run, rows)
+        with blaming_long_rows(run.source, rows):
+            objective = Objective.of(network, run.task, run.fields)
+        results = network.originals(term.prediction for term in objective.terms.values())
+        known = {name: run.source.arrays[name] for name in run.raw}, run.verdicts
+        patterns = settings.trainable, settings.frozen
+        return objective, choose(network.graph, results, network.source, *patterns, *known)
 
     def continue_from(self, run: Run) -> None:
         """Take over a run of the same model: from a checkpoint, a saved step or another process."""
@@ -92,6 +139,7 @@ class Trainer:
         Gives how that has ended, and the warnings that it calls for.
         """
         settings, sessions, rows = self.settings, self.sessions, batches.first()
+        self.measure(rows, reducer)
         if not reducer.is_alone:
             share = available_threads(reducer.neighbours())
             settings = replace(settings, n_threads=settings.n_threads or share)
@@ -105,7 +153,7 @@ class Trainer:
         competes = validation is not None and validation.start_competes
         monitor = Monitor(solver, settings, validate, observers, reducer, start_competes=competes)
         is_scored = validation is not None and validation.score is not None
-        outcome = monitor.follow(epochs, validates_start=is_scored or settings.early_stopping)
+        outcome = monitor.follow(epochs, validates_start=is_scored or settings.restores)
         if not (keep_sessions and reducer.is_alone):
             sessions.release_training()  # before the state is copied out, to lower the peak
         self.run = monitor.finish(restore_best=outcome != "interrupted")
@@ -113,13 +161,13 @@ class Trainer:
 
     def _validated(
         self, validation: Validation, settings: Settings, reducer: Reducer, run: Run
-    ) -> Record:
-        data = validation.batches
-        losses = self.sessions.losses(run, settings, data, reducer, recurs=data.size is not None)
+    ) -> tuple[Record, np.ndarray]:
+        data, recurs = validation.batches, validation.batches.size is not None
+        losses, parts = self.sessions.validate(run, settings, data, reducer, recurs=recurs)
         record = {"val_loss": losses.pop("")}
         if len(losses) > 1:
             record |= {f"val_loss_{name}": loss for name, loss in losses.items()}
-        return record | ({"val_score": validation.score(run)} if validation.score else {})
+        return record | ({"val_score": validation.score(run)} if validation.score else {}), parts
 
     def take_weights(self, rows: Rows) -> None:
         """In place of training, on rows that have no loss: take the weights as they are."""

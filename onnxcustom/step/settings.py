@@ -20,19 +20,35 @@ from onnxcustom.training.penalties import BaseLearningPenalty
 from onnxcustom.training.schedules import BaseLearningRate, as_schedule
 from onnxcustom.training.updates import BaseLearningUpdate
 
-AUTO_BATCH = 200
+AUTOMATIC = {
+    "optimizer": "adam",
+    "learning_rate": 1e-3,
+    "max_iter": 1,
+    "batch_size": 200,
+    "clip_norm": None,
+    "early_stopping": False,
+    "precondition": False,
+}
+"""The parameters that may be "auto", each with a stand-in for until the data is known.
+
+No stand-in conflicts with anything, so only what the user gave can be refused.
+"""
+GUARD = "guard"
+ALL_ROWS = 2**31
+"""What ``batch_size=None`` stands for."""
 FILTER_SIZE = 0.2
 """What ``relative_steps=True`` stands for: about that of timm's ResNets. A larger one is safer."""
 ONE_RATE = ""
 """Stands for a pattern where all the weights have the same learning rate."""
 _AS_GIVEN = (
     "trainable", "frozen", "clip_norm", "accumulate", "shuffle", "tol", "n_iter_no_change",
-    "early_stopping", "n_threads", "recompute",
+    "n_threads", "precondition", "recompute",
 )  # fmt: skip
 # parameter: (its interval, its type, the one other value that it may have)
 _NUMBERS: dict[str, tuple[str, type, Any]] = {
     "clip_norm": ("(0, inf)", Real, None),
-    "batch_size": ("[1, inf)", Integral, "auto"),
+    "max_iter": ("[0, inf)", Integral, ...),
+    "batch_size": ("[1, inf)", Integral, None),
     "accumulate": ("[1, inf)", Integral, ...),
     "tol": ("[0, inf)", Real, None),
     "n_iter_no_change": ("[1, inf)", Integral, np.inf),
@@ -62,6 +78,8 @@ class Settings:
     tol: float | None
     n_iter_no_change: float
     early_stopping: bool
+    guard: bool
+    precondition: bool
     device: Device
     n_threads: int | None
     recompute: bool
@@ -70,8 +88,10 @@ class Settings:
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any]) -> Settings:
+        params = {**params, **{k: x for k, x in AUTOMATIC.items() if is_auto(params[k])}}
         _check(params)
         lbfgs = is_lbfgs(params["optimizer"])
+        rates = 0 if lbfgs and params["learning_rate"] is None else params["learning_rate"]
         update = "sgd" if lbfgs else params["optimizer"]
 
         def optional(name: str, base: Any) -> Any:
@@ -82,13 +102,20 @@ class Settings:
             average=optional("average", BaseLearningAverage),
             lbfgs=lbfgs,
             update=copy(choose("optimizer", update, BaseLearningUpdate)),
-            schedules=_schedules(params["learning_rate"]),
+            schedules=_schedules(rates),
             mixed_precision=params["precision"] == "mixed",
-            batch_size=AUTO_BATCH if params["batch_size"] == "auto" else int(params["batch_size"]),
+            batch_size=int(params["batch_size"] or ALL_ROWS),
+            early_stopping=params["early_stopping"] not in (False, GUARD),
+            guard=params["early_stopping"] == GUARD,
             filter_size=_filter_size(params["relative_steps"]),
             device=resolve_device(params["device"]),
             **{name: copy(params[name]) for name in _AS_GIVEN},
         )
+
+    @property
+    def restores(self) -> bool:
+        """Whether validation decides which epoch's weights a fit ends with."""
+        return self.early_stopping or self.guard
 
     @property
     def spans_fit(self) -> bool:
@@ -120,6 +147,10 @@ def _filter_size(given: Any) -> float | None:
     return float(given)
 
 
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
 def is_lbfgs(optimizer: Any) -> bool:
     return isinstance(optimizer, str) and optimizer.lower() == "lbfgs"
 
@@ -134,7 +165,9 @@ def check_setting(name: str, value: Any) -> None:
 def _check(params: Mapping[str, Any]) -> None:
     for name in _NUMBERS:
         check_setting(name, params[name])
-    for name in ("shuffle", "early_stopping", "warm_start", "recompute"):
+    if not isinstance(given := params["early_stopping"], bool | np.bool_) and given != GUARD:
+        raise ValueError(f"early_stopping must be True, False, 'guard' or 'auto', not {given!r}.")
+    for name in ("shuffle", "precondition", "warm_start", "recompute"):
         if not isinstance(params[name], bool | np.bool_):
             raise ValueError(f"{name} must be True or False, not {params[name]!r}.")
     for name in ("trainable", "frozen"):

@@ -1,0 +1,164 @@
+"""What each "auto" becomes: two short tables, and no search. ``_doc/defaults.md`` shows them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from onnxcustom.fitting.job import ADAPTER, NEW, PRETRAINED, Job
+from onnxcustom.step.settings import GUARD, is_auto, is_lbfgs
+from onnxcustom.training import Adam, AdamW, BaseLearningUpdate, CosineDecay, RMSprop, Warmup
+from onnxcustom.training.names import choose
+
+SMALL, HUGE = 10**6, 5 * 10**7
+"""Sizes of a model, in values."""
+RATES = {  # the peak rate of Adam, in a model that is: small, large, huge
+    NEW: (1e-2, 1e-2, 1e-2),
+    ADAPTER: (3e-3, 1e-3, 1e-3),
+    PRETRAINED: (1e-3, 1e-4, 5e-5),
+}
+PRECONDITIONED_RATES = {"one layer": 0.1, "more": 0.01}
+"""For every role. About the share of their spread by which a step moves the outputs."""
+
+
+class Pace(NamedTuple):
+    batch_size: int
+    steps: int
+    """What the epochs should add up to, within their limits."""
+    epochs: tuple[int, int]
+
+
+PACES = {
+    "given rate": Pace(200, 3000, (10, 200)),  # a small model, as scikit-learn would train it
+    "new": Pace(32, 3000, (10, 100)),  # a new MLP, or only a new head
+    "table": Pace(32, 2000, (5, 20)),
+    "small": Pace(32, 300, (3, 30)),
+    "large": Pace(16, 50, (3, 8)),
+    "language": Pace(8, 30, (2, 3)),
+}
+WARMUP_SHARE, WARMUP_STEPS = 0.1, 20
+ENDLESS = 0.5
+"""The share of the peak rate where no decay will follow, as in ``partial_fit``."""
+UNSCALED_UPDATE = 10
+"""How many times Adam's rate an update gets that does not divide by the size of the gradient."""
+DECAY_ROWS, MOST_DECAY = 300, 0.3
+"""A new MLP could learn a small table by heart, so its weights decay by 300 over the rows."""
+MEMORY = 2 << 30
+"""Bytes for the activations of a batch. A fixed number keeps a fit the same on every machine."""
+LEAST_HELD_OUT = 10
+LBFGS_ITERATIONS, LBFGS_MOST_ROWS, LBFGS_ROWS_PER_FEATURE = 1000, 10**6, 5
+
+
+@dataclass(frozen=True)
+class Call:
+    """How the estimator has been called."""
+
+    is_fit: bool
+    """Otherwise nothing tells when training will end."""
+    rows: int | None
+    """Those of the process that has the most. None if they come in batches."""
+    batches: int | None = None
+    """How many of those an epoch has, if that is known."""
+    is_repeatable: bool = True
+    held_out: float = 0
+    """How many rows there would be to validate on."""
+    allows_lbfgs: bool = False
+
+
+def choose_settings(params: Mapping[str, Any], job: Job, call: Call) -> dict[str, Any]:
+    """Choose a value for each parameter that is "auto", as plain data for `as_parameters`."""
+    given = {name for name, value in params.items() if not is_auto(value)}
+    may_guard = call.is_fit and "max_iter" not in given and call.held_out >= LEAST_HELD_OUT
+    is_guarded = may_guard and not job.starts_anew
+    chosen: dict[str, Any] = {"early_stopping": GUARD if is_guarded else False}
+    if call.is_fit and params["scoring"] is not None:
+        has_rows = "max_iter" in given and call.held_out == math.inf
+        chosen["early_stopping"] = params["max_iter"] != 0 and not has_rows
+    is_free = given.isdisjoint(["optimizer", "learning_rate", "batch_size", "max_iter"])
+    if is_lbfgs(params["optimizer"]) or (is_free and _suits_lbfgs(job, call, is_guarded)):
+        chosen |= {"optimizer": "lbfgs", "learning_rate": None, "clip_norm": None}
+        chosen |= {"max_iter": LBFGS_ITERATIONS, "batch_size": PACES["given rate"].batch_size}
+        chosen["precondition"] = is_free and job.is_dense_table
+    else:
+        chosen |= _for_steps(params, given, job, call)
+    return {name: value for name, value in chosen.items() if name not in given}
+
+
+def _suits_lbfgs(job: Job, call: Call, is_guarded: bool) -> bool:
+    """The optimum for a few rows is worse than a model in service, and only a guard would tell."""
+    if not (call.allows_lbfgs and job.is_linear and job.is_smooth and call.rows):
+        return False
+    if call.rows > LBFGS_MOST_ROWS:
+        return False
+    return job.starts_anew or is_guarded or call.rows >= LBFGS_ROWS_PER_FEATURE * job.features
+
+
+def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call) -> dict[str, Any]:
+    has_rate = "learning_rate" in given
+    optimizer = params["optimizer"] if "optimizer" in given else "adam"
+    is_adaptive = isinstance(choose("optimizer", optimizer, BaseLearningUpdate), Adam | RMSprop)
+    suits_units = job.is_dense_table and not job.is_new_and_standardized and is_adaptive
+    is_plain = has_rate or params["relative_steps"] or not suits_units
+    precondition = params["precondition"] if "precondition" in given else not is_plain
+
+    pace = PACES[_kind(job, has_rate)]
+    batch_size = params["batch_size"] if "batch_size" in given else _batch_size(pace, job, call)
+    batches = call.batches if call.rows is None else math.ceil(call.rows / (batch_size or math.inf))
+    updates = max(1, math.ceil((batches or pace.steps) / params["accumulate"]))
+    epochs = min(max(math.ceil(pace.steps / updates), pace.epochs[0]), pace.epochs[1])
+
+    decays = call.is_fit and batches is not None
+    factor = (1 if decays else ENDLESS) * (1 if is_adaptive else UNSCALED_UPDATE)
+    size = (job.size >= SMALL) + (job.size >= HUGE)
+    rates = {pattern: RATES[role][size] for pattern, role in job.patterns.items()}
+    if precondition:
+        rates = {"*": PRECONDITIONED_RATES["one layer" if job.is_linear else "more"]}
+    peaks = {pattern: float(f"{rate * factor:.3g}") for pattern, rate in rates.items()}
+    is_unregularized = not has_rate and params["penalty"] is None and not job.is_linear
+    if job.is_new_and_standardized and is_unregularized and call.is_fit and call.rows:
+        optimizer = {"weight_decay": float(f"{min(DECAY_ROWS / call.rows, MOST_DECAY):.2g}")}
+    return {
+        "optimizer": optimizer,
+        "learning_rate": {"peaks": peaks, "decays": decays},
+        "max_iter": epochs if call.is_fit and call.is_repeatable else 1,
+        "batch_size": batch_size,
+        "clip_norm": None if has_rate or (job.is_table and is_adaptive) else 1.0,
+        "precondition": precondition,
+    }
+
+
+def _kind(job: Job, has_rate: bool) -> str:
+    is_cheap = job.size < SMALL or job.is_table or job.trains_only_a_head
+    if job.is_language_model:
+        return "language"
+    if has_rate and is_cheap:
+        return "given rate"
+    if job.roles == {NEW} and is_cheap:
+        return "new"
+    return "table" if job.is_table else "small" if job.size < SMALL else "large"
+
+
+def _batch_size(pace: Pace, job: Job, call: Call) -> int | None:
+    if call.rows is None:
+        return None
+    size = pace.batch_size
+    if call.is_fit and job.is_table:  # a step on few rows of a table is mostly overhead
+        size = max(size, min(call.rows // 200, 256))
+    return max(min(size, MEMORY // max(job.row_bytes, 1)), 1 + job.compares_rows)
+
+
+def as_parameters(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn what `choose_settings` gave into values that an estimator's parameters take."""
+    if isinstance(chosen.get("optimizer"), Mapping):
+        chosen = {**chosen, "optimizer": AdamW(**chosen["optimizer"])}
+    if not isinstance(plan := chosen.get("learning_rate"), Mapping):
+        return dict(chosen)
+    schedules = {
+        pattern: Warmup(CosineDecay(peak), WARMUP_SHARE)
+        if plan["decays"]
+        else Warmup(peak, WARMUP_STEPS)
+        for pattern, peak in plan["peaks"].items()
+    }
+    return {**chosen, "learning_rate": schedules if len(schedules) > 1 else schedules["*"]}

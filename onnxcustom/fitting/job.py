@@ -1,0 +1,124 @@
+"""What the defaults go by: the roles of the trained weights, and the size of a model and a row."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.analysis.choice import Choice
+from onnxcustom.analysis.constants import X_STD
+from onnxcustom.analysis.uses import RESHAPES
+from onnxcustom.data.rows import BATCH, Rows
+from onnxcustom.frontend.source import Source, factors
+from onnxcustom.graph.builder import nodes_of
+from onnxcustom.graph.cost import elements, is_product
+from onnxcustom.graph.types import Symbol
+from onnxcustom.step.objective import Objective
+from onnxcustom.training import Huber, LogLoss, Poisson, SquaredError
+
+NEW, ADAPTER, PRETRAINED = "new", "adapter", "pretrained"
+_HEAD, _FACTORS = "head.*", "*.lora_*"
+_SMOOTH = (Huber, LogLoss, Poisson, SquaredError)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model, the weights of it that are to be trained, and the kind of its rows."""
+
+    roles: frozenset[str]
+    """Those of the trained weights."""
+    patterns: dict[str, str]
+    """The role that each pattern of weights stands for. The last is ``"*"``."""
+    starts_anew: bool
+    """Whether the last layer is random, so that the model cannot get worse."""
+    size: int
+    features: int
+    """The numbers in a row of X."""
+    row_bytes: int
+    """The activations of the longest row."""
+    is_table: bool
+    is_dense_table: bool
+    """With one fixed-size result for each row, too."""
+    is_new_and_standardized: bool
+    is_linear: bool
+    is_smooth: bool
+    """Whether the loss is one that L-BFGS converges on."""
+    is_language_model: bool
+    trains_only_a_head: bool
+    """On a trunk whose results are computed once."""
+    compares_rows: bool
+
+
+def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: frozenset[str]) -> Job:
+    """Measure a job. `new` names the weights that were drawn at random for it."""
+    source, predictions = objective.network.source, [t.prediction for t in objective.terms.values()]
+    roles = {name: _role(name, source, new) for name in choice.weights}
+    trained = frozenset(roles[name] for name in choice.names)
+    fields = objective.network.fields.values()
+    is_table = not rows.ragged and all(_is_tabular(*field) for field in fields)
+    is_by_row = all(
+        x.shape[:1] == (BATCH,) and all(isinstance(n, int) for n in x.shape[1:])
+        for x in predictions
+    )
+    layers = [node for node in nodes_of(choice.outputs) if is_product(node) or node.bodies]
+    is_one_layer = len(layers) == 1 and layers[0].op_type in ("Gemm", "MatMul")
+    return Job(
+        roles=trained,
+        patterns=_patterns(roles, choice),
+        starts_anew=bool(new),
+        size=sum(choice.sizes.values()),
+        features=sum(math.prod(n for n in f.shape if isinstance(n, int)) for f in fields),
+        row_bytes=_row_bytes(objective, rows),
+        is_table=is_table,
+        is_dense_table=is_table and is_by_row and not rows.sparse_keys,
+        is_new_and_standardized=trained == {NEW} and X_STD in source.arrays,
+        is_linear=is_table and is_by_row and is_one_layer and not source.adapted,
+        is_smooth=isinstance(getattr(task, "loss", None), _SMOOTH),
+        is_language_model=hasattr(task, "head_size"),
+        trains_only_a_head=trained == {NEW} and is_by_row and not source.augment,
+        compares_rows=objective.compares_rows,
+    )
+
+
+def _role(name: str, source: Source, new: frozenset[str]) -> str:
+    """A last layer that has learned before, but has more to learn, moves as an adapter does."""
+    if name in new:
+        return NEW
+    is_last = name in source.widened or name in source.head.get("names", ())
+    return ADAPTER if is_last or name.endswith(factors("")) else PRETRAINED
+
+
+def _patterns(roles: dict[str, str], choice: Choice) -> dict[str, str]:
+    """Name the weights of each trained role by a pattern, if one finds them and no others."""
+    present = [r for r in (NEW, ADAPTER, PRETRAINED) if any(roles[k] == r for k in choice.names)]
+    *first, last = present or [PRETRAINED]
+    patterns = {}
+    for role in first:
+        left = [name for name in choice.names if roles[name] == role]
+        for pattern in (_HEAD, _FACTORS):
+            found = {name for name in choice.names if choice.weights[name].matches(pattern)}
+            if found and found <= {*left}:
+                patterns[pattern], left = role, [name for name in left if name not in found]
+        patterns |= dict.fromkeys(left, role)
+    return patterns | {"*": last}
+
+
+def _is_tabular(dtype: str, shape: tuple[int | str, ...]) -> bool:
+    """Several integers in a row are tokens. One is a category."""
+    is_one = all(n == 1 for n in shape)
+    return is_one or (len(shape) == 1 and np.dtype(dtype).kind == "f")
+
+
+def _row_bytes(objective: Objective, rows: Rows) -> int:
+    """Add up the forward pass, taking every size that varies for the length of the longest row."""
+    lengths = rows.lengths()
+    longest = 1 if lengths is None else int(lengths.max())
+    nodes = nodes_of(objective.function.outputs.values())
+    values = [y for node in nodes if node.op_type not in RESHAPES for y in node.outputs]
+    values = [y for y in values if y.type.is_float and y.type.shape is not None]
+    symbols = {name for y in values for n in y.shape if isinstance(n, Symbol) for name in n.factors}
+    one, none = (dict.fromkeys(symbols, longest) | {str(BATCH): count} for count in (1, 0))
+    return sum((elements(y, one) - elements(y, none)) * y.dtype.itemsize for y in values)
