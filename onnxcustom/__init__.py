@@ -17,7 +17,7 @@ from onnxcustom.integrations.skl2onnx import from_sklearn
 from onnxcustom.models import MLP, Head, Images, LoRA
 from onnxcustom.training.forward_backward import ForwardBackward
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MLP",
     "DistilledClassifier",

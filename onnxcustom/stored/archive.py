@@ -20,7 +20,7 @@ import numpy as np
 from onnxcustom import atomic
 from onnxcustom.exceptions import CheckpointError
 
-FORMAT = 2
+FORMAT = 3
 _MAGIC = b"onnxcustom checkpoint "
 _DIGEST_SIZE = hashlib.sha256().digest_size
 

@@ -36,14 +36,23 @@ _REMARKS = {"doc_string", "metadata_props", "producer_name", "producer_version",
 _CHUNK_ELEMENTS = 1 << 20
 
 
-def of_parameters(owner: Any, ignored: Collection[str] = ()) -> dict[str, str]:
-    """A digest of each parameter that is not at its default, so that new ones can be added."""
-    declared = inspect.signature(type(owner)).parameters
+def of_parameters(
+    owner: Any,
+    ignored: Collection[str] = (),
+    earlier: bool = False,
+    overrides: Mapping[str, Any] = {},
+) -> dict[str, str]:
+    """A digest of each parameter that is not at its default, so that new ones can be added.
+
+    With `earlier`, the defaults are those of version 0.1.
+    """
+    defaults = {k: p.default for k, p in inspect.signature(type(owner)).parameters.items()}
+    defaults |= getattr(owner, "_earlier_defaults", {}) if earlier else {}
     digests = {}
     for name, value in owner.get_params(deep=False).items():
         if name not in ignored:
-            plain, default = _plain(value, name), declared[name].default
-            if default is inspect.Parameter.empty or plain != _plain(default, name):
+            plain, default = _plain(overrides.get(name, value), name, earlier), defaults[name]
+            if default is inspect.Parameter.empty or plain != _plain(default, name, earlier):
                 digests[name] = _digest(plain)
     return digests
 
@@ -98,7 +107,7 @@ def _of_array(array: Any) -> str:
     return digest.hexdigest()
 
 
-def _plain(value: Any, name: str) -> Any:
+def _plain(value: Any, name: str, earlier: bool) -> Any:
     """The value of the parameter with this name, as JSON."""
     if name == "tokenizer" and value is not None:
         return {k: hashlib.sha256(file).hexdigest() for k, file in tokenizer_files(value).items()}
@@ -116,19 +125,19 @@ def _plain(value: Any, name: str) -> Any:
     if isinstance(value, Real | np.bool_):
         return float(value).hex()
     if isinstance(value, Mapping) and name == "learning_rate":  # whose order counts
-        return _plain(list(value.items()), name)
+        return _plain(list(value.items()), name, earlier)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, name) for key, item in value.items()}
+        return {str(key): _plain(item, name, earlier) for key, item in value.items()}
     if isinstance(value, set | frozenset):
-        return _plain(sorted(value), name)
+        return _plain(sorted(value), name, earlier)
     if isinstance(value, list | tuple):
-        return [_plain(item, name) for item in value]
+        return [_plain(item, name, earlier) for item in value]
     if isinstance(value, np.ndarray):
-        return _plain(value.tolist(), name)
+        return _plain(value.tolist(), name, earlier)
     if hasattr(value, "fit"):
         return "estimator"  # a teacher, which only its answers can describe
     if hasattr(value, "get_params"):
-        return [type(value).__name__, of_parameters(value)]
+        return [type(value).__name__, of_parameters(value, (), earlier)]
     return getattr(value, "__qualname__", None) or joblib.hash(value)
 
 

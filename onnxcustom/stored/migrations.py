@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.fitting.run import Choices
 from onnxcustom.frontend.source import Source
 from onnxcustom.step.state import Key, State
 
@@ -15,6 +16,12 @@ _GENERAL = (
     "dropout.key", "loss_scale.value", "loss_scale.good_steps",
 )  # fmt: skip
 """How the names of the numbers that belong to no tensor start."""
+
+
+def earlier_choices(options: Any) -> Choices:
+    """Return what an estimator's "auto" stood for in formats 1 and 2, which stored no choices."""
+    values = {"batch_size": options._earlier_batch_size, "precondition": False}
+    return Choices(options._earlier_defaults | values)
 
 
 def source_of(stored: Mapping[str, Any]) -> Source:

@@ -16,14 +16,14 @@ import numpy as np
 from onnxcustom.analysis.verdicts import Verdicts, patterns_text
 from onnxcustom.data.rows import Field
 from onnxcustom.fitting.carryover import Optimizer
-from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.run import Choices, Run
 from onnxcustom.frontend.source import Source
 from onnxcustom.step.state import State
 from onnxcustom.stored.conformity import conforms
 from onnxcustom.stored.migrations import source_of, state_of
 from onnxcustom.training.base import check_format
 
-FORMAT = 2
+FORMAT = 3
 TASKS: dict[str, Any] = {}
 """The task classes, by the name that they are stored under."""
 PROGRESS = ("state", "weights", "optimizer", "history", "verdicts")
@@ -44,6 +44,7 @@ def to_state(attributes: Mapping[str, Any], run: Run | None) -> dict[str, Any]:
             "task": (type(run.task).__name__, dict(vars(run.task))),
             "fields": {key: tuple(field) for key, field in run.fields.items()},
             "seed": run.seed,
+            "choices": vars(run.choices),
             "start": run.start,
             "best_epoch": run.best_epoch,
             **plain_progress(run),
@@ -131,7 +132,7 @@ def from_state(state: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], Ru
     columns = {key: Field(*field) for key, field in stored["fields"].items()}
     run = Run(source, TASKS[kind](**task), stored["seed"], columns, **progress)
     run = replace(run, start=stored.get("start"), best_epoch=stored.get("best_epoch"))
-    return dict(state["attributes"]), run
+    return dict(state["attributes"]), replace(run, choices=Choices(**stored.get("choices", {})))
 
 
 def _patterns_among(attributes: Mapping[str, Any]) -> str:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from onnxcustom.analysis.verdicts import patterns_text
+from onnxcustom.configurable import with_earlier_defaults
 from onnxcustom.data.images import digest_of_files
 from onnxcustom.data.rows import SOFT, Rows
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome
-from onnxcustom.fitting.run import Patience, Run
+from onnxcustom.fitting.run import Choices, Patience, Run
 from onnxcustom.graph.types import widened
+from onnxcustom.step.settings import is_auto
 from onnxcustom.step.state import Key
 from onnxcustom.stored import fingerprint, pickling
 from onnxcustom.stored.conformity import conforms
 from onnxcustom.stored.folder import Document, Folder
-from onnxcustom.stored.migrations import state_of
+from onnxcustom.stored.migrations import earlier_choices, state_of
 from onnxcustom.training.base import check_format
 
 logger = logging.getLogger("onnxcustom")
@@ -32,30 +34,70 @@ _LEFT_OUT = (
 """Of a run's identity. A random state counts by its seed, and a student by its own parameters."""
 
 
-def identity_of(estimator: Any, options: Any, data: Mapping[str, Any]) -> dict[str, str]:
-    """Digests of all that makes a run the one it is. `options` has the settings of training."""
+@dataclass(frozen=True)
+class Origin:
+    """How a saved run began. The same script begins it so again, whatever has changed since."""
+
+    weights: tuple[str, ...] = ()
+    is_merged: bool = False
+    """Whether it has trained merged tensors as one, as the first release did."""
+    has_earlier_defaults: bool = False
+    choices: Choices | None = None
+    rates: dict[str, Any] = field(default_factory=dict)
+    """``learning_rate`` as the run had it, if a default inside that has changed."""
+
+
+def _identity(estimator: Any, earlier: bool, overrides: Mapping[str, Any]) -> dict[str, str]:
+    """Digest the parameters that make a run the one it is."""
     identity = {"estimator": type(estimator).__name__}
-    for owner in dict.fromkeys([options, estimator]):
-        identity |= fingerprint.of_parameters(owner, _LEFT_OUT)
-    return identity | {k: fingerprint.of_data(a) for k, a in data.items() if a is not None}
+    for owner in dict.fromkeys([estimator._options, estimator]):
+        identity |= fingerprint.of_parameters(owner, _LEFT_OUT, earlier, overrides)
+    return identity
+
+
+def _as_it_began(estimator: Any, saved: Document | None) -> tuple[dict[str, str], Origin]:
+    """Work out the identity of an estimator by the defaults that a saved run began with."""
+    if saved is None:
+        return _identity(estimator, False, {}), Origin()
+    options, earlier = estimator._options, saved.get("earlier_defaults", True)
+    origin = Origin(tuple(saved["weights"]), _is_merged(saved), earlier, _choices(saved, options))
+    if not earlier:
+        return _identity(estimator, False, {}), origin
+    given = {"model": options.model, "learning_rate": options.learning_rate}
+    autos = {k: x for k, x in options._earlier_defaults.items() if is_auto(getattr(options, k))}
+    old = with_earlier_defaults(given) | autos
+    identity = _identity(estimator, True, old)
+    if "learning_rate" in autos:
+        return identity, origin
+    if identity.get("learning_rate") == saved["identity"].get("learning_rate"):
+        return identity, replace(origin, rates={"learning_rate": old["learning_rate"]})
+    del old["learning_rate"]  # a schedule may have asked for "auto" before that was the default
+    return _identity(estimator, True, old), origin
+
+
+def _choices(saved: Document, options: Any) -> Choices:
+    if "choices" not in saved:
+        return earlier_choices(options)
+    if not conforms(saved["choices"], {"values": dict[str, Any], "purpose": str}):
+        raise CheckpointError("the checkpoint's record of its settings is damaged.")
+    return Choices(saved["choices"]["values"], saved["choices"]["purpose"])
 
 
 class Checkpointer(Observer):
     """Resumes one call of ``fit`` from a locked folder, and saves it there."""
 
-    def __init__(self, folder: Folder, identity: dict[str, str], *, has_callbacks: bool) -> None:
-        self._folder, self._identity, self._has_callbacks = folder, identity, has_callbacks
-        self._saved = folder.latest()
+    def __init__(
+        self, folder: Folder, estimator: Any, data: Mapping[str, Any], *, has_callbacks: bool
+    ) -> None:
+        self._folder, self._has_callbacks, self._saved = folder, has_callbacks, folder.latest()
+        identity, self.origin = _as_it_began(estimator, self._saved)
+        identity |= {k: fingerprint.of_data(a) for k, a in data.items() if a is not None}
+        self._identity = identity
         self.seed: int | None = None
         """That of the saved run, to use in place of a random one."""
         self.stopped = False
         """Whether a callback has ended the run, and would presumably do so again."""
-        self.kept: tuple[str, ...] = ()
-        """The weights of the saved run."""
-        self.is_merged = False
-        """Whether it has trained merged tensors as one, as release 0.1 did."""
         if self._saved is not None:
-            self.kept, self.is_merged = tuple(self._saved["weights"]), _is_merged(self._saved)
             theirs, self.seed = self._saved["identity"], self._saved["seed"]
             self._refuse([k for k in identity | theirs if identity.get(k) != theirs.get(k)])
 
@@ -136,7 +178,9 @@ class Checkpointer(Observer):
             best = run.patience.best_state
             patience = vars(run.patience) | {"best_state": best and pickling.plain_state(best)}
             status = {"epoch": epoch, "patience": patience, "stopped": stopped}
-            status |= {"kept": run.weights} if self.is_merged else {}
+            status |= {"kept": run.weights} if self.origin.is_merged else {}
+            status["choices"] = vars(run.choices)
+            status["earlier_defaults"] = self.origin.has_earlier_defaults
             self._folder.write(epoch, self._label(run) | status | pickling.plain_progress(run))
             self._last_saved = epoch
 
@@ -155,8 +199,9 @@ def _agree(theirs: Any, ours: Any) -> bool:
     return bool(np.abs(theirs - ours).max() <= 1e-4 * np.abs(ours).max())
 
 
-def load(folder: Folder, epoch: int | None, owner: str, loss: Any) -> tuple[dict[str, Any], Run]:
+def load(folder: Folder, epoch: int | None, estimator: Any) -> tuple[dict[str, Any], Run]:
     """The fitted attributes and the run at an epoch, or as they would be if fit ended now."""
+    owner, loss = type(estimator).__name__, estimator._loss()
     saved = folder.latest() if epoch is None else folder.read(epoch)
     if saved is None:
         raise CheckpointError(f"there is no checkpoint in {folder.path}.")
@@ -172,7 +217,7 @@ def load(folder: Folder, epoch: int | None, owner: str, loss: Any) -> tuple[dict
         pickling.check_task(run.task, run.source)
     except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
         raise CheckpointError(f"the model in {folder.path} cannot be loaded: {error}") from error
-    run = _continued(run, saved)
+    run = replace(_continued(run, saved), choices=_choices(saved, estimator._options))
     return attributes, run.ended(run.patience, restore_best=epoch is None)
 
 
@@ -214,10 +259,12 @@ def _continued(run: Run, saved: Document) -> Run:
 def _patience_of(saved: Document) -> Patience:
     stored = saved["patience"]
     best_epoch, start = stored.get("best_epoch"), stored.get("start")  # release 0.1 had neither
-    if not (conforms(best_epoch, int | None) and (start is None or conforms(start, _START))):
+    parts = stored.get("best_parts")
+    is_whole = conforms(best_epoch, int | None) and conforms(parts, np.ndarray | None)
+    if not (is_whole and (start is None or conforms(start, _START))):
         raise CheckpointError("the checkpoint's state of early stopping is damaged.")
     progress = stored["best_loss"], stored["stale_epochs"], stored["best_state"], saved["epoch"]
-    return Patience(*progress, best_epoch, start)
+    return Patience(*progress, best_epoch, start, parts)
 
 
 def _is_merged(saved: Document) -> bool:
