@@ -34,6 +34,7 @@ SLICE = {
         ("efficientnet", "dynamic", "lora", "free"),
         ("unet", "qdq", "whole", "free"),
         ("recurrent", "qoperator", "whole", "fixed"),
+        ("recurrent", "qoperator", "lora", "fixed"),
     ],
     "network": [
         *product(["images"], range(8), ["free"]),

@@ -14,7 +14,7 @@ from onnxcustom.autodiff.tangents import add, fitted, stand_in
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.lowerings.quantized import MEANINGS
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of
+from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of, with_bodies
 from onnxcustom.graph.given import GivenGradient
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, cast
@@ -32,6 +32,7 @@ _SELECTING = frozenset({
     "Resize", "SpaceToDepth", "Split", "Tile", "Where",
 })  # fmt: skip
 """The operators that quantizers apply to codes as they are, and whose rules need floats."""
+_QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear")
 _ON_CODES = "it computes on quantized integers"
 
 
@@ -102,9 +103,11 @@ def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
     """
     if isinstance(node.operator, GivenGradient) and len(node.inputs) == 1:
         return []
-    if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
+    if node.op_type in _QUANTIZING:
         return list(node.outputs[:2])
     is_quantized = any(x in varying and not _is_differentiable(x) for x in node.inputs)
+    if node.bodies and any(map(_is_narrow_integer, node.outputs)):
+        is_quantized |= any(inner.op_type in _QUANTIZING for inner in with_bodies([node]))
     return [
         y for y in node.outputs if _is_differentiable(y) or (is_quantized and _is_narrow_integer(y))
     ]

@@ -133,7 +133,8 @@ def _ties_copies(learner, X, y):
     """Lifting makes one weight of a token that is stored once for each row, so it must stay."""
     rows = learner._read_batches(Table((_first_batch(X), y[:BATCH]), 0))
     trainer = learner._trainer
-    return bool(trainer.sessions.network(trainer.run, next(iter(rows))).copies)
+    copies = trainer.sessions.network(trainer.run, next(iter(rows))).copies
+    return not copies.keys().isdisjoint(learner.weights_)
 
 
 def _first_batch(X):
