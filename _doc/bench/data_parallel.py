@@ -24,8 +24,10 @@ EPOCHS, STEPS = 4, 16
 def learner_and_data(case):
     X, y = case.data()
     rows = np.arange(STEPS * case.batch) % case.rows
-    settings = {"batch_size": case.batch, "max_iter": EPOCHS, "tol": None, "random_state": 0}
-    return OnnxClassifier(MLP(case.hidden), n_threads=1, **settings), X[rows], y[rows]
+    settings = {"learning_rate": case.rate, "batch_size": case.batch, "max_iter": EPOCHS}
+    model = MLP(case.hidden, standardize=False)
+    learner = OnnxClassifier(model, tol=None, n_threads=1, random_state=0, **settings)
+    return learner, X[rows], y[rows]
 
 
 def milliseconds(learner):

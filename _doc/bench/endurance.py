@@ -23,7 +23,8 @@ REPORTS = 10
 
 def fit(number):
     """A new learner. The graphs differ, so that a cache which keeps them all would show."""
-    learner = OnnxClassifier(MLP((16 + number % 97,)), max_iter=2, tol=None, n_threads=2)
+    model = MLP((16 + number % 97,), standardize=False)
+    learner = OnnxClassifier(model, learning_rate=1e-3, max_iter=2, tol=None, n_threads=2)
     match number % 5:
         case 0:
             learner.fit(X, Y)
@@ -76,7 +77,7 @@ def main():
     parser.add_argument("--calls", type=int, default=100_000)
     options = parser.parse_args()
     endure("fits", options.fits, fit)
-    learner = OnnxClassifier(MLP((32,)), n_threads=2)
+    learner = OnnxClassifier(MLP((32,), standardize=False), learning_rate=1e-3, n_threads=2)
 
     def step(number):
         rows = slice(number % 200, number % 200 + 1 + number % 31)

@@ -30,11 +30,11 @@ def onnxcustom(case, file, callbacks=()):
     settings |= {"recompute": True} if case.recompute else {}
 
     def fit(X, y):
-        model = MLP(case.hidden) if case.kind == "mlp" else file
+        model = MLP(case.hidden, standardize=False) if case.kind == "mlp" else file
         if case.trains == "lora":
             model = LoRA(model)
         if case.kind in ("tokens", "text"):
-            model = Head(model, pooling="mean")
+            model = Head(model, pooling="mean", replace=False)
         if case.kind == "tokens":
             X = {"input_ids": X, "attention_mask": X * 0 + 1, "token_type_ids": X * 0}
         learner = (OnnxLanguageModel if case.kind == "language" else OnnxClassifier)(

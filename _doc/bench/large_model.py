@@ -66,7 +66,7 @@ def main():
         write_model(path := source / "model.onnx", arguments.layers, arguments.width, rng)
         model = path if arguments.full else LoRA(path)
         learner = OnnxRegressor(model, optimizer="sgd", learning_rate=0.01, max_iter=3, tol=None)
-        learner.set_params(random_state=0).fit(X, y)
+        learner.set_params(batch_size=len(X), random_state=0).fit(X, y)
         print("loss in each epoch:", " ".join(f"{loss:.4f}" for loss in learner.loss_curve_))
         report("trained", source)
         shutil.rmtree(source)

@@ -97,7 +97,15 @@ def sparse_matrix(path, rows):
 def measure(case, path, rows):
     """The size of X as a dense array in GB, and the private memory before and at the peak in MB."""
     data, X = case(path, rows)
-    learner = OnnxClassifier(MLP((16,)), max_iter=1, tol=None, early_stopping=True, random_state=0)
+    learner = OnnxClassifier(
+        MLP((16,), standardize=False),
+        learning_rate=1e-3,
+        batch_size=200 if "y" in data else "auto",  # batches bring their own
+        max_iter=1,
+        tol=None,
+        early_stopping=True,
+        random_state=0,
+    )
     with sampled() as samples:
         learner.fit(**data).predict(X)
     return rows * X.shape[1] * 4 / 1e9, samples[0], max(samples)

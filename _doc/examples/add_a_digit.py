@@ -41,8 +41,8 @@ def report(title, model):
 
 
 report("in service", in_service)
-settings = {"learning_rate": 0.01, "max_iter": 100, "tol": None, "random_state": seed}
-learner = OnnxClassifier(Head(in_service, keep_classes=True), **settings)
+settings = {"learning_rate": 0.01, "batch_size": 200, "max_iter": 100, "tol": None}
+learner = OnnxClassifier(Head(in_service, keep_classes=True), random_state=seed, **settings)
 report("keep_classes alone", learner.fit(X_new, y_new).to_onnx())
 learner.set_params(class_weight="balanced")
 report("with balanced classes", learner.fit(X_new, y_new).to_onnx())

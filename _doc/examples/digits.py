@@ -28,12 +28,13 @@ def accuracy(path: Path) -> float:
 
 
 # The file that we start from: a pipeline that was trained for only five epochs.
-warnings.simplefilter("ignore", ConvergenceWarning)
 pipeline = make_pipeline(StandardScaler(), MLPClassifier(max_iter=5, random_state=0))
+with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    pipeline.fit(X_train, y_train)
 before, after = Path("digits.onnx"), Path("digits_trained.onnx")
-onnx.save(skl2onnx.to_onnx(pipeline.fit(X_train, y_train), X_train[:1]), before)
+onnx.save(skl2onnx.to_onnx(pipeline, X_train[:1]), before)
 
-learner = OnnxClassifier(before, max_iter=100, tol=None, random_state=0, verbose=1)
+learner = OnnxClassifier(before, random_state=0, verbose=1)
 learner.fit(X_train, y_train)
 reloaded = pickle.loads(pickle.dumps(learner))
 onnx.save(reloaded.to_onnx(), after)

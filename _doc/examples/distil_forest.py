@@ -27,9 +27,8 @@ forest = RandomForestClassifier(options.trees, random_state=0).fit(X_train, y_tr
 rng = np.random.default_rng(0)
 first, second = rng.choice(X_train, (2, 10 * len(X_train)))
 rows = np.vstack([X_train, first + rng.uniform(0, 0.5, (len(first), 1)) * (second - first)])
-student = OnnxClassifier(
-    MLP((64,)), learning_rate=0.01, max_iter=options.epochs, tol=None, random_state=0
-)
+settings = {"learning_rate": 0.01, "batch_size": 200, "max_iter": options.epochs, "tol": None}
+student = OnnxClassifier(MLP((64,), standardize=False), random_state=0, **settings)
 distilled = DistilledClassifier(student, forest, temperature=1).fit(rows.astype("f"))
 
 models = {

@@ -26,7 +26,7 @@ X_train, X_test, y_train, y_test = train_test_split((X / 16).astype("f"), y, ran
 shards = np.array_split(np.argsort(y_train), options.clients)
 
 # The server needs one row, for the sizes, and the list of classes.
-server = OnnxClassifier(MLP((64,)), max_iter=0, random_state=0)
+server = OnnxClassifier(MLP((64,), standardize=False), max_iter=0, random_state=0)
 server.fit(np.zeros((1, 64), "f"), [0], classes=range(10))
 
 client = OnnxClassifier(

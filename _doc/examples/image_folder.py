@@ -46,7 +46,7 @@ def export(name, folder):
 
 def with_onnxcustom(folder, size, epochs, train, y, test, y_test):
     settings = {"batch_size": BATCH, "tol": None, "random_state": 0}
-    model = Head(Images(folder, size=size), replace=True)
+    model = Head(Images(folder, size=size))
     head = OnnxClassifier(
         model, trainable="head.*", learning_rate=HEAD_RATE, max_iter=HEAD_EPOCHS, **settings
     ).fit(train, y)

@@ -36,7 +36,7 @@ def digit_classifier(X, y):
     )
     model = Head(exported.model_proto, output="pooler_output")
     learner = OnnxClassifier(model, trainable="head.*", batch_size=32, max_iter=30, tol=None)
-    return learner.set_params(random_state=0).fit(X, y).to_onnx()
+    return learner.set_params(learning_rate=1e-3, random_state=0).fit(X, y).to_onnx()
 
 
 class Calibration(quantization.CalibrationDataReader):

@@ -62,7 +62,7 @@ def main():
 
     adapted = LoRA(arguments.model, targets=["q_proj", "v_proj", "down_proj"])
     learner = OnnxClassifier(adapted, output="logits", learning_rate=1e-3, tol=None, random_state=0)
-    learner.set_params(max_iter=arguments.steps)
+    learner.set_params(batch_size=len(FACTS), max_iter=arguments.steps)
     learner.fit(*examples(genai.Tokenizer(genai.Model(arguments.model))))
     print(f"the loss fell from {learner.loss_curve_[0]:.2f} to {learner.loss_curve_[-1]:.2f}")
 

@@ -11,7 +11,7 @@ from onnxcustom import MLP, OnnxClassifier
 X, y = load_digits(return_X_y=True)
 X, X_test, y, y_test = train_test_split(X.astype("f") / 16, y, train_size=1400, random_state=0)
 learner = OnnxClassifier(
-    MLP((64,)),
+    MLP((64,), standardize=False),
     learning_rate=0.005,
     batch_size=64,
     max_iter=20,
