@@ -36,7 +36,8 @@ from onnxcustom.training.names import choose_loss
 class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     """Train an ONNX model to predict classes: two, many, several at once, or one for each token.
 
-    It trains on the logits behind a final Softmax, LogSoftmax or Sigmoid.
+    It trains on the logits behind a final Softmax, LogSoftmax or Sigmoid. Each setting that is
+    "auto" is chosen from the model and the rows, and ``settings_`` shows what it became.
 
     Parameters
     ----------
@@ -53,24 +54,28 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         A component or its name, such as "hinge". "auto" is "log_loss".
     penalty : str or BaseLearningPenalty, optional
         "l1", "l2", "elastic_net" or a component, added to the mean loss. Biases are spared.
-    optimizer : str or BaseLearningUpdate, default="adam"
+    optimizer : str or BaseLearningUpdate, default="auto"
         "sgd", "adam", "adamw", "rmsprop", "adagrad" or a component; or "lbfgs", which is SciPy's
         L-BFGS on all the rows, and suits small data and linear models. An epoch is then one
         iteration, ``learning_rate``, ``batch_size`` and ``shuffle`` play no part, and a settled
-        loss ends training only if the gradient is well within ``tol`` too.
-    learning_rate : float, BaseLearningRate or dict, default=1e-3
+        loss ends training only if the gradient is well within ``tol`` too. "auto" is Adam, or
+        L-BFGS for a linear model if no other setting speaks against it.
+    learning_rate : float, BaseLearningRate or dict, default="auto"
         A constant rate, or a schedule; or one of those for each pattern of weights, as in
-        ``{"head.*": 1e-3, "*": 1e-4}``, where the first that matches counts.
-    clip_norm : float, optional
-        Scales the gradient down, where its norm over all weights is larger than this.
+        ``{"head.*": 1e-3, "*": 1e-4}``, where the first that matches counts. "auto" warms up and
+        decays, with a higher peak for new weights than for pretrained ones.
+    clip_norm : float or None, default="auto"
+        Scales the gradient down, where its norm over all weights is larger than this. "auto" is 1,
+        or None on a table or with a rate that you give.
     average : str or BaseLearningAverage, optional
         "ema", "swa" or a component: predict with an average of the weights over training.
     precision : {"full", "mixed"}, default="full"
         "mixed" computes matrix products and convolutions in float16. It is for GPUs.
-    max_iter : int, default=200
-        The largest number of epochs. With 0, ``fit`` leaves the weights as they are.
-    batch_size : int or "auto", default="auto"
-        "auto" is 200. The last batch of an epoch may be shorter.
+    max_iter : int, default="auto"
+        The largest number of epochs. With 0, ``fit`` leaves the weights as they are. "auto" gives
+        more to few rows and to a small model.
+    batch_size : int, default="auto"
+        The last batch of an epoch may be shorter. "auto" is from 8 to 256, or what fits in memory.
     accumulate : int, default=1
         The number of batches whose gradients make one update, as if they were one batch.
     shuffle : bool, default=True
@@ -80,9 +85,11 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     n_iter_no_change : int, default=10
         Training stops after more than this many epochs in a row that have not beaten the best
         loss by ``tol``.
-    early_stopping : bool, default=False
+    early_stopping : bool or "guard", default="auto"
         Stop by the validation loss instead of the training loss, and restore the best weights.
-        Those may be the starting weights, unless the model is a new `MLP`.
+        Those may be the starting weights, unless the model is a new `MLP`. "guard" restores the
+        last epoch that is within the noise of the best. "auto" is that for a model that could get
+        worse, if there are ten rows to validate on and ``max_iter`` is not given.
     validation_fraction : float, default=0.1
         The share of the rows that early stopping sets aside, unless ``fit`` is given ``X_val``.
     class_weight : dict or "balanced", optional
@@ -99,7 +106,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     random_state : int or RandomState, optional
         Seeds new weights, the order of the rows, the validation split and dropout.
     verbose : int, default=0
-        Whether to show a progress bar.
+        Whether to show the settings and a progress bar.
     constants : dict, optional
         By name, the value of each input that is the same in every batch, such as a flag or a first
         state. One that has an axis of rows is repeated for each row.
@@ -116,9 +123,14 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     relative_steps : bool or float, default=False
         For a model with its batch normalisation folded in: train each filter as a fixed scale
         times one whose root mean square is this number. True is 0.2.
+    precondition : bool, default="auto"
+        Whether to scale each weight's steps by how far it moves the outputs, so that the units of
+        the columns do not matter. "auto" does so on a dense table, unless you give a rate.
 
     Attributes
     ----------
+    settings_ : dict
+        The value of each parameter that can be "auto". Passing it back repeats the fit.
     classes_ : ndarray
         The sorted classes, which are the columns of `predict_proba`.
     weights_ : dict of ndarray
@@ -145,7 +157,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     >>> from sklearn.datasets import load_digits
     >>> from onnxcustom import OnnxClassifier
     >>> X, y = load_digits(return_X_y=True)
-    >>> digits = OnnxClassifier(max_iter=20, tol=None, random_state=0).fit(X, y)
+    >>> digits = OnnxClassifier(random_state=0).fit(X, y)
     >>> digits.score(X, y) > 0.95
     True
     """

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from onnxcustom.data.batches import Stream
@@ -46,6 +47,7 @@ class Resolving(Preparation):
             is_repeatable=all(reducer.gather(stream is None or stream.reader.is_repeatable)),
             held_out=math.inf if has_validation else share * min(counts),
             allows_lbfgs=self._allows_lbfgs(circumstances),
+            misfit=partial(self._trainer.misfit, rows, reducer),
         )
         earlier = stored or self._trainer.run.choices
         kept = earlier.values if stored or not earlier.purpose else {}

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
+from html import escape
 from typing import Any, Self
 
 import onnx
@@ -129,13 +130,13 @@ class ResultsMixin:
         self._require_fit()
         return deepcopy(self._chosen)
 
-    def _get_fitted_attr_html(self, *arguments: Any) -> Any:
-        """Give each setting a row in a notebook, since scikit-learn shows only a dict's start."""
-        table = super()._get_fitted_attr_html(*arguments)  # type: ignore[misc]
-        for name, value in self.settings_.items():
-            row = {"type_name": type(value).__name__, "value": InFull(value)}
-            table[f"settings_[{name!r}]"] = row
-        return table
+    def _html_repr(self) -> str:
+        """Add the settings to the notebook view, where scikit-learn would cut them short."""
+        view: str = super()._html_repr()  # type: ignore[misc]
+        if not hasattr(self, "settings_"):
+            return view
+        lines = "\n".join(f"{name}={InFull(value)}" for name, value in self.settings_.items())
+        return f"{view}<details><summary>settings_</summary><pre>{escape(lines)}</pre></details>"
 
     @property
     def weights_(self) -> Arrays:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from onnxcustom.fitting.job import ADAPTER, NEW, PRETRAINED, Job
+from onnxcustom.fitting.job import ADAPTER, NEW, PRETRAINED, Job, Misfit
 from onnxcustom.step.settings import GUARD, is_auto, is_lbfgs
 from onnxcustom.training import Adam, AdamW, BaseLearningUpdate, CosineDecay, RMSprop, Warmup
 from onnxcustom.training.names import choose
@@ -21,6 +21,8 @@ RATES = {  # the peak rate of Adam, in a model that is: small, large, huge
 }
 PRECONDITIONED_RATES = {"one layer": 0.1, "more": 0.01}
 """For every role. About the share of their spread by which a step moves the outputs."""
+MOST_MISFIT = 10
+"""A fit multiplies those by how many times worse than a guess the model is, up to this."""
 
 
 class Pace(NamedTuple):
@@ -32,7 +34,7 @@ class Pace(NamedTuple):
 
 PACES = {
     "given rate": Pace(200, 3000, (10, 200)),  # a small model, as scikit-learn would train it
-    "new": Pace(32, 3000, (10, 100)),  # a new MLP, or only a new head
+    "new": Pace(32, 3000, (10, 100)),  # a new MLP, a new head alone, or a small model that is lost
     "table": Pace(32, 2000, (5, 20)),
     "small": Pace(32, 300, (3, 30)),
     "large": Pace(16, 50, (3, 8)),
@@ -65,6 +67,7 @@ class Call:
     held_out: float = 0
     """How many rows there would be to validate on."""
     allows_lbfgs: bool = False
+    misfit: Callable[[], Misfit] = Misfit
 
 
 def choose_settings(params: Mapping[str, Any], job: Job, call: Call) -> dict[str, Any]:
@@ -103,7 +106,10 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
     is_plain = has_rate or params["relative_steps"] or not suits_units
     precondition = params["precondition"] if "precondition" in given else not is_plain
 
-    pace = PACES[_kind(job, has_rate)]
+    is_small = (job.size < SMALL or job.is_table) and not job.is_language_model
+    is_unknown = call.is_fit and is_small and not (has_rate or job.starts_anew)
+    misfit = call.misfit() if is_unknown else Misfit()
+    pace = PACES["new" if misfit.is_lost else _kind(job, has_rate)]
     batch_size = params["batch_size"] if "batch_size" in given else _batch_size(pace, job, call)
     batches = call.batches if call.rows is None else math.ceil(call.rows / (batch_size or math.inf))
     updates = max(1, math.ceil((batches or pace.steps) / params["accumulate"]))
@@ -112,9 +118,11 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
     decays = call.is_fit and batches is not None
     factor = (1 if decays else ENDLESS) * (1 if is_adaptive else UNSCALED_UPDATE)
     size = (job.size >= SMALL) + (job.size >= HUGE)
-    rates = {pattern: RATES[role][size] for pattern, role in job.patterns.items()}
+    roles = {"*": ADAPTER} if misfit.is_lost else job.patterns
+    rates = {pattern: RATES[role][size] for pattern, role in roles.items()}
     if precondition:
         rates = {"*": PRECONDITIONED_RATES["one layer" if job.is_linear else "more"]}
+        factor *= min(max(1, misfit.mean), MOST_MISFIT) if decays else 1
     peaks = {pattern: float(f"{rate * factor:.3g}") for pattern, rate in rates.items()}
     is_unregularized = not has_rate and params["penalty"] is None and not job.is_linear
     if job.is_new_and_standardized and is_unregularized and call.is_fit and call.rows:

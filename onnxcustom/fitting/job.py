@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxcustom.analysis.choice import Choice
-from onnxcustom.analysis.constants import X_STD
+from onnxcustom.analysis.constants import X_STD, Y_STD
 from onnxcustom.analysis.uses import RESHAPES
-from onnxcustom.data.rows import BATCH, Rows
+from onnxcustom.data.rows import BATCH, Rows, target_key
+from onnxcustom.fitting.run import Run
 from onnxcustom.frontend.source import Source, factors
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.cost import elements, is_product
 from onnxcustom.graph.types import Symbol
 from onnxcustom.step.objective import Objective
+from onnxcustom.step.preconditioning import sampled
+from onnxcustom.step.reducer import Reducer
+from onnxcustom.tasks.classification import Classification
 from onnxcustom.training import Huber, LogLoss, Poisson, SquaredError
 
 NEW, ADAPTER, PRETRAINED = "new", "adapter", "pretrained"
 _HEAD, _FACTORS = "head.*", "*.lora_*"
+_MISFIT_ROWS = 64
 _SMOOTH = (Huber, LogLoss, Poisson, SquaredError)
 
 
@@ -50,6 +56,33 @@ class Job:
     trains_only_a_head: bool
     """On a trunk whose results are computed once."""
     compares_rows: bool
+
+
+class Misfit(NamedTuple):
+    """A model's errors on the rows, over those of a guess. They are 0 if the loss has no scale."""
+
+    mean: float = 0
+    median: float = 0
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it knows nothing of these rows. Some wrong labels would raise the mean alone."""
+        return self.mean > 0.95 and self.median > 0.6
+
+
+def misfit_of(run: Run, rows: Rows, loss_of: Callable[[Rows], float], reducer: Reducer) -> Misfit:
+    """Measure the log loss over that of even odds, or the error over the spread of y."""
+    loss, picks = getattr(run.task, "loss", None), sampled(rows, _MISFIT_ROWS)
+    if isinstance(run.task, Classification) and isinstance(loss, LogLoss):
+        guess, power = math.log(2 if run.task.multilabel else max(len(run.task.classes), 2)), 1.0
+    elif isinstance(loss, SquaredError) and target_key() in (sample := rows.take(picks)):
+        is_relative = Y_STD in run.source.arrays
+        guess, power = 1 if is_relative else sample[target_key()].var(0, dtype=float).mean(), 0.5
+    else:
+        return Misfit()
+    own = [loss_of(rows.select(pick)) / (guess or math.inf) for pick in picks[:, None]]
+    ratios = np.concatenate(reducer.gather(own))
+    return Misfit(float(np.mean(ratios) ** power), float(np.median(ratios) ** power))
 
 
 def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: frozenset[str]) -> Job:

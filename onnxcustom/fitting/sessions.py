@@ -58,7 +58,7 @@ class SessionCache:
         gradient = differentiate(objective, settings, initial, batch, run.verdicts)
         if not settings.precondition:
             return gradient
-        return replace(gradient, scales=step_scales(run.state, gradient.weights))
+        return replace(gradient, scales=step_scales(run.state, gradient.weights, run.source.arrays))
 
     def stepper(
         self, run: Run, settings: Settings, rows: Rows, reducer: Reducer, *, is_all: bool

@@ -12,11 +12,11 @@ import numpy as np
 
 from onnxcustom.analysis.choice import Choice, choose
 from onnxcustom.compiler.pipeline import Target
-from onnxcustom.data.batches import Batches
+from onnxcustom.data.batches import Batches, Table
 from onnxcustom.data.inputs import Inputs
 from onnxcustom.data.rows import Arrays, Rows
 from onnxcustom.fitting.advice import review
-from onnxcustom.fitting.job import Job, job_of
+from onnxcustom.fitting.job import Job, Misfit, job_of, misfit_of
 from onnxcustom.fitting.lbfgs import Lbfgs
 from onnxcustom.fitting.loop import Loop
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome, Solver
@@ -75,6 +75,10 @@ class Trainer:
     def job(self, rows: Rows, new: frozenset[str]) -> Job:
         """Measure what the defaults go by. `new` names the weights that are still random."""
         return job_of(*self._objective_and_choice(rows), rows, self.run.task, new)
+
+    def misfit(self, rows: Rows, reducer: Reducer) -> Misfit:
+        """Measure how the model does on some of these rows, against a guess."""
+        return misfit_of(self.run, rows, lambda row: self.loss(Table(row, 1)), reducer)
 
     def measure(self, rows: Rows, reducer: Reducer = ALONE) -> None:
         """Measure what ``precondition`` needs, until that has seen enough rows."""

@@ -7,7 +7,7 @@ The update then moves the weight over a scale, which makes every tensor's step c
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from onnxcustom.step.relative import channel_axes
 from onnxcustom.step.state import MEASURED, SENSITIVITY, Key, State
 
 _ENOUGH_ROWS, _MOST_ROWS, _PROBES = 32, 512, 32
+_MOST_GROWTH = 3
 _UNMEASURED = 0.1
 """The scale of a tensor that no output depends on yet, such as one behind a layer of zeros."""
 
@@ -39,11 +40,16 @@ def is_measured(state: State, names: Iterable[str]) -> bool:
     return has_all and bool(state.get(MEASURED[0], 0) >= _ENOUGH_ROWS)
 
 
+def sampled(rows: Rows, most: int) -> np.ndarray:
+    """Pick the rows to measure on, evenly."""
+    return np.unique(np.linspace(0, len(rows) - 1, most, dtype=int))
+
+
 def measured(
     state: State, objective: Objective, names: Sequence[str], rows: Rows, reducer: Reducer
 ) -> State:
     """Measure these weights on the rows, and merge that with what the state has of earlier ones."""
-    sample = rows.take(np.unique(np.linspace(0, len(rows) - 1, _MOST_ROWS, dtype=int)))
+    sample = rows.take(sampled(rows, _MOST_ROWS))
     found: dict[str, np.ndarray] = {
         n: state[k] for n in names if (k := Key(n, SENSITIVITY)) in state
     }
@@ -58,8 +64,11 @@ def measured(
     return sensitivities | dict(zip(MEASURED, totals))
 
 
-def step_scales(state: State, weights: Iterable[Key]) -> State:
-    """Compute the scale of each weight: a step of 1 in it moves the outputs by the spread of y."""
+def step_scales(state: State, weights: Iterable[Key], starts: Mapping[str, Any] = {}) -> State:
+    """Compute the scale of each weight: a step of 1 in it moves the outputs by the spread of y.
+
+    `starts` are the model's own weights, which then limit the scales.
+    """
     _, mean, variance = (float(state[key]) for key in MEASURED)
     unit = variance**0.5 if variance > (1e-6 * mean) ** 2 else abs(mean) / 100 or 1
     scales = {}
@@ -69,8 +78,23 @@ def step_scales(state: State, weights: Iterable[Key]) -> State:
         # A column that has been zero so far may turn out to be the largest.
         filled = np.where(squares > 0, squares, squares.max(initial=0)).astype(float)
         scale = unit / np.sqrt(filled * filled.size) if filled.any() else filled + _UNMEASURED
+        if key.weight in starts:
+            scale = _limited(scale, starts[key.weight])
         scales[key] = np.asarray(scale, squares.dtype)
     return scales
+
+
+def _limited(scale: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Cut the large scales of a layer's inputs, unless their weights are large too.
+
+    A column may be tiny by its units, or only quiet in these rows. Huge weights on a quiet one
+    would wreck the model when it speaks up, and the model's own weights tell which it is.
+    """
+    if start.shape != scale.shape or not np.ptp(scale):
+        return scale
+    shared = tuple(axis for axis in range(scale.ndim) if not np.ptp(scale, axis).any())
+    size = np.sqrt(np.square(start, dtype=float).mean(shared, keepdims=True))
+    return np.minimum(scale, np.maximum(_MOST_GROWTH * size, np.median(scale)))
 
 
 def _moments(objective: Objective, sample: Arrays) -> Moments:

@@ -1,0 +1,85 @@
+"""Steps that do not depend on the units of the columns."""
+
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import make_classification
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neural_network import MLPClassifier
+
+import onnxcustom as oc
+
+from support import normal, parse
+from support.twins import assert_close
+
+pytestmark = pytest.mark.filterwarnings("error")
+UNITS = np.logspace(-2, 3, 8)
+Z, LABELS = make_classification(3000, 8, n_informative=5, class_sep=1.5, random_state=0)
+RAW, OLD, HELD_OUT = (Z + 2) * UNITS, slice(1000), slice(2000, None)
+CALLS = [slice(start, start + 100) for start in range(1000, 2000, 100)]
+
+
+def in_service(model, y, **params):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model.fit(RAW[OLD], y[OLD])
+    return oc.from_sklearn(model, RAW[:20], random_state=0, **params)
+
+
+def line(w):
+    text = "g (double[N,8] x) => (double[N,1] y) { y = Gemm(x, w, b) }"
+    return parse(text, w=w[:, None], b=np.zeros(1))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [LogisticRegression(solver="newton-cholesky"), MLPClassifier((32,), random_state=0)],
+    ids=["logistic", "mlp"],
+)
+def test_partial_fit_does_not_spoil_a_model_on_raw_columns(model):
+    learner = in_service(model, LABELS)
+    for rows in CALLS:
+        learner.partial_fit(RAW[rows], LABELS[rows])
+    scores = (m.score(RAW[HELD_OUT], LABELS[HELD_OUT]) for m in (learner, model))
+    assert next(scores) > next(scores) - 0.02
+
+
+def test_partial_fit_and_fit_follow_a_drift():
+    before, after = (1e4 * Z @ normal(8, seed=seed) + 1e5 for seed in (1, 2))
+    learner = in_service(model := Ridge(), before)
+    assert model.score(RAW[HELD_OUT], after[HELD_OUT]) < 0
+    for rows in CALLS * 10:
+        learner.partial_fit(RAW[rows], after[rows])
+    assert learner.score(RAW[HELD_OUT], after[HELD_OUT]) > 0.8
+    learner.fit(RAW[OLD], after[OLD])
+    assert learner.score(RAW[HELD_OUT], after[HELD_OUT]) > 0.999
+
+
+def test_other_units_give_the_same_predictions():
+    w, y = normal(8, dtype=float), Z @ normal(8, seed=1)
+    plain = oc.OnnxRegressor(line(w), random_state=0).partial_fit(Z, y)
+    scaled = oc.OnnxRegressor(line(w / UNITS * 50), random_state=0).partial_fit(Z * UNITS, 50 * y)
+    assert plain.score(Z, y) > 0.5
+    np.testing.assert_allclose(scaled.predict(Z * UNITS) / 50, plain.predict(Z), atol=1e-3)
+
+
+def test_it_is_adam_on_weights_over_their_scales():
+    x, y = RAW[:64], Z[:64, :1]
+    given = {"learning_rate": 0.05, "precondition": True, "shuffle": False, "batch_size": 64}
+    learner = oc.OnnxRegressor(line(np.zeros(8)), frozen="b", **given).partial_fit(x, y)
+    scale = np.abs(learner.weights_["w"]) / 0.05  # Adam's first step is the rate itself
+    expected = y.std() / np.sqrt(8 * np.mean(x**2, 0))
+    np.testing.assert_allclose(scale[:, 0], expected, rtol=0.4)  # it is measured by random probes
+
+    v, scale = torch.zeros(8, 1, dtype=torch.float64, requires_grad=True), torch.tensor(scale)
+    optimizer = torch.optim.Adam([v], 0.05)
+    for _ in range(5):
+        optimizer.zero_grad()
+        (torch.tensor(x) @ (v * scale) - torch.tensor(y)).square().mean().backward()
+        optimizer.step()
+    for _ in range(4):
+        learner = pickle.loads(pickle.dumps(learner)).partial_fit(x, y)
+    assert_close({"w": learner.weights_["w"] / scale.numpy()}, {"w": v.detach().numpy()}, 1e-5)
