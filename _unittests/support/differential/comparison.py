@@ -11,6 +11,7 @@ from sklearn.base import clone
 
 from onnxcustom import Head, LoRA, describe
 from onnxcustom.analysis.sizes import InputSizes
+from onnxcustom.autodiff.rules import indexing
 from onnxcustom.compiler import feeding, logits, pipeline
 from onnxcustom.data.batches import Table
 from onnxcustom.graph.builder import nodes_of, with_bodies
@@ -51,6 +52,7 @@ SETTINGS = {
 _THRESHOLDS = [
     (attention, "QUERIES", 4),
     (buffers, "_SMALL", 200),
+    (indexing, "_SHORT_TABLE", 8),
     (logits, "PIECE", 1 << 10),
     (output_layer, "WIDE", 40),
     (tables, "_LEAST_IDLE", 201),
