@@ -35,7 +35,8 @@ _TRANSFORMS: dict[str, Container[int]] = {
 
 
 def _transforms(node: Node, value: Value) -> bool:
-    positions = _TRANSFORMS.get(node.op_type, ())
+    is_marker = node.op_type == "Max" and len(node.operands) == 1  # of a rotary layer's tables
+    positions = () if is_marker else _TRANSFORMS.get(node.op_type, ())
     return any(x is value and i in positions for i, x in enumerate(node.operands))
 
 
