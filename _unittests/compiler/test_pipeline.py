@@ -176,7 +176,7 @@ def test_the_target_chooses_the_passes():
 
 def test_the_graph_is_written_after_each_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXCUSTOM_DUMP", str(tmp_path / "graphs"))
-    fit()
+    fit(learning_rate=1e-3)
     files = {file.stem.split("-")[2]: file for file in sorted((tmp_path / "graphs").iterdir())}
     passes = pipeline.pipeline(Target(mode="training", batch_size=32))
     expected = [entry.name for entry in passes if entry.stage is not pipeline.Stage.CHUNK]

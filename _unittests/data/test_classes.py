@@ -178,7 +178,7 @@ def per_token(ending, width=1):
 @pytest.mark.parametrize(
     ("model", "y"),
     [
-        (Head(per_token("y = Identity(h)")), [0, 1] * 4),
+        (Head(per_token("y = Identity(h)"), pooling=None), [0, 1] * 4),
         (per_token("y = Sigmoid(z)"), [0, 1] * 4),
         (per_token("y = Squeeze(z, last)"), [0, 1] * 4),
         (per_token("y = Flatten(z)", 3), [0, 1, 2, 0] * 2),

@@ -41,9 +41,10 @@ def test_a_frame_is_its_numbers(form, expected, tmp_path):
 
 
 @pytest.mark.parametrize("fill", [0.0, 1.0])
-def test_sparse_columns_keep_their_fill_value(fill, expected):
+def test_sparse_columns_keep_their_fill_value(fill):
     frame = pd.DataFrame(MATRIX).astype(pd.SparseDtype(float, fill))
-    assert_array_equal(learner().fit(frame, Y).predict_proba(frame), expected)
+    raw = learner(learning_rate=0.01).set_params(model__standardize=False)
+    assert_array_equal(*(raw.fit(x, Y).predict_proba(x) for x in (frame, MATRIX)))
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -83,9 +83,9 @@ def test_a_product_with_a_vector_equals_numpy():
 def test_an_mlp_trains_as_on_dense_rows(params, never_dense):
     X, y, weights = uneven(), labels(22), np.arange(22) % 3
     dense, params = X.toarray(), {"batch_size": 8} | params
-    expected = classifier(MLP((4,)), **params).fit(dense, y, weights)
+    expected = classifier(MLP((4,), standardize=False), **params).fit(dense, y, weights)
     never_dense()
-    found = classifier(MLP((4,)), **params).fit(X, y, weights)
+    found = classifier(MLP((4,), standardize=False), **params).fit(X, y, weights)
     same_weights(found.weights_, expected.weights_)
     close(found.loss_curve_, expected.loss_curve_)
     close(found.predict_proba(X), expected.predict_proba(dense))
@@ -117,7 +117,9 @@ def test_batches_without_a_non_zero_and_repeated_entries():
     X = uneven()
     twice = sparse.csr_array((X.data.repeat(2) / 2, X.indices.repeat(2), X.indptr * 2), X.shape)
     y = np.arange(22) / 22
-    found, expected = (regressor(MLP(())).fit(rows, y) for rows in (twice, X.toarray()))
+    found, expected = (
+        regressor(MLP((), standardize=False)).fit(rows, y) for rows in (twice, X.toarray())
+    )
     same_weights(found.weights_, expected.weights_)
     close(found.predict(X[4:8]), np.repeat(found.weights_["layer0.bias"], 4))
     assert twice.nnz == 2 * X.nnz
@@ -136,7 +138,10 @@ def test_an_input_that_feeds_something_else_is_made_dense():
 
 def test_partial_fit_may_alternate_between_sparse_and_dense():
     X, y = uneven(), np.arange(22) / 22
-    found, expected = (regressor(MLP(()), optimizer="adam", learning_rate=0.01) for _ in range(2))
+    found, expected = (
+        regressor(MLP((), standardize=False), optimizer="adam", learning_rate=0.01)
+        for _ in range(2)
+    )
     for rows in (X, X.toarray(), X.tocsc()):
         found.partial_fit(rows, y)
         expected.partial_fit(X.toarray(), y)
@@ -148,7 +153,9 @@ def test_a_few_full_rows_do_not_widen_the_others():
     short = sparse.random_array((4000, 100_000), density=1e-4, dtype="f", rng=rng, format="csr")
     full = sparse.csr_array(rng.random((3, 100_000), "f") / 1000)
     X, y = sparse.vstack([short[:2000], full, short[2000:]], format="csr"), rng.random(4003)
-    learner = regressor(MLP((2,)), batch_size=1000, max_iter=1, early_stopping=True)
+    learner = regressor(
+        MLP((2,), standardize=False), batch_size=1000, max_iter=1, early_stopping=True
+    )
     one_dense_batch = 1000 * 100_000 * 4
     assert traced_peak(lambda: learner.fit(X, y).predict(X)) < one_dense_batch / 20
     w = learner.weights_

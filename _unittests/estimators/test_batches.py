@@ -19,7 +19,7 @@ from support.fitting import classifier, close, cross_entropy, labels, regressor,
 X = np.random.default_rng(0).normal(size=(22, 5))
 Y = np.array(["a", "b", "c"])[np.sort(labels(22))]
 WEIGHTS = np.arange(22) % 3 + 0.5
-SMALL = MLP((3,))
+SMALL = MLP((3,), standardize=False)
 
 
 def cut(*columns, size=4):

@@ -156,7 +156,7 @@ def test_divergence_poisons_nothing(method):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-@pytest.mark.parametrize("model", [MLP(), MLP(())], ids=str)
+@pytest.mark.parametrize("model", [MLP(standardize=False), MLP((), standardize=False)], ids=str)
 def test_unscaled_features_with_a_huge_rate(optimizer, model):
     params = {"optimizer": optimizer, "learning_rate": 1000, "random_state": 0}
     for learner, (x, y) in (
@@ -171,5 +171,6 @@ def test_unscaled_features_with_a_huge_rate(optimizer, model):
 def test_an_outlier_is_not_divergence():
     x = X.copy()
     x[-1] *= 1e4
-    learner = OnnxRegressor(MLP(()), batch_size=4, shuffle=False, **QUICK).fit(x, NUMBERS)
+    raw = MLP((), standardize=False)
+    learner = OnnxRegressor(raw, batch_size=4, shuffle=False, **QUICK).fit(x, NUMBERS)
     assert learner.loss_curve_[0] > 1e5

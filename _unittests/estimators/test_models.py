@@ -162,7 +162,7 @@ def fused_trunk(_):
 @pytest.mark.parametrize(("make", "trainable"), [(int8_trunk, None), (fused_trunk, "head.*")])
 def test_a_head_trains_on_a_trunk_that_no_gradient_crosses(make, trainable, tmp_path):
     trunk = make(tmp_path)
-    fitted = classifier(Head(trunk), trainable=trainable, batch_size=10).fit(X, Y)
+    fitted = classifier(Head(trunk, replace=False), trainable=trainable, batch_size=10).fit(X, Y)
     features = run(trunk, {"x": X})["y"]
     alone = Head(parse("g (float[N,3] x) => (float[N,3] y) { y = Identity(x) }"))
     same_weights(fitted.weights_, classifier(alone, batch_size=10).fit(features, Y).weights_, 1e-3)

@@ -1,6 +1,7 @@
 """L-BFGS, against scikit-learn's exact solvers."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,8 +26,11 @@ Y = X @ [1, -2, 3, 0] + 1 + 0.3 * normal(90, dtype=float)
 WEIGHTS = np.arange(90) // 30  # whole chunks weigh nothing
 
 
+raw = partial(MLP, standardize=False)
+
+
 def regressor(model=None, **params):
-    return OnnxRegressor(model or MLP(()), **{"optimizer": "lbfgs", "random_state": 0} | params)
+    return OnnxRegressor(model or raw(()), **{"optimizer": "lbfgs", "random_state": 0} | params)
 
 
 @pytest.mark.parametrize("load", [load_iris, load_breast_cancer])
@@ -37,7 +41,7 @@ def test_logistic_regression(load, tol, weighted):
     X, weights = scale(X), np.arange(len(y)) % 3 if weighted else np.ones(len(y))
     exact = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y, weights)
     penalty = L2(1 / weights.sum())
-    ours = OnnxClassifier(MLP(()), optimizer="lbfgs", penalty=penalty, tol=tol, random_state=0)
+    ours = OnnxClassifier(raw(()), optimizer="lbfgs", penalty=penalty, tol=tol, random_state=0)
     ours.fit(X, y, weights if weighted else None)
     np.testing.assert_allclose(ours.predict_proba(X), exact.predict_proba(X), atol=1e-4)
     objective = log_loss(y, exact.predict_proba(X), sample_weight=weights)
@@ -84,8 +88,8 @@ def test_it_steps_back_from_an_overflow():
 
 
 def test_a_frozen_trunk_is_left_alone():
-    ours = regressor(MLP((3,), "tanh"), frozen="layer0.*", tol=None).fit(X, Y)
-    start = regressor(MLP((3,), "tanh"), optimizer="sgd", learning_rate=0, tol=None, max_iter=1)
+    ours = regressor(raw((3,), "tanh"), frozen="layer0.*", tol=None).fit(X, Y)
+    start = regressor(raw((3,), "tanh"), optimizer="sgd", learning_rate=0, tol=None, max_iter=1)
     first = start.fit(X, Y).weights_
     hidden = np.tanh(X @ first["layer0.weight"] + first["layer0.bias"])
     expected = LinearRegression().fit(hidden, Y).predict(hidden)
@@ -125,7 +129,7 @@ def test_it_takes_over_from_adam_and_hands_back():
 
 
 def test_early_stopping_restores_the_best_weights():
-    ours = regressor(MLP((20,)), early_stopping=True, n_iter_no_change=3)
+    ours = regressor(raw((20,)), early_stopping=True, n_iter_no_change=3)
     ours.fit(X[:20], Y[:20], X_val=X[20:], y_val=Y[20:])
     losses = [record["val_loss"] for record in ours.history_]
     assert np.mean((ours.predict(X[20:]) - Y[20:]) ** 2) == pytest.approx(min(losses))

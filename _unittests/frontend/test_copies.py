@@ -117,9 +117,10 @@ def test_patterns_choose_layers_and_frozen_ones_keep_what_they_learned():
 def test_under_a_float_head_they_train_only_if_asked(form):
     plain = quantized.mlp()
     model = quantized.dynamic(plain) if form == "dynamic" else quantized.static(plain, ROWS, form)
+    head = Head(model, replace=False)
     with pytest.warns(UserWarning, match="trainable='.' trains it"):
-        assert list(classifier(Head(model)).fit(ROWS, Y).weights_) == ["head.weight", "head.bias"]
-    assert "w1_quantized" in changed(model, classifier(Head(model), trainable="*").fit(ROWS, Y))
+        assert list(classifier(head).fit(ROWS, Y).weights_) == ["head.weight", "head.bias"]
+    assert "w1_quantized" in changed(model, classifier(head, trainable="*").fit(ROWS, Y))
 
 
 def test_a_checkpoint_resumes(tmp_path):

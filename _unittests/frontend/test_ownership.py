@@ -85,7 +85,7 @@ def test_a_foreign_file_of_any_other_name_is_kept(tmp_path, source, name):
 
 
 @pytest.mark.parametrize("other", [stranger, lambda: network(40)])
-@pytest.mark.parametrize("recipe", [lambda model: model, Head])
+@pytest.mark.parametrize("recipe", [lambda model: model, lambda model: Head(model, replace=False)])
 def test_another_model_of_the_same_name_is_kept(tmp_path, source, other, recipe):
     put(tmp_path / "app/onnx/model.onnx", other())
     assert_refused(fitted(recipe(source)).export, tmp_path / "app", "onnx/model.onnx")

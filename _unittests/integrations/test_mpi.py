@@ -24,7 +24,7 @@ ERRORS = {
     "divergence": (ConvergenceError, "diverged"),
     "other_settings": (ValueError, "ranks 0 and 1 differ in learning_rate"),
     "other_arguments": (ValueError, "ranks 0 and 1 differ in sample_weight"),
-    "other_columns": (ValueError, "ranks 0 and 1 differ in model"),
+    "other_columns": (ValueError, "every process the same columns"),
     "lbfgs": (ValueError, "DataParallel cannot be combined with optimizer='lbfgs'"),
     "not_a_learner": (ValueError, "not MLP"),
     "no_batches": (ValueError, "X gave no batches"),

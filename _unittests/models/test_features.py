@@ -43,6 +43,8 @@ def check_reads(model, X, features, y=None):
 def test_tokens_are_pooled_as_the_configuration_says(file, config, features, tmp_path):
     onnx.save(ENCODER, tmp_path / "model.onnx")
     (tmp_path / file).parent.mkdir(exist_ok=True)
+    if file != "config.json":
+        (tmp_path / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
     (tmp_path / file).write_text(json.dumps(config))
     check_reads(tmp_path, {"ids": IDS, "attention_mask": MASK}, features)
 

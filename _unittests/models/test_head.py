@@ -236,7 +236,7 @@ def test_the_new_layer_keeps_its_names_and_the_old_one_gives_way():
 
 
 def test_stacks_on_a_regressor_whose_output_has_the_same_name():
-    fitted = regressor(Head(Head(MLP((3,))))).fit(X, normal(12, 2))
+    fitted = regressor(Head(Head(MLP((3,)), replace=False), replace=False)).fit(X, normal(12, 2))
     assert {"base.head.weight", "head.weight", "layer1.weight"} < set(fitted.weights_)
     close(run(fitted.to_onnx(), {"X": X})["prediction"], fitted.predict(X))
 
@@ -272,14 +272,14 @@ LABEL = dense(ending="h = ArgMax <axis = 1> (z)", outputs="int64[N,1] h")
         (Head(encoder(), pooling="first", mask="attention_mask"), "only for pooling='mean'"),
         (Head(encoder(mask="padding_mask"), pooling="mean"), "mask='padding_mask' if it is 1"),
         (Head(encoder(), pooling="average"), "features is not fixed"),
-        (Head(encoder()), r"Head\(pooling="),
+        (Head(encoder(), pooling=None), r"Head\(pooling="),
         (Head(dense(), pooling="mean"), "no positions to pool"),
         (Head(convolution(), pooling="mean", mask="x"), "one value for each position"),
         (Head(TWO), r"2 float outputs.*\['h', 'g'\]"),
         (Head(LABEL), r"0 float outputs.*\['x'\]"),
         (Head(encoder(), replace=True), r"none of \['h'\] is the result of a dense layer"),
         (Head(RESIDUAL, replace=True), "Leave out replace"),
-        (Head(dense(), replace="yes"), "True or False"),
+        (Head(dense(), replace="yes"), "True, False or 'auto'"),
         (Head(dense(8)), "opset 9 or later"),
         (Head(parse("g (float[] x) => (float[] h) { h = Tanh(x) }")), "shape of 'h' is not known"),
         (Head(parse("g (float[N,5] label) => (float[] h) { h = Tanh(label) }")), "Rename those"),
@@ -302,7 +302,7 @@ def test_errors_name_the_cause(head, message):
 )
 def test_a_target_for_each_text_needs_pooling(make, y):
     learner, reviews = (
-        make(Head(texts.encoder()), tokenizer=texts.tokenizer()),
+        make(Head(texts.encoder(), pooling=None), tokenizer=texts.tokenizer()),
         texts.reviews(12)[0],
     )
     for given in (reviews, texts.by_hand(reviews)):

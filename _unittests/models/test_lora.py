@@ -133,7 +133,7 @@ def test_nests_with_a_head_that_is_trained_in_full(nest):
 
 def test_an_adapted_layer_that_gives_way_to_the_head_keeps_its_factors():
     model, feeds = zoo.export("gru", dynamo=False), zoo.inputs("gru", 12)
-    fitted = classifier(Head(LoRA(model))).fit(feeds, Y)
+    fitted = classifier(Head(LoRA(model), replace=False)).fit(feeds, Y)
     assert adapted(fitted) == {"base.head.weight"}
     close(run(fitted.to_onnx(), feeds)["probabilities"], fitted.predict_proba(feeds))
 

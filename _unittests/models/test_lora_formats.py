@@ -270,7 +270,7 @@ def test_a_quantized_layer_that_gives_way_to_the_head_keeps_its_branch():
     text = """g (float[N, 32] x) => (float[N, 3] y) {
         w = DequantizeLinear("head.weight", s)  y = MatMul(x, w) }"""
     model = parse(text, s=np.float32(0.01), **{"head.weight": (20 * normal(32, 3)).astype("b")})
-    fitted = classifier(Head(LoRA(model))).fit(ROWS, Y)
+    fitted = classifier(Head(LoRA(model), replace=False)).fit(ROWS, Y)
     assert "base.head.weight.lora_left" in fitted.weights_
     export = fitted.to_onnx(adapters="inputs")
     close(run(export, {"x": ROWS})["probabilities"], fitted.predict_proba(ROWS), 1e-3)

@@ -8,7 +8,6 @@ import pytest
 import torch
 from scipy import sparse
 from sklearn.compose import TransformedTargetRegressor
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import PoissonRegressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -23,8 +22,7 @@ from onnxcustom import (
     OnnxRegressor,
     describe,
 )
-from onnxcustom.exceptions import CheckpointError
-from onnxcustom.training import L2, BaseLearningLoss
+from onnxcustom.training import L2, BaseLearningLoss, Huber
 
 from support.fitting import classifier, close, regressor, same_weights, stored
 
@@ -117,21 +115,23 @@ def test_a_loss_of_the_users_sees_y_as_it_was_given():
     close(learner.loss_curve_[0], np.mean(np.abs(learner.predict(X) - Y) / (Y + 1e5)))
 
 
-def test_harm_is_noticed_in_standard_units():
-    learner = regressor(SCALED, optimizer="adam", learning_rate=0.01, max_iter=10).fit(X, Y)
-    with pytest.warns(ConvergenceWarning, match="made the model worse"):
-        learner.set_params(learning_rate=0.5, batch_size=60).partial_fit(X, Y)
+def test_a_step_brings_its_own_statistics():
+    learner = regressor(SCALED).fit(X, Y)
+    loaded = regressor(SCALED).load_state(learner.training_step(X, Y), X[:9], Y[:9])
+    np.testing.assert_allclose(loaded.predict(X), learner.predict(X))
 
 
-def test_a_step_is_not_loaded_beside_other_statistics():
-    step = regressor(SCALED).training_step(X, Y)
-    with pytest.raises(CheckpointError, match="with standardize the same X"):
-        regressor(SCALED).load_state(step, X[:9], Y[:9])
+def test_dense_rows_are_standardized_by_default_and_sparse_ones_are_not():
+    def fixed(rows, **params):
+        return set(describe(OnnxRegressor(max_iter=0, **params).fit(rows, Y).to_onnx()).fixed)
+
+    assert len(fixed(X)) == 4 and not fixed(sparse.csr_array(X))
+    assert fixed(X, loss=Huber(5.0)) == {"standardize.x_mean", "standardize.x_std"}
 
 
 def test_dropout_has_the_expected_loss_of_torch_and_is_off_in_predictions():
     rows, y = np.tile(Z[:20], (500, 1)), np.zeros(10_000)
-    model = MLP((6, 5), dropout=0.4)
+    model = MLP((6, 5), dropout=0.4, standardize=False)
     learner = regressor(model, learning_rate=0, max_iter=1, batch_size=2000).fit(rows, y)
     weights = {name: torch.from_numpy(array) for name, array in learner.weights_.items()}
 
@@ -162,7 +162,7 @@ def test_both_can_be_searched():
     ("model", "data", "message"),
     [
         (MLP(dropout=1), (X, Y), r"dropout must be a number in \[0, 1\)"),
-        (MLP(standardize="y"), (X, Y), "standardize must be True or False"),
+        (MLP(standardize="y"), (X, Y), "standardize must be True, False or"),
         (SCALED, (X[:1], Y[:1]), "from 1 sample"),
         (SCALED, (X, Y[:9]), "inconsistent numbers of samples"),
         (SCALED, (X, Y, np.zeros(120)), "every sample weight is zero"),

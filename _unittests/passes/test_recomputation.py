@@ -146,7 +146,8 @@ def peak():
 X = np.ones((40_000, 4), "f")
 for rows, recompute in ((10, True), (40_000, True), (40_000, False)):
     OnnxRegressor(
-        MLP((32,) * 48), batch_size=rows, max_iter=1, tol=None, n_threads=1, recompute=recompute
+        MLP((32,) * 48, standardize=False), learning_rate=1e-3,
+        batch_size=rows, max_iter=1, tol=None, n_threads=1, recompute=recompute
     ).fit(X[:rows], X[:rows, 0])
     print(peak())
 """

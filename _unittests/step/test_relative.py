@@ -132,8 +132,9 @@ def test_a_change_of_the_setting_starts_the_optimizer_anew():
 def test_the_warning_of_harm_names_the_setting_unless_it_is_set(is_set):
     model = folded(original())
     learner = regressor(model, optimizer="adam", learning_rate=0.5, relative_steps=is_set)
-    with pytest.warns(ConvergenceWarning, match="worse") as caught:
-        learner.partial_fit(X, run(model, {"x": X})["y"] + 0.3)
+    y = run(model, {"x": X})["y"]
+    with pytest.warns(ConvergenceWarning, match="No epoch beat") as caught:
+        learner.set_params(early_stopping=True).fit(X, y + 0.3, X_val=X, y_val=y)
     assert ("relative_steps=True" in str(caught[0].message)) != is_set
 
 

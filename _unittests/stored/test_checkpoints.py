@@ -58,7 +58,8 @@ def test_without_a_random_state_the_stored_seed_is_taken(tmp_path):
 def test_several_tasks(tmp_path):
     y = {"y": Y, "h": normal(70, 5)}
     loss = {"y": "log_loss", "h": ("huber", 0.5)}
-    whole = OnnxLearner(network(), loss=loss, max_iter=4, tol=None, random_state=0).fit(X, y)
+    params = {"learning_rate": 1e-3, "max_iter": 4, "tol": None, "random_state": 0}
+    whole = OnnxLearner(network(), loss=loss, **params).fit(X, y)
     resumed = clone(whole).set_params(checkpoint=tmp_path, max_iter=2).fit(X, y)
     assert_same(resumed.set_params(max_iter=4).fit(X, y), whole)
     assert OnnxLearner(loss=loss).load_checkpoint(tmp_path).score(X, y) == whole.score(X, y)
@@ -171,7 +172,8 @@ def test_what_cannot_be_loaded(tmp_path):
 def test_each_format_is_loaded_and_resumed(tmp_path, name, version):
     fit, folder = checkpointed.RUNS[name], tmp_path / name
     shutil.copytree(Path(__file__).parents[1] / "data" / f"checkpoints_{version}" / name, folder)
-    early, whole = fit(max_iter=checkpointed.STORED_EPOCHS), fit(max_iter=6)
+    then = {"model": MLP((3,), standardize=False)} if name == "recipe" and version < 3 else {}
+    early, whole = fit(max_iter=checkpointed.STORED_EPOCHS, **then), fit(max_iter=6, **then)
     loaded, resumed = type(early)().load_checkpoint(folder), fit(max_iter=6, checkpoint=folder)
     assert resumed.history_[: loaded.n_iter_] == loaded.history_
     for found, expected in ((loaded, early), (resumed, whole)):

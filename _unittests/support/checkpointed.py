@@ -17,9 +17,9 @@ STORED_EPOCHS = 3
 X = (np.arange(48).reshape(24, 2) * 7 % 16 - 8) / 8
 
 
-def recipe(**params):
+def recipe(model=None, **params):
     learner = OnnxClassifier(
-        MLP((3,)), learning_rate=ReduceOnPlateau(0.125, patience=0), average=EMA(0.5),
+        model or MLP((3,)), learning_rate=ReduceOnPlateau(0.125, patience=0), average=EMA(0.5),
         early_stopping=True, batch_size=8, shuffle=False, tol=None, random_state=0, **params,
     )  # fmt: skip
     y = np.where(X[:, 0] > 0, "yes", "no")

@@ -32,6 +32,7 @@ EVERYTHING = {
 
 def learner(checkpoint=None, **params):
     defaults = {"model": MLP((5,)), "max_iter": 6, "tol": None, "batch_size": 16, "random_state": 0}
+    defaults["learning_rate"] = 1e-3  # "auto" would span max_iter, which the tests raise
     return OnnxClassifier(checkpoint=checkpoint, **defaults | params)
 
 

@@ -33,7 +33,8 @@ def squared(shape):
 
 def assert_trains_alike(cls, loss, built_in, y, weight=None):
     found, expected = (
-        cls(MLP((4,)), loss=one, **SGD).fit(X, y, weight) for one in (OnnxLoss(loss), built_in)
+        cls(MLP((4,), standardize=False), loss=one, **SGD).fit(X, y, weight)
+        for one in (OnnxLoss(loss), built_in)
     )
     assert_allclose(found.loss_curve_, expected.loss_curve_)
     for name, array in expected.weights_.items():
@@ -94,10 +95,14 @@ def test_alone_and_as_a_model():
 
 def test_its_file_may_go_away(tmp_path):
     onnx.save(squared("[N]"), path := tmp_path / "loss.onnx")
-    regressor = OnnxRegressor(MLP(()), loss=OnnxLoss(path), **SGD).partial_fit(X, Y)
+    regressor = OnnxRegressor(MLP((), standardize=False), loss=OnnxLoss(path), **SGD).partial_fit(
+        X, Y
+    )
     path.unlink()
     regressor = pickle.loads(pickle.dumps(regressor)).partial_fit(X, Y).partial_fit(X, Y)
-    assert_allclose(regressor.predict(X), OnnxRegressor(MLP(()), **SGD).fit(X, Y).predict(X))
+    assert_allclose(
+        regressor.predict(X), OnnxRegressor(MLP((), standardize=False), **SGD).fit(X, Y).predict(X)
+    )
     with pytest.raises(FileNotFoundError):
         OnnxRegressor(loss=OnnxLoss(path)).fit(X, Y)
 

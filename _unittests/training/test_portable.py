@@ -36,7 +36,9 @@ NORMALISED = parse(
 
 
 def classifier(model=None, **params):
-    return OnnxClassifier(model or MLP((5,)), **PLAIN | {"random_state": 0} | params)
+    return OnnxClassifier(
+        model or MLP((5,), standardize=False), **PLAIN | {"random_state": 0} | params
+    )
 
 
 def train_elsewhere(folder, *columns):

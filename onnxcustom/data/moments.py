@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,8 @@ class Moments:
             return self if self.mass else other
         if self.mean.shape != other.mean.shape:
             raise ValueError(
-                f"some rows have {self.mean.size} columns, and others {other.mean.size}."
+                f"some rows have {self.mean.size} features, and others {other.mean.size} features. "
+                "Give every batch and every process the same columns."
             )
         mass, gap = self.mass + other.mass, other.mean - self.mean
         share = other.mass / mass
@@ -42,9 +43,11 @@ class Moments:
         return np.where(is_constant, 1, std).astype(dtype)
 
 
-def moments_of(array: Any, weights: np.ndarray | None, name: str) -> Moments:
+def moments_of(
+    array: Any, weights: np.ndarray | None, name: str, columns: Sequence[Any] | None = None
+) -> Moments:
     """Of an array, a `Deferred` one or a CSR matrix, whose rows are taken to be flat."""
-    check_cast(array, np.dtype(float), name)
+    check_cast(array, np.dtype(float), name, columns=columns)
     weights = np.ones(array.shape[0]) if weights is None else weights
     if sparse.issparse(array):
         mass = float(weights.sum())

@@ -95,7 +95,8 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         options = self._options
         least = 1 if is_auto(options.max_iter) else options.max_iter
         names = streamed(data, int(least) if isinstance(least, Integral) else 1)
-        sets_aside = options.early_stopping and not (is_auto(options.early_stopping) and names)
+        may_guard = is_auto(options.max_iter) and not names
+        sets_aside = may_guard if is_auto(options.early_stopping) else options.early_stopping
         is_validated = data["X_val"] is not None or bool(sets_aside)
         may_repeat = options.early_stopping or is_auto(options.max_iter)
         if may_repeat and "X_val" in names and isinstance(data["X_val"], Iterator):

@@ -219,8 +219,9 @@ class Preparation(ResultsMixin, Parameters):
         of_x, of_y, count = Moments(), Moments(), 0
         for X, y, sample_weight in batches:
             X, y = self._quantities(X, y)
+            columns = column_names(X)
             weights = read_sample_weight(sample_weight, n_rows := (X := as_matrix(X)).shape[0])
-            of_x, count = of_x + moments_of(X, weights, "X"), count + n_rows
+            of_x, count = of_x + moments_of(X, weights, "X", columns), count + n_rows
             if y is not None:
                 check_length(y, n_rows, "y")
                 of_y += moments_of(y, weights, "y")

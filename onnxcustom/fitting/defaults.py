@@ -34,7 +34,7 @@ class Pace(NamedTuple):
 
 PACES = {
     "given rate": Pace(200, 3000, (10, 200)),  # a small model, as scikit-learn would train it
-    "new": Pace(32, 3000, (10, 100)),  # a new MLP, a new head alone, or a small model that is lost
+    "new": Pace(32, 1500, (30, 300)),  # a new MLP, a new head alone, or a small model that is lost
     "table": Pace(32, 2000, (5, 20)),
     "small": Pace(32, 300, (3, 30)),
     "large": Pace(16, 50, (3, 8)),
@@ -77,8 +77,7 @@ def choose_settings(params: Mapping[str, Any], job: Job, call: Call) -> dict[str
     is_guarded = may_guard and not job.starts_anew
     chosen: dict[str, Any] = {"early_stopping": GUARD if is_guarded else False}
     if call.is_fit and params["scoring"] is not None:
-        has_rows = "max_iter" in given and call.held_out == math.inf
-        chosen["early_stopping"] = params["max_iter"] != 0 and not has_rows
+        chosen["early_stopping"] = "max_iter" not in given
     is_free = given.isdisjoint(["optimizer", "learning_rate", "batch_size", "max_iter"])
     if is_lbfgs(params["optimizer"]) or (is_free and _suits_lbfgs(job, call, is_guarded)):
         chosen |= {"optimizer": "lbfgs", "learning_rate": None, "clip_norm": None}
@@ -102,7 +101,8 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
     has_rate = "learning_rate" in given
     optimizer = params["optimizer"] if "optimizer" in given else "adam"
     is_adaptive = isinstance(choose("optimizer", optimizer, BaseLearningUpdate), Adam | RMSprop)
-    suits_units = job.is_dense_table and not job.is_new_and_standardized and is_adaptive
+    is_scaled = job.is_new_and_standardized or (job.is_sparse and job.starts_anew)
+    suits_units = job.is_dense_table and not is_scaled and is_adaptive
     is_plain = has_rate or params["relative_steps"] or not suits_units
     precondition = params["precondition"] if "precondition" in given else not is_plain
 

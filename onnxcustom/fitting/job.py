@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from onnxcustom.analysis.choice import Choice
 from onnxcustom.analysis.constants import X_STD, Y_STD
@@ -21,7 +22,6 @@ from onnxcustom.graph.types import Symbol
 from onnxcustom.step.objective import Objective
 from onnxcustom.step.preconditioning import sampled
 from onnxcustom.step.reducer import Reducer
-from onnxcustom.tasks.classification import Classification
 from onnxcustom.training import Huber, LogLoss, Poisson, SquaredError
 
 NEW, ADAPTER, PRETRAINED = "new", "adapter", "pretrained"
@@ -48,6 +48,7 @@ class Job:
     is_table: bool
     is_dense_table: bool
     """With one fixed-size result for each row, too."""
+    is_sparse: bool
     is_new_and_standardized: bool
     is_linear: bool
     is_smooth: bool
@@ -72,9 +73,10 @@ class Misfit(NamedTuple):
 
 def misfit_of(run: Run, rows: Rows, loss_of: Callable[[Rows], float], reducer: Reducer) -> Misfit:
     """Measure the log loss over that of even odds, or the error over the spread of y."""
-    loss, picks = getattr(run.task, "loss", None), sampled(rows, _MISFIT_ROWS)
-    if isinstance(run.task, Classification) and isinstance(loss, LogLoss):
-        guess, power = math.log(2 if run.task.multilabel else max(len(run.task.classes), 2)), 1.0
+    task: Any = run.task
+    loss, picks = getattr(task, "loss", None), sampled(rows, _MISFIT_ROWS)
+    if hasattr(task, "multilabel") and isinstance(loss, LogLoss):
+        guess, power = math.log(2 if task.multilabel else max(len(task.classes), 2)), 1.0
     elif isinstance(loss, SquaredError) and target_key() in (sample := rows.take(picks)):
         is_relative = Y_STD in run.source.arrays
         guess, power = 1 if is_relative else sample[target_key()].var(0, dtype=float).mean(), 0.5
@@ -107,6 +109,7 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
         row_bytes=_row_bytes(objective, rows),
         is_table=is_table,
         is_dense_table=is_table and is_by_row and not rows.sparse_keys,
+        is_sparse=any(map(sparse.issparse, rows.columns.values())),
         is_new_and_standardized=trained == {NEW} and X_STD in source.arrays,
         is_linear=is_table and is_by_row and is_one_layer and not source.adapted,
         is_smooth=isinstance(getattr(task, "loss", None), _SMOOTH),

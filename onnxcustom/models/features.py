@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 
 from onnxcustom.analysis.last_layer import last_layer
+from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import float_tensors
 from onnxcustom.data.text.tokenizing import config
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph
+from onnxcustom.graph.builder import Node, Value, nodes_of
 
 _FEATURES = re.compile(r"emb|feat|hidden|latent|pool|vector|encod|repr", re.IGNORECASE)
 """In the name of an output that is meant to be built on, even if a dense layer gives it."""
@@ -22,7 +24,17 @@ _CLASS_TOKEN = ("deit", "dinov2", "dinov2_with_registers", "dinov3_vit", "vit")
 def ends_in_scores(graph: Graph) -> bool:
     """Tell whether a model ends in one dense layer that was made for other classes or targets."""
     outputs = [name for name in float_tensors(graph) if not _FEATURES.search(name)]
-    return len({last_layer(graph, name) for name in outputs} - {None}) == 1
+    layers = {name: layer for name in outputs if (layer := last_layer(graph, name))}
+    return len({*layers.values()}) == 1 and all(
+        _gives_scores(layer, graph.tensors[name]) for name, layer in layers.items()
+    )
+
+
+def _gives_scores(layer: Node, output: Value) -> bool:
+    """What has been through a hidden layer's activation, or is still an image, holds features."""
+    after = nodes_of([find_scores(output).logits], stop=layer.outputs)
+    is_image = "Conv" in layer.op_type and any(n != 1 for n in (output.type.shape or ())[2:])
+    return not is_image and not any(node.op_type in ("Relu", "Tanh") for node in after)
 
 
 def usual_features(graph: Graph, *, is_by_row: bool) -> str | None:
