@@ -19,16 +19,16 @@ def is_scaling(node: Node) -> bool:
 
 def is_scale_or_zero(stored: Value, uses: Uses) -> bool:
     """Tell whether a float tensor only says which real numbers some stored integers stand for."""
-    pending, found = [stored], []
+    pending, is_read = [stored], False
     while pending:
         for node in uses.readers.get(value := pending.pop(), ()):
             if node.op_type in _REARRANGING and node.input is value:
                 pending.append(node.output)
+            elif (codes := _codes_met(node, uses)) is None or numbers_of(stored).size >= codes.size:
+                return False
             else:
-                found.append(_codes_met(node, uses))
-    return bool(found) and all(
-        codes is not None and numbers_of(stored).size < codes.size for codes in found
-    )
+                is_read = True
+    return is_read
 
 
 def _codes_met(node: Node, uses: Uses) -> np.ndarray | None:
