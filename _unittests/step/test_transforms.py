@@ -68,7 +68,8 @@ def test_a_step_that_overflows_is_skipped_and_the_scale_comes_down():
 
 
 def test_the_scale_grows_after_a_quiet_spell():
-    learner = OnnxRegressor(line(np.zeros((4, 3), "f")), precision="mixed", batch_size=1)
+    params = {"precision": "mixed", "learning_rate": 1e-3, "batch_size": 1}
+    learner = OnnxRegressor(line(np.zeros((4, 3), "f")), **params)
     x, y = np.zeros((2000, 4), "f"), np.zeros((2000, 3))
     assert learner.partial_fit(x, y).training_step(x, y).state["loss_scale.value"] == 2**17
 

@@ -107,7 +107,8 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
     precondition = params["precondition"] if "precondition" in given else not is_plain
 
     is_small = (job.size < SMALL or job.is_table) and not job.is_language_model
-    is_unknown = call.is_fit and is_small and not (has_rate or job.starts_anew)
+    will_train = call.is_fit and params["max_iter"] != 0
+    is_unknown = will_train and is_small and not (has_rate or job.starts_anew)
     misfit = call.misfit() if is_unknown else Misfit()
     pace = PACES["new" if misfit.is_lost else _kind(job, has_rate)]
     batch_size = params["batch_size"] if "batch_size" in given else _batch_size(pace, job, call)

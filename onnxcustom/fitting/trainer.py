@@ -78,6 +78,8 @@ class Trainer:
 
     def misfit(self, rows: Rows, reducer: Reducer) -> Misfit:
         """Measure how the model does on some of these rows, against a guess."""
+        # A model that cannot be trained is refused before any of it is run.
+        self.sessions.gradient(replace(self.run, fields=dict(rows.fields)), self.settings, rows)
         return misfit_of(self.run, rows, lambda row: self.loss(Table(row, 1)), reducer)
 
     def measure(self, rows: Rows, reducer: Reducer = ALONE) -> None:
