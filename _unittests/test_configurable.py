@@ -28,7 +28,7 @@ class Update(t.Adam):
 class Learner(oc.OnnxRegressor):
     def __init__(self, model=None, *, optimizer="adam", max_iter=200, checkpoint=None):
         super().__init__(model, optimizer=optimizer, max_iter=max_iter, checkpoint=checkpoint)
-        self.tol, self.random_state = None, 0
+        self.learning_rate, self.tol, self.random_state = 1e-3, None, 0
 
 
 def later_release(monkeypatch):

@@ -99,8 +99,10 @@ def shown():
 
 @pytest.mark.parametrize("cell", ["with ipywidgets", "without"])
 def test_the_bar_is_one_output_that_is_kept(shown, cell):
-    (bar,) = (output.data for output in shown[cell])
-    status = r"\d\d:\d\d<00:00, loss=[\d.]+, val_loss=[\d.]+, rate=0.001"
+    settings, bar = shown[cell]
+    assert settings.text.startswith("optimizer=")
+    bar = bar.data
+    status = r"\d\d:\d\d<00:00, loss=[\d.]+, val_loss=[\d.]+, rate=[\d.e-]+"
     assert re.fullmatch(f"epoch 3/3 100% {status}", bar["text/plain"])
     assert '<progress value="3" max="3"' in bar["text/html"] and "&lt;00:00" in bar["text/html"]
 

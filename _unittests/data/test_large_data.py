@@ -104,8 +104,8 @@ def test_a_shuffled_epoch_reads_each_block_once_and_takes_each_row_once():
 
     blocks = da.from_array(X, (5, -1)).map_blocks(note, meta=X[:0])
     learner = regressor(SMALL, learning_rate=0.0, shuffle=True, max_iter=3).fit(blocks, Y)
-    # The check for NaN is a pass too, and two blocks show that the loss has not risen.
-    assert len(reads) <= 10 * (3 + 1) + 1 + 2
+    # The check for NaN is a pass too, and standardizing takes two.
+    assert len(reads) <= 10 * (3 + 1 + 2) + 1
     assert reads[-10:] != sorted(reads[-10:])
     close(learner.loss_curve_, np.full(3, np.mean((learner.predict(X) - Y) ** 2)), 1e-9)
 

@@ -31,7 +31,8 @@ both_ways = pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
 
 def learner(**params):
     defaults = {"max_iter": 3, "tol": None, "batch_size": 16, "random_state": 0}
-    return OnnxClassifier(MLP((5,)), learning_rate=1e-3, **defaults | params)
+    defaults["learning_rate"] = 1e-3
+    return OnnxClassifier(MLP((5,), standardize=False), **defaults | params)
 
 
 def monitor_of(scoring):

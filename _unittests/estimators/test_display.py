@@ -29,7 +29,9 @@ def legend(ax):
 
 
 def test_draws_the_history_on_a_new_figure():
-    learner = oc.OnnxRegressor(learning_rate=Exponential(0.4, 0.5), **QUICK)
+    learner = oc.OnnxRegressor(
+        oc.MLP(standardize=False), learning_rate=Exponential(0.4, 0.5), **QUICK
+    )
     display = TrainingCurveDisplay.from_estimator(learner.fit(X, Y, X_val=-X, y_val=Y))
     pyplot.close(display.figure_)
     assert display.figure_.axes == [display.ax_, display.rate_ax_]

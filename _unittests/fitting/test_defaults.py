@@ -150,3 +150,13 @@ def test_a_checkpoint_keeps_its_settings_when_the_rule_changes(tmp_path, monkeyp
     resumed = fitted("head", checkpoint=tmp_path)
     assert resumed.loss_curve_ == pytest.approx(whole.loss_curve_)
     assert_close(resumed.weights_, whole.weights_, atol=1e-6)
+
+
+def test_a_small_model_that_knows_nothing_trains_as_a_new_one_but_wrong_labels_do_not_fool_it():
+    answers = fitted("trained", max_iter=0).predict(X)
+    noisy = np.where(np.arange(160) % 4, answers, (answers + 1) % 3)
+    epochs = [
+        oc.OnnxClassifier(MODEL, early_stopping=False, tol=None).fit(X, y).n_iter_
+        for y in (answers, noisy, (answers + 1) % 3)
+    ]
+    assert epochs[0] == epochs[1] < epochs[2]

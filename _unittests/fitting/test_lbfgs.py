@@ -124,7 +124,7 @@ def test_it_takes_over_from_adam_and_hands_back():
     ours.fit(X, Y).set_params(optimizer="lbfgs", average=None, max_iter=50).fit(X, Y)
     best = LinearRegression().fit(X, Y).predict(X)
     np.testing.assert_allclose(ours.predict(X), best, 1e-5)
-    ours.set_params(optimizer="sgd").partial_fit(X, Y)
+    ours.set_params(optimizer="sgd", learning_rate=1e-3).partial_fit(X, Y)
     np.testing.assert_allclose(ours.predict(X), best, 1e-5)
 
 

@@ -19,7 +19,9 @@ BATCHES = [(X[i : i + 3], Y[i : i + 3]) for i in range(0, 12, 3)]
 
 
 def learner(**params):
-    return OnnxRegressor(MLP(()), **{"max_iter": 3, "tol": None, "verbose": 1} | params)
+    return OnnxRegressor(
+        MLP(()), **{"learning_rate": 1e-3, "max_iter": 3, "tol": None, "verbose": 1} | params
+    )
 
 
 def frames_on_a_terminal(columns):
@@ -33,7 +35,8 @@ def frames_on_a_terminal(columns):
         while chunk := os.read(screen, 4096):
             shown += chunk
     os.close(screen)
-    assert shown.count(b"\n") == 1
+    settings, _, shown = shown.partition(b"\n")
+    assert settings.startswith(b"optimizer=") and shown.count(b"\n") == 1
     fields = [f"loss={last['loss']:.4g},", f"val_loss={last['val_loss']:.4g},", "rate=0.001"]
     return shown.decode().strip().split("\r"), fields
 

@@ -126,7 +126,7 @@ def test_dense_rows_are_standardized_by_default_and_sparse_ones_are_not():
         return set(describe(OnnxRegressor(max_iter=0, **params).fit(rows, Y).to_onnx()).fixed)
 
     assert len(fixed(X)) == 4 and not fixed(sparse.csr_array(X))
-    assert fixed(X, loss=Huber(5.0)) == {"standardize.x_mean", "standardize.x_std"}
+    assert fixed(X, loss=Huber(5.0)) == {"standardize.X_mean", "standardize.X_std"}
 
 
 def test_dropout_has_the_expected_loss_of_torch_and_is_off_in_predictions():

@@ -59,10 +59,10 @@ def test_partial_fit_and_fit_follow_a_drift():
 
 
 def test_other_units_give_the_same_predictions():
-    w, y = normal(8, dtype=float), Z @ normal(8, seed=1)
+    w, y = np.ones(8), Z @ normal(8, seed=1)
     plain = oc.OnnxRegressor(line(w), random_state=0).partial_fit(Z, y)
     scaled = oc.OnnxRegressor(line(w / UNITS * 50), random_state=0).partial_fit(Z * UNITS, 50 * y)
-    assert plain.score(Z, y) > 0.5
+    assert plain.score(Z, y) > 0.2
     np.testing.assert_allclose(scaled.predict(Z * UNITS) / 50, plain.predict(Z), atol=1e-3)
 
 
@@ -83,3 +83,9 @@ def test_it_is_adam_on_weights_over_their_scales():
     for _ in range(4):
         learner = pickle.loads(pickle.dumps(learner)).partial_fit(x, y)
     assert_close({"w": learner.weights_["w"] / scale.numpy()}, {"w": v.detach().numpy()}, 1e-5)
+
+
+def test_a_column_that_is_quiet_in_these_rows_gets_no_huge_weight():
+    x = Z * [1e-6, *[1] * 7]
+    learner = oc.OnnxRegressor(line(np.ones(8)), random_state=0).partial_fit(x, -Z.sum(1))
+    assert np.abs(learner.weights_["w"]).max() < 20

@@ -79,6 +79,7 @@ def test_a_change_of_the_rules_changes_no_stored_run(model, tmp_path, monkeypatc
 
 def test_damaged_verdicts_are_refused():
     step = learner().training_step(IDS, Y)
-    step.model.metadata_props[-1].value = '{"reasons": 3, "padding": {}, "only_under": null}'
+    (entry,) = (entry for entry in step.model.metadata_props if "only_under" in entry.value)
+    entry.value = '{"reasons": 3, "padding": {}, "only_under": null}'
     with pytest.raises(CheckpointError, match="damaged"):
         learner().load_state(step, IDS, Y)

@@ -134,7 +134,7 @@ def describe(
     Examples
     --------
     >>> from onnxcustom import MLP, OnnxRegressor, describe
-    >>> line = OnnxRegressor(MLP(()), tol=None).fit([[0.0, 1.0], [1.0, 0.0]], [1.0, 3.0])
+    >>> line = OnnxRegressor(MLP((), standardize=False)).fit([[0.0, 1.0], [1.0, 0.0]], [1.0, 3.0])
     >>> describe(line.to_onnx(), frozen="*.bias")  # doctest: +ELLIPSIS
     Inputs
       X  float64[N, 2]

@@ -21,8 +21,8 @@ RATES = {  # the peak rate of Adam, in a model that is: small, large, huge
 }
 PRECONDITIONED_RATES = {"one layer": 0.1, "more": 0.01}
 """For every role. About the share of their spread by which a step moves the outputs."""
-MOST_MISFIT = 10
-"""A fit multiplies those by how many times worse than a guess the model is, up to this."""
+CAUTIOUS_ROWS, MOST_LICENCE = 400, 10
+"""A fit multiplies those by its rows over 400, or by the `Misfit` that it starts with."""
 
 
 class Pace(NamedTuple):
@@ -123,7 +123,8 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
     rates = {pattern: RATES[role][size] for pattern, role in roles.items()}
     if precondition:
         rates = {"*": PRECONDITIONED_RATES["one layer" if job.is_linear else "more"]}
-        factor *= min(max(1, misfit.mean), MOST_MISFIT) if decays else 1
+        licence = max(misfit.mean, (call.rows or CAUTIOUS_ROWS) / CAUTIOUS_ROWS)
+        factor *= min(licence, MOST_LICENCE) if decays and not job.starts_anew else 1
     peaks = {pattern: float(f"{rate * factor:.3g}") for pattern, rate in rates.items()}
     is_unregularized = not has_rate and params["penalty"] is None and not job.is_linear
     if job.is_new_and_standardized and is_unregularized and call.is_fit and call.rows:

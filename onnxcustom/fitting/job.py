@@ -60,9 +60,9 @@ class Job:
 
 
 class Misfit(NamedTuple):
-    """A model's errors on the rows, over those of a guess. They are 0 if the loss has no scale."""
+    """A model's errors on the rows, over those of a guess. The defaults are for "not known"."""
 
-    mean: float = 0
+    mean: float = 1
     median: float = 0
 
     @property

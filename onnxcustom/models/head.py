@@ -103,7 +103,9 @@ class Head(Recipe):
         if self.replace not in (True, False, "auto"):
             raise ValueError(f"Head: replace must be True, False or 'auto', not {self.replace!r}.")
         source = source_of(self.model, dataclasses.replace(problem, is_under_head=True))
-        graph, saved = trace(source), source.head["settings"] if "weights" in source.head else {}
+        graph, saved = trace(source), dict[str, Any]()
+        if "weights" in source.head:
+            saved = self._earlier_defaults | source.head["settings"]
         chosen = {k: saved[k] for k in ("pooling", "replace") if saved and vars(self)[k] == "auto"}
         head = dataclasses.replace(self, **chosen)
         if head.replace == "auto":

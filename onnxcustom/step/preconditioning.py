@@ -90,7 +90,7 @@ def _limited(scale: np.ndarray, start: np.ndarray) -> np.ndarray:
     A column may be tiny by its units, or only quiet in these rows. Huge weights on a quiet one
     would wreck the model when it speaks up, and the model's own weights tell which it is.
     """
-    if start.shape != scale.shape or not np.ptp(scale):
+    if start.shape != scale.shape or not (np.ptp(scale) and start.any()):
         return scale
     shared = tuple(axis for axis in range(scale.ndim) if not np.ptp(scale, axis).any())
     size = np.sqrt(np.square(start, dtype=float).mean(shared, keepdims=True))

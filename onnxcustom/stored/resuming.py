@@ -14,6 +14,7 @@ from onnxcustom.configurable import with_earlier_defaults
 from onnxcustom.data.images import digest_of_files
 from onnxcustom.data.rows import SOFT, Rows
 from onnxcustom.exceptions import CheckpointError
+from onnxcustom.fitting.defaults import as_parameters
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome
 from onnxcustom.fitting.run import Choices, Patience, Run
 from onnxcustom.graph.types import widened
@@ -27,6 +28,7 @@ from onnxcustom.training.base import check_format
 
 logger = logging.getLogger("onnxcustom")
 _START = {"epoch": int, "val_loss": float}
+_DAMAGED_CHOICES = "the checkpoint's record of its settings is damaged."
 _LEFT_OUT = (
     "max_iter", "verbose", "device", "n_threads", "recompute", "checkpoint", "random_state",
     "student",
@@ -79,7 +81,11 @@ def _choices(saved: Document, options: Any) -> Choices:
     if "choices" not in saved:
         return earlier_choices(options)
     if not conforms(saved["choices"], {"values": dict[str, Any], "purpose": str}):
-        raise CheckpointError("the checkpoint's record of its settings is damaged.")
+        raise CheckpointError(_DAMAGED_CHOICES)
+    try:
+        as_parameters(saved["choices"]["values"])
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(_DAMAGED_CHOICES) from error
     return Choices(saved["choices"]["values"], saved["choices"]["purpose"])
 
 
