@@ -5,6 +5,9 @@ import torch
 import transformers
 from torch.nn import functional as F
 
+from onnxcustom import OnnxRegressor
+from onnxcustom.fitting import defaults
+
 from support import normal, untraced, zoo
 from support.fitting import regressor, torch_fit, torch_run
 
@@ -55,3 +58,13 @@ def test_they_take_the_steps_of_sgd(make):
     assert abs(learner.predict(X) - before - change).max() < 0.01 * abs(change).max()
     trained = sum(p.numel() for p in module.parameters() if p.grad is not None)
     assert sum(w.size for w in learner.weights_.values()) == trained
+
+
+@pytest.mark.parametrize(("make", "peak"), [(dinov2, 1e-5), (efficientnet, 1e-4)])
+def test_a_large_vision_transformer_gets_the_smallest_rate(make, peak, monkeypatch):
+    monkeypatch.setattr(defaults, "SMALL", 100)
+    module, X = Pooled(make()).eval(), normal(2, 3, 12, 12)
+    with untraced():
+        model = zoo.to_onnx(module, {"x": X}, dynamo=False)
+    learner = OnnxRegressor(model, max_iter=0).fit(X, torch_run(module, X))
+    assert learner.settings_["learning_rate"].schedule.rate == peak

@@ -14,15 +14,15 @@ from onnxcustom.training.names import choose
 
 SMALL, HUGE = 10**6, 5 * 10**7
 """Sizes of a model, in values."""
-RATES = {  # the peak rate of Adam, in a model that is: small, large, huge
-    NEW: (1e-2, 1e-2, 1e-2),
-    ADAPTER: (3e-3, 1e-3, 1e-3),
-    PRETRAINED: (1e-3, 1e-4, 5e-5),
+RATES = {  # the peak rate of Adam, in a model that is: small, large, huge, a vision transformer
+    NEW: (1e-2, 1e-2, 1e-2, 3e-3),
+    ADAPTER: (3e-3, 2e-3, 2e-3, 1e-3),
+    PRETRAINED: (1e-3, 1e-4, 5e-5, 1e-5),
 }
 PRECONDITIONED_RATES = {"one layer": 0.1, "more": 0.01}
 """For every role. About the share of their spread by which a step moves the outputs."""
 CAUTIOUS_ROWS, MOST_LICENCE = 400, 10
-"""A fit multiplies those by its rows over 400, or by the `Misfit` that it starts with."""
+"""A fit multiplies those by its rows over 400, or by its typical `Misfit` if that is more."""
 
 
 class Pace(NamedTuple):
@@ -34,7 +34,8 @@ class Pace(NamedTuple):
 
 PACES = {
     "given rate": Pace(200, 3000, (10, 200)),  # a small model, as scikit-learn would train it
-    "new": Pace(32, 1500, (30, 300)),  # a new MLP, a new head alone, or a small model that is lost
+    "new table": Pace(32, 1500, (100, 300)),  # a new MLP, or a table's model that is lost
+    "new": Pace(32, 1500, (30, 300)),  # a new head alone, or another small model that is lost
     "table": Pace(32, 2000, (5, 20)),
     "small": Pace(32, 300, (3, 30)),
     "large": Pace(16, 50, (3, 8)),
@@ -45,8 +46,8 @@ ENDLESS = 0.5
 """The share of the peak rate where no decay will follow, as in ``partial_fit``."""
 UNSCALED_UPDATE = 10
 """How many times Adam's rate an update gets that does not divide by the size of the gradient."""
-DECAY_ROWS, MOST_DECAY = 300, 0.3
-"""A new MLP could learn a small table by heart, so its weights decay by 300 over the rows."""
+DECAY_ROWS, MOST_DECAY = 500, 0.3
+"""A new MLP could learn a small table by heart, so its weights decay by (500 / rows) ** 2."""
 MEMORY = 2 << 30
 """Bytes for the activations of a batch. A fixed number keeps a fit the same on every machine."""
 LEAST_HELD_OUT = 10
@@ -110,7 +111,7 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
     will_train = call.is_fit and params["max_iter"] != 0
     is_unknown = will_train and is_small and not (has_rate or job.starts_anew)
     misfit = call.misfit() if is_unknown else Misfit()
-    pace = PACES["new" if misfit.is_lost else _kind(job, has_rate)]
+    pace = PACES[_kind(job, has_rate, misfit.is_lost)]
     batch_size = params["batch_size"] if "batch_size" in given else _batch_size(pace, job, call)
     batches = call.batches if call.rows is None else math.ceil(call.rows / (batch_size or math.inf))
     updates = max(1, math.ceil((batches or pace.steps) / params["accumulate"]))
@@ -118,17 +119,14 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
 
     decays = call.is_fit and batches is not None
     factor = (1 if decays else ENDLESS) * (1 if is_adaptive else UNSCALED_UPDATE)
-    size = (job.size >= SMALL) + (job.size >= HUGE)
-    roles = {"*": ADAPTER} if misfit.is_lost else job.patterns
-    rates = {pattern: RATES[role][size] for pattern, role in roles.items()}
-    if precondition:
-        rates = {"*": PRECONDITIONED_RATES["one layer" if job.is_linear else "more"]}
-        licence = max(misfit.mean, (call.rows or CAUTIOUS_ROWS) / CAUTIOUS_ROWS)
-        factor *= min(licence, MOST_LICENCE) if decays and not job.starts_anew else 1
+    rates = _peaks(job, misfit, precondition)
+    if precondition and decays and not job.starts_anew:
+        licence = max((call.rows or CAUTIOUS_ROWS) / CAUTIOUS_ROWS, misfit.typical)
+        factor *= MOST_LICENCE if misfit.is_lost else min(licence, MOST_LICENCE)
     peaks = {pattern: float(f"{rate * factor:.3g}") for pattern, rate in rates.items()}
     is_unregularized = not has_rate and params["penalty"] is None and not job.is_linear
     if job.is_new_and_standardized and is_unregularized and call.is_fit and call.rows:
-        optimizer = {"weight_decay": float(f"{min(DECAY_ROWS / call.rows, MOST_DECAY):.2g}")}
+        optimizer = {"weight_decay": float(f"{min((DECAY_ROWS / call.rows) ** 2, MOST_DECAY):.2g}")}
     return {
         "optimizer": optimizer,
         "learning_rate": {"peaks": peaks, "decays": decays},
@@ -139,14 +137,23 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
     }
 
 
-def _kind(job: Job, has_rate: bool) -> str:
+def _peaks(job: Job, misfit: Misfit, precondition: bool) -> dict[str, float]:
+    if precondition:
+        return {"*": PRECONDITIONED_RATES["one layer" if job.is_linear else "more"]}
+    size = (job.size >= SMALL) + (job.size >= HUGE)
+    column = -1 if size and job.is_vision_transformer else size
+    roles = {"*": ADAPTER} if misfit.is_lost else job.patterns
+    return {pattern: RATES[role][column] for pattern, role in roles.items()}
+
+
+def _kind(job: Job, has_rate: bool, is_lost: bool) -> str:
     is_cheap = job.size < SMALL or job.is_table or job.trains_only_a_head
     if job.is_language_model:
         return "language"
     if has_rate and is_cheap:
         return "given rate"
-    if job.roles == {NEW} and is_cheap:
-        return "new"
+    if is_lost or (job.roles == {NEW} and is_cheap):
+        return "new table" if job.is_table else "new"
     return "table" if job.is_table else "small" if job.size < SMALL else "large"
 
 

@@ -16,7 +16,7 @@ from onnxcustom.analysis.uses import RESHAPES
 from onnxcustom.data.rows import BATCH, Rows, target_key
 from onnxcustom.fitting.run import Run
 from onnxcustom.frontend.source import Source, factors
-from onnxcustom.graph.builder import nodes_of
+from onnxcustom.graph.builder import Node, nodes_of
 from onnxcustom.graph.cost import elements, is_product
 from onnxcustom.graph.types import Symbol
 from onnxcustom.step.objective import Objective
@@ -26,7 +26,7 @@ from onnxcustom.training import Huber, LogLoss, Poisson, SquaredError
 
 NEW, ADAPTER, PRETRAINED = "new", "adapter", "pretrained"
 _HEAD, _FACTORS = "head.*", "*.lora_*"
-_MISFIT_ROWS = 64
+_MISFIT_ROWS = 128
 _SMOOTH = (Huber, LogLoss, Poisson, SquaredError)
 
 
@@ -54,6 +54,7 @@ class Job:
     is_smooth: bool
     """Whether the loss is one that L-BFGS converges on."""
     is_language_model: bool
+    is_vision_transformer: bool
     trains_only_a_head: bool
     """On a trunk whose results are computed once."""
     compares_rows: bool
@@ -62,13 +63,14 @@ class Job:
 class Misfit(NamedTuple):
     """A model's errors on the rows, over those of a guess. The defaults are for "not known"."""
 
-    mean: float = 1
-    median: float = 0
+    mean: float = 0
+    typical: float = 1
+    """That which two rows in five exceed. Some wrong labels raise the mean, but not this."""
 
     @property
     def is_lost(self) -> bool:
-        """Whether it knows nothing of these rows. Some wrong labels would raise the mean alone."""
-        return self.mean > 0.95 and self.median > 0.6
+        """Whether it knows nothing of these rows."""
+        return self.mean > 0.95 and self.typical > 0.6
 
 
 def misfit_of(run: Run, rows: Rows, loss_of: Callable[[Rows], float], reducer: Reducer) -> Misfit:
@@ -84,7 +86,7 @@ def misfit_of(run: Run, rows: Rows, loss_of: Callable[[Rows], float], reducer: R
         return Misfit()
     own = [loss_of(rows.select(pick)) / (guess or math.inf) for pick in picks[:, None]]
     ratios = np.concatenate(reducer.gather(own))
-    return Misfit(float(np.mean(ratios) ** power), float(np.median(ratios) ** power))
+    return Misfit(float(np.mean(ratios) ** power), float(np.quantile(ratios, 0.6) ** power))
 
 
 def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: frozenset[str]) -> Job:
@@ -98,7 +100,8 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
         x.shape[:1] == (BATCH,) and all(isinstance(n, int) for n in x.shape[1:])
         for x in predictions
     )
-    layers = [node for node in nodes_of(choice.outputs) if is_product(node) or node.bodies]
+    nodes = nodes_of(choice.outputs)
+    layers = [node for node in nodes if is_product(node) or node.bodies]
     is_one_layer = len(layers) == 1 and layers[0].op_type in ("Gemm", "MatMul")
     return Job(
         roles=trained,
@@ -113,6 +116,8 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
         is_new_and_standardized=trained == {NEW} and X_STD in source.arrays,
         is_linear=is_table and is_by_row and is_one_layer and not source.adapted,
         is_smooth=isinstance(getattr(task, "loss", None), _SMOOTH),
+        is_vision_transformer=any(len(field.shape) > 2 for field in fields)
+        and any(map(_is_attention, nodes)),
         is_language_model=hasattr(task, "head_size"),
         trains_only_a_head=trained == {NEW} and is_by_row and not source.augment,
         compares_rows=objective.compares_rows,
@@ -140,6 +145,13 @@ def _patterns(roles: dict[str, str], choice: Choice) -> dict[str, str]:
                 patterns[pattern], left = role, [name for name in left if name not in found]
         patterns |= dict.fromkeys(left, role)
     return patterns | {"*": last}
+
+
+def _is_attention(node: Node) -> bool:
+    """Tell a softmax of each position against each other, or a node that fuses one."""
+    shape = (node.op_type == "Softmax" and node.output.type.shape) or ()
+    is_square = len(shape) > 2 and (shape[-1] == shape[-2] or not isinstance(shape[-1], int))
+    return is_square or node.op_type.endswith("Attention")
 
 
 def _is_tabular(dtype: str, shape: tuple[int | str, ...]) -> bool:

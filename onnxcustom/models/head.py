@@ -72,14 +72,14 @@ class Head(Recipe):
     >>> from sklearn.datasets import load_digits
     >>> from onnxcustom import Head, OnnxClassifier
     >>> X, y = load_digits(return_X_y=True)
-    >>> digits = OnnxClassifier(max_iter=10, tol=None, random_state=0).fit(X, y).to_onnx()
-    >>> parity = OnnxClassifier(Head(digits), trainable="head.*", max_iter=10, tol=None)
+    >>> digits = OnnxClassifier(random_state=0).fit(X, y).to_onnx()
+    >>> parity = OnnxClassifier(Head(digits), trainable="head.*")
     >>> parity.fit(X, y % 2).weights_["head.weight"].shape
     (100, 1)
 
     A model of the digits up to 8 learns the 9:
 
-    >>> old = OnnxClassifier(max_iter=10, tol=None).fit(X[y < 9], y[y < 9]).to_onnx()
+    >>> old = OnnxClassifier().fit(X[y < 9], y[y < 9]).to_onnx()
     >>> new = OnnxClassifier(Head(old, keep_classes=True), max_iter=1, tol=None)
     >>> new.fit(X[y > 6], y[y > 6]).classes_.tolist()
     [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

@@ -58,8 +58,8 @@ class LoRA(Recipe):
     >>> from sklearn.datasets import load_digits
     >>> from onnxcustom import LoRA, OnnxClassifier
     >>> X, y = load_digits(return_X_y=True)
-    >>> digits = OnnxClassifier(max_iter=10, tol=None, random_state=0).fit(X, y).to_onnx()
-    >>> tuned = OnnxClassifier(LoRA(digits, rank=2, targets="layer0.*"), max_iter=10, tol=None)
+    >>> digits = OnnxClassifier(random_state=0).fit(X, y).to_onnx()
+    >>> tuned = OnnxClassifier(LoRA(digits, rank=2, targets="layer0.*"))
     >>> {name: w.shape for name, w in tuned.fit(16 - X, y).weights_.items()}
     {'layer0.weight.lora_left': (64, 2), 'layer0.weight.lora_right': (2, 100)}
     """
