@@ -5,7 +5,10 @@ import warnings
 import numpy as np
 import pytest
 from scipy.stats import sem
+from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 import onnxcustom as oc
 from onnxcustom.fitting.guard import excess
@@ -57,3 +60,24 @@ def test_rows_are_only_set_aside_where_there_is_something_to_lose_and_enough_to_
 
     assert is_guarded(MODEL, 100)
     assert not (is_guarded(MODEL, 99) or is_guarded(oc.Head(MODEL), 100) or is_guarded(None, 100))
+
+
+def test_a_few_rows_that_a_line_can_separate_do_not_make_it_overconfident():
+    x, y = load_digits(return_X_y=True)
+    with warnings.catch_warnings(action="ignore"):
+        model = LogisticRegression(max_iter=300).fit(x[::2], y[::2])
+        learner = oc.from_sklearn(model, x[:9], random_state=0).fit(x[1:300:2], y[1:300:2])
+    ours, before = (log_loss(y[301::2], m.predict_proba(x[301::2])) for m in (learner, model))
+    assert ours < 1.5 * before
+
+
+def test_a_warm_start_does_not_take_a_trained_model_for_a_new_one():
+    x, y = load_digits(return_X_y=True)
+    learner = oc.OnnxClassifier(oc.MLP((32,)), warm_start=True, random_state=0).fit(x[::2], y[::2])
+    before = learner.score(x[1::2], y[1::2])
+    assert learner.fit(x[:10], y[:10]).score(x[1::2], y[1::2]) > before - 0.01
+
+
+def test_scoring_does_not_stop_a_fit_on_three_rows():
+    learner = oc.OnnxRegressor(scoring="r2", random_state=0).fit(X[:30], NUMBERS[:30])
+    assert learner.settings_["early_stopping"] is False

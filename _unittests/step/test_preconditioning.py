@@ -89,3 +89,29 @@ def test_a_column_that_is_quiet_in_these_rows_gets_no_huge_weight():
     x = Z * [1e-6, *[1] * 7]
     learner = oc.OnnxRegressor(line(np.ones(8)), random_state=0).partial_fit(x, -Z.sum(1))
     assert np.abs(learner.weights_["w"]).max() < 20
+
+
+def test_the_step_suits_the_target_with_the_least_spread():
+    y = np.c_[Z @ normal(8) / 100, Z @ normal(8, seed=1) * 1000 + 1e5]
+    learner = in_service(Ridge(1e-6), y)
+    for rows in CALLS:
+        learner.partial_fit(RAW[rows], y[rows])
+    assert learner.score(RAW[HELD_OUT], y[HELD_OUT]) > 0.9
+
+
+@pytest.mark.parametrize(("wild", "weight"), [(1, 1), (100, 0)], ids=["outlier", "left out"])
+def test_wild_targets_do_not_set_the_size_of_the_steps(wild, weight):
+    y = Z @ normal(8) + normal(3000)
+    learner, weights = in_service(model := Ridge(), y), np.ones(300)
+    given = y[:300].copy()
+    given[:wild], weights[:wild] = 1e6, weight
+    learner.partial_fit(RAW[:300], given, weights)
+    assert (
+        learner.score(RAW[HELD_OUT], y[HELD_OUT]) > model.score(RAW[HELD_OUT], y[HELD_OUT]) - 0.05
+    )
+
+
+def test_a_head_on_a_model_that_standardizes_learns_a_raw_target():
+    trunk, y = oc.OnnxClassifier(random_state=0).fit(RAW[OLD], LABELS[OLD]), 1e3 * Z[OLD, 0] + 1e4
+    learner = oc.OnnxRegressor(oc.Head(trunk), trainable="head.*", random_state=0)
+    assert learner.fit(RAW[OLD], y).score(RAW[OLD], y) > 0.5

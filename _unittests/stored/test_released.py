@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from onnxcustom.training import CosineDecay
+
 from support.released import ADAPTERS, JOBS, STEPS, STOPPED_AT, UNFINISHED, answers
 
 STORED = Path(__file__).parents[1] / "data" / "released_2"
@@ -65,3 +67,9 @@ def test_an_adapter(name):
     learner = ADAPTERS[name](STORED / f"{name}.adapter").fit(X, y)
     check(learner, X, name)
     check_learns(learner, X, y)
+
+
+def test_a_step_is_loaded_by_a_script_whose_schedule_has_another_default_now():
+    learner, X, y = JOBS["mlp"](random_state=0, learning_rate=CosineDecay(1e-3))
+    check(learner.load_state(STORED / "mlp.step", X, y), X, "mlp.step")
+    assert learner.learning_rate.steps == "auto"

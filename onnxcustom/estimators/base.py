@@ -13,7 +13,7 @@ from typing import Any, Self
 from sklearn.callback import CallbackSupportMixin, with_callbacks
 from sklearn.exceptions import ConvergenceWarning
 
-from onnxcustom.configurable import is_snapshot_of
+from onnxcustom.configurable import is_snapshot_of, with_earlier_defaults
 from onnxcustom.data.batches import Batches, Stream, Table, read_ahead
 from onnxcustom.data.classes import reordered
 from onnxcustom.data.inputs import Inputs
@@ -315,9 +315,18 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
         -------
         self
         """
+        step, options = read_step(step), self._options
+        rate = options.learning_rate
+        if choices_of(step) is None:  # its schedule had the defaults of its time
+            options.learning_rate = with_earlier_defaults(rate)
+        try:
+            return self._load_step(step, X, y)
+        finally:
+            options.learning_rate = rate
+
+    def _load_step(self, step: TrainingStep, X: Any, y: Any) -> Self:
         settings = self._checked_settings("load_state", "training_step")
-        step, is_new = read_step(step), not self.__sklearn_is_fitted__()
-        choices = choices_of(step)
+        choices, is_new = choices_of(step), not self.__sklearn_is_fitted__()
         facts: Any = {"kept": tuple(step.state), "has_earlier_defaults": choices is None}
         prepare = partial(self._prepare, settings, X, y, None, **facts)
 

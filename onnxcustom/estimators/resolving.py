@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from onnxcustom.data.batches import Stream
@@ -47,7 +47,7 @@ class Resolving(Preparation):
             is_repeatable=all(reducer.gather(stream is None or stream.reader.is_repeatable)),
             held_out=math.inf if has_validation else share * min(counts),
             allows_lbfgs=self._allows_lbfgs(circumstances),
-            misfit=partial(self._trainer.misfit, rows, reducer),
+            misfit=cache(partial(self._trainer.misfit, rows, reducer)),
         )
         earlier = stored or self._trainer.run.choices
         kept = earlier.values if stored or not earlier.purpose else {}
@@ -84,19 +84,19 @@ class Resolving(Preparation):
     ) -> None:
         values = dict(kept.values)
         if any(is_auto(params[name]) and name not in values for name in AUTOMATIC):
-            job = self._job(rows, call, reducer)
+            job = self._job(rows, reducer)
             values = (AUTOMATIC if job is None else choose_settings(params, job, call)) | values
         values = {name: values[name] for name in AUTOMATIC if is_auto(self._params()[name])}
         is_inherited = bool(kept.values) and not kept.purpose
         self._apply(Choices(values, "" if is_inherited else purpose), params)
 
-    def _job(self, rows: Rows, call: Call, reducer: Reducer) -> Job | None:
-        """Measure the job, if the rows have a loss. Only ``fit`` takes a trained weight for new."""
+    def _job(self, rows: Rows, reducer: Reducer) -> Job | None:
+        """Measure the job, if the rows have a loss. A weight is new until it has been trained."""
         run, model = self._trainer.run, self._options.model
         is_drawn = not run.source.head.get("is_restored")
         new = run.source.head.get("names", ()) if is_drawn else ()
         new = run.source.arrays if model is None or isinstance(model, MLP) else new
-        job = self._trainer.job(rows, frozenset(new if call.is_fit or not run.history else ()))
+        job = self._trainer.job(rows, frozenset(() if run.history else new))
         return replace(job, row_bytes=max(reducer.gather(job.row_bytes)))
 
     def _apply(self, choices: Choices, params: Mapping[str, Any]) -> None:

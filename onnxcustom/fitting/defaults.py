@@ -51,7 +51,7 @@ DECAY_ROWS, MOST_DECAY = 500, 0.3
 MEMORY = 2 << 30
 """Bytes for the activations of a batch. A fixed number keeps a fit the same on every machine."""
 LEAST_HELD_OUT = 10
-LBFGS_ITERATIONS, LBFGS_MOST_ROWS, LBFGS_ROWS_PER_FEATURE = 1000, 10**6, 5
+LBFGS_ITERATIONS, LBFGS_MOST_ROWS, LBFGS_ROWS_PER_VALUE = 1000, 10**6, 5
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ def choose_settings(params: Mapping[str, Any], job: Job, call: Call) -> dict[str
     may_guard = call.is_fit and "max_iter" not in given and call.held_out >= LEAST_HELD_OUT
     is_guarded = may_guard and not job.starts_anew
     chosen: dict[str, Any] = {"early_stopping": GUARD if is_guarded else False}
-    if call.is_fit and params["scoring"] is not None:
-        chosen["early_stopping"] = "max_iter" not in given
+    if params["scoring"] is not None:
+        chosen["early_stopping"] = may_guard
     is_free = given.isdisjoint(["optimizer", "learning_rate", "batch_size", "max_iter"])
-    if is_lbfgs(params["optimizer"]) or (is_free and _suits_lbfgs(job, call, is_guarded)):
+    if is_lbfgs(params["optimizer"]) or (is_free and _suits_lbfgs(job, call)):
         chosen |= {"optimizer": "lbfgs", "learning_rate": None, "clip_norm": None}
         chosen |= {"max_iter": LBFGS_ITERATIONS, "batch_size": PACES["given rate"].batch_size}
         chosen["precondition"] = is_free and job.is_dense_table
@@ -89,21 +89,22 @@ def choose_settings(params: Mapping[str, Any], job: Job, call: Call) -> dict[str
     return {name: value for name, value in chosen.items() if name not in given}
 
 
-def _suits_lbfgs(job: Job, call: Call, is_guarded: bool) -> bool:
-    """The optimum for a few rows is worse than a model in service, and only a guard would tell."""
+def _suits_lbfgs(job: Job, call: Call) -> bool:
+    """The optimum for a few rows is worse than a model in service, and a guard may miss that."""
     if not (call.allows_lbfgs and job.is_linear and job.is_smooth and call.rows):
         return False
-    if call.rows > LBFGS_MOST_ROWS:
-        return False
-    return job.starts_anew or is_guarded or call.rows >= LBFGS_ROWS_PER_FEATURE * job.features
+    if job.starts_anew or call.rows >= max(10 * job.features, LBFGS_ROWS_PER_VALUE * job.size):
+        return call.rows <= LBFGS_MOST_ROWS
+    return call.rows >= 2 * job.size and call.misfit().is_lost
 
 
 def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call) -> dict[str, Any]:
     has_rate = "learning_rate" in given
     optimizer = params["optimizer"] if "optimizer" in given else "adam"
     is_adaptive = isinstance(choose("optimizer", optimizer, BaseLearningUpdate), Adam | RMSprop)
-    is_scaled = job.is_new_and_standardized or (job.is_sparse and job.starts_anew)
-    suits_units = job.is_dense_table and not is_scaled and is_adaptive
+    # On raw columns, a new MLP starts too far off for steps in the units of its outputs.
+    is_fresh = job.is_new and (job.is_standardized or not job.is_linear)
+    suits_units = job.is_dense_table and not is_fresh and is_adaptive
     is_plain = has_rate or params["relative_steps"] or not suits_units
     precondition = params["precondition"] if "precondition" in given else not is_plain
 
@@ -123,9 +124,11 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
     if precondition and decays and not job.starts_anew:
         licence = max((call.rows or CAUTIOUS_ROWS) / CAUTIOUS_ROWS, misfit.typical)
         factor *= MOST_LICENCE if misfit.is_lost else min(licence, MOST_LICENCE)
+    if precondition and not call.is_fit and call.rows:  # a step on fewer rows is noisier
+        factor *= math.sqrt(min(call.rows / pace.batch_size, 1))
     peaks = {pattern: float(f"{rate * factor:.3g}") for pattern, rate in rates.items()}
     is_unregularized = not has_rate and params["penalty"] is None and not job.is_linear
-    if job.is_new_and_standardized and is_unregularized and call.is_fit and call.rows:
+    if job.is_new and job.is_standardized and is_unregularized and call.is_fit and call.rows:
         optimizer = {"weight_decay": float(f"{min((DECAY_ROWS / call.rows) ** 2, MOST_DECAY):.2g}")}
     return {
         "optimizer": optimizer,

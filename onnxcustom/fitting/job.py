@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from onnxcustom.analysis.choice import Choice
 from onnxcustom.analysis.constants import X_STD, Y_STD
@@ -26,7 +25,7 @@ from onnxcustom.training import Huber, LogLoss, Poisson, SquaredError
 
 NEW, ADAPTER, PRETRAINED = "new", "adapter", "pretrained"
 _HEAD, _FACTORS = "head.*", "*.lora_*"
-_MISFIT_ROWS = 128
+_LEAST_ROWS, _MISFIT_ROWS = 10, 128
 _SMOOTH = (Huber, LogLoss, Poisson, SquaredError)
 
 
@@ -48,8 +47,9 @@ class Job:
     is_table: bool
     is_dense_table: bool
     """With one fixed-size result for each row, too."""
-    is_sparse: bool
-    is_new_and_standardized: bool
+    is_new: bool
+    """Whether all of it has just been drawn at random."""
+    is_standardized: bool
     is_linear: bool
     is_smooth: bool
     """Whether the loss is one that L-BFGS converges on."""
@@ -86,7 +86,8 @@ def misfit_of(run: Run, rows: Rows, loss_of: Callable[[Rows], float], reducer: R
         return Misfit()
     own = [loss_of(rows.select(pick)) / (guess or math.inf) for pick in picks[:, None]]
     ratios = np.concatenate(reducer.gather(own))
-    return Misfit(float(np.mean(ratios) ** power), float(np.quantile(ratios, 0.6) ** power))
+    mean, typical = (float(x**power) for x in (np.mean(ratios), np.quantile(ratios, 0.6)))
+    return Misfit(mean, typical) if len(ratios) >= _LEAST_ROWS else Misfit(0, min(typical, 1))
 
 
 def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: frozenset[str]) -> Job:
@@ -112,8 +113,8 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
         row_bytes=_row_bytes(objective, rows),
         is_table=is_table,
         is_dense_table=is_table and is_by_row and not rows.sparse_keys,
-        is_sparse=any(map(sparse.issparse, rows.columns.values())),
-        is_new_and_standardized=trained == {NEW} and X_STD in source.arrays,
+        is_new=new >= source.arrays.keys(),
+        is_standardized=X_STD in source.arrays,
         is_linear=is_table and is_by_row and is_one_layer and not source.adapted,
         is_smooth=isinstance(getattr(task, "loss", None), _SMOOTH),
         is_vision_transformer=any(len(field.shape) > 2 for field in fields)

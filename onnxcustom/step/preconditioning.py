@@ -8,6 +8,7 @@ The update then moves the weight over a scale, which makes every tensor's step c
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from onnxcustom.autodiff.sweep import lower
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import Program
 from onnxcustom.data.moments import Moments
-from onnxcustom.data.rows import Arrays, Rows, target_key
+from onnxcustom.data.rows import WEIGHT, Arrays, Rows, target_key
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.frontend.lowerings.quantized import with_floats
 from onnxcustom.graph import Function, Value, op
@@ -41,8 +42,12 @@ def is_measured(state: State, names: Iterable[str]) -> bool:
 
 
 def sampled(rows: Rows, most: int) -> np.ndarray:
-    """Pick the rows to measure on, evenly."""
-    return np.unique(np.linspace(0, len(rows) - 1, most, dtype=int))
+    """Pick the rows to measure on, evenly, from those that count."""
+    counted = np.arange(len(rows))
+    if WEIGHT in rows.fields:
+        weights = replace(rows, fields={WEIGHT: rows.fields[WEIGHT]}).take(counted)[WEIGHT]
+        counted = np.flatnonzero(weights.reshape(len(rows), -1).any(1) | (not weights.any()))
+    return counted[np.unique(np.linspace(0, len(counted) - 1, most, dtype=int))]
 
 
 def measured(
@@ -102,7 +107,11 @@ def _moments(objective: Objective, sample: Arrays) -> Moments:
     count, y = len(next(iter(sample.values()))), sample.get(target_key())
     if y is None or y.dtype.kind != "f" or len(objective.terms) > 1 or objective.compares_rows:
         return Moments(count, np.float64(0), np.float64(1))
-    return Moments(count, y.mean(dtype=float), y.var(0, dtype=float).mean())
+    # Neither an outlier nor the target with the widest spread may set the size of a step.
+    usual = np.clip(y, *np.quantile(y, [0.05, 0.95], 0, method="nearest"))
+    variances = np.where(np.ptp(usual, 0), usual.var(0, dtype=float), y.var(0, dtype=float))
+    least = np.argmin(np.where(np.ptp(y, 0) > 0, variances, np.inf))
+    return Moments(count, np.ravel(usual.mean(0, dtype=float))[least], np.ravel(variances)[least])
 
 
 def _sensitivities(objective: Objective, names: Sequence[str], sample: Arrays) -> Arrays:
