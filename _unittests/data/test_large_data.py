@@ -107,7 +107,7 @@ def test_a_shuffled_epoch_reads_each_block_once_and_takes_each_row_once():
     # The check for NaN is a pass too, and standardizing takes two.
     assert len(reads) <= 10 * (3 + 1 + 2) + 1
     assert reads[-10:] != sorted(reads[-10:])
-    close(learner.loss_curve_, np.full(3, np.mean((learner.predict(X) - Y) ** 2)), 1e-9)
+    close(learner.loss_curve_, np.full(3, np.mean((learner.predict(X) - Y) ** 2) / Y.var()), 1e-9)
 
 
 def test_a_dask_array_is_checkpointed_as_its_numbers(tmp_path):

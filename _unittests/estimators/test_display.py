@@ -16,7 +16,7 @@ from onnxcustom.training import Exponential
 from support import normal
 
 X, Y, LABELS = normal(12, 3), normal(12), np.arange(12) % 2
-QUICK = {"model": oc.MLP(()), "max_iter": 3, "tol": None, "random_state": 0}
+QUICK = {"model": oc.MLP((), standardize=False), "max_iter": 3, "tol": None, "random_state": 0}
 
 
 @pytest.fixture
@@ -29,9 +29,7 @@ def legend(ax):
 
 
 def test_draws_the_history_on_a_new_figure():
-    learner = oc.OnnxRegressor(
-        oc.MLP(standardize=False), learning_rate=Exponential(0.4, 0.5), **QUICK
-    )
+    learner = oc.OnnxRegressor(learning_rate=Exponential(0.4, 0.5), **QUICK)
     display = TrainingCurveDisplay.from_estimator(learner.fit(X, Y, X_val=-X, y_val=Y))
     pyplot.close(display.figure_)
     assert display.figure_.axes == [display.ax_, display.rate_ax_]

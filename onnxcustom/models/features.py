@@ -10,7 +10,8 @@ from onnxcustom.analysis.outputs import float_tensors
 from onnxcustom.data.text.tokenizing import config
 from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph
-from onnxcustom.graph.builder import Node, Value, nodes_of
+from onnxcustom.graph.builder import Node, Value
+from onnxcustom.graph.rewriting import dependents
 
 _FEATURES = re.compile(r"emb|feat|hidden|latent|pool|vector|encod|repr", re.IGNORECASE)
 """In the name of an output that is meant to be built on, even if a dense layer gives it."""
@@ -32,9 +33,9 @@ def ends_in_scores(graph: Graph) -> bool:
 
 def _gives_scores(layer: Node, output: Value) -> bool:
     """What has been through a hidden layer's activation, or is still an image, holds features."""
-    after = nodes_of([find_scores(output).logits], stop=layer.outputs)
+    after = dependents([find_scores(output).logits], layer.outputs)
     is_image = "Conv" in layer.op_type and any(n != 1 for n in (output.type.shape or ())[2:])
-    return not is_image and not any(node.op_type in ("Relu", "Tanh") for node in after)
+    return not is_image and not any(x.made_by("Relu", "Tanh") for x in after)
 
 
 def usual_features(graph: Graph, *, is_by_row: bool) -> str | None:
