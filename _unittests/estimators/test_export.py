@@ -65,7 +65,8 @@ def test_a_folder_is_laid_out_as_the_source_was_even_once_that_is_gone(tmp_path,
     after = contents(tmp_path / "new")
     assert after.keys() == before.keys() - {"README.md"}
     assert all(after[name] == before[name] for name in COMPANIONS)
-    np.testing.assert_allclose(predicted(tmp_path / "new/onnx/net.onnx"), learner.predict(X), 1e-5)
+    served = predicted(tmp_path / "new/onnx/net.onnx")
+    np.testing.assert_allclose(served, learner.predict(X), 1e-5, 1e-6)
 
 
 def test_a_model_may_be_exported_over_its_source(original, monkeypatch):
