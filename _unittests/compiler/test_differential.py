@@ -35,6 +35,7 @@ SLICE = {
         ("unet", "qdq", "whole", "free"),
         ("recurrent", "qoperator", "whole", "fixed"),
         ("recurrent", "qoperator", "lora", "fixed"),
+        ("recurrent", "fused", "head", "fixed"),
     ],
     "network": [
         *product(["images"], range(8), ["free"]),

@@ -35,6 +35,9 @@ def _gives_scores(layer: Node, output: Value) -> bool:
     """What has been through a hidden layer's activation, or is still an image, holds features."""
     after = dependents([find_scores(output).logits], layer.outputs)
     is_image = "Conv" in layer.op_type and any(n != 1 for n in (output.type.shape or ())[2:])
+    rows = {n for x in (layer.input, output) for n in (x.type.shape or ())[:1]}
+    if sum(isinstance(n, int) for n in rows) > 1:  # the layer reads all positions as one list
+        return False
     return not is_image and not any(x.made_by("Relu", "Tanh") for x in after)
 
 
