@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional as F
 
 from onnxcustom import gradient
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 
 from support import normal, run, vision, zoo
 from support.apart import check_facts
@@ -44,7 +44,7 @@ def as_exported(module, arrays):
 
 
 def compare(model, module, feeds):
-    arrays = Source.load(model).arrays
+    arrays = Bundle.load(model).arrays
     module = as_exported(module, arrays.values())
     y = module(*map(torch.from_numpy, feeds.values()))
     seed = normal(*y.shape)
@@ -88,7 +88,7 @@ def test_export_with_fused_attention(name):
 
 def test_export_from_flax_matches_jax():
     recorded = np.load(DATA / "flax.npz")
-    arrays = Source.load(DATA / "flax.onnx").arrays
+    arrays = Bundle.load(DATA / "flax.onnx").arrays
     backward = gradient(DATA / "flax.onnx")
     feeds = {i.name: recorded[key] for i, key in zip(backward.graph.input, ("x", "seed"))}
     results, weights = run(backward, feeds), weights_of(backward)

@@ -55,7 +55,7 @@ def with_earlier_defaults(value: Any) -> Any:
 
 def is_learner(value: Any) -> TypeGuard[Any]:
     """Whether it is one of our estimators, fitted or not, or a ``FrozenEstimator`` of one."""
-    return hasattr(value, "_as_source") and not isinstance(value, type)
+    return hasattr(value, "_as_bundle") and not isinstance(value, type)
 
 
 def _still_fitted(given: Any, cloned: Any) -> Any:

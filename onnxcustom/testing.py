@@ -10,8 +10,8 @@ import onnx
 
 from onnxcustom.analysis.weights import find_weights, select
 from onnxcustom.autodiff.gradient import Names, gradient
-from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.runtime import Device, Session
 
@@ -65,8 +65,8 @@ def check_gradient(
     >>> check_gradient(model, {"x": np.linspace(-2, 2, 5)})
     """
     rng = np.random.default_rng(random_state)
-    source = Source.load(model)
-    graph = trace(source)
+    bundle = Bundle.load(model)
+    graph = trace(bundle)
     if missing := [name for name in graph.inputs if name not in inputs]:
         raise ValueError(f"inputs: the model also needs {missing}.")
     feeds = {name: np.asarray(inputs[name], value.dtype) for name, value in graph.inputs.items()}
@@ -75,7 +75,7 @@ def check_gradient(
     elif wrt is None:
         wrt = [name for name, value in graph.inputs.items() if value.type.is_float]
         wrt += select(find_weights(graph, graph.outputs.values()), None, None)
-    original = _compile(source.to_onnx({}), optimize=False)
+    original = _compile(bundle.to_onnx({}), optimize=False)
     outputs = original.run(feeds)
     seeds = {
         name: np.asarray(rng.standard_normal(outputs[name].shape), value.dtype)
@@ -87,10 +87,10 @@ def check_gradient(
         if name in feeds:
             results = original.run(feeds | {name: array})
         else:
-            results = _compile(source.to_onnx({name: array}), optimize=False).run(feeds)
+            results = _compile(bundle.to_onnx({name: array}), optimize=False).run(feeds)
         return sum(float(np.sum(results[key] * g.astype(float))) for key, g in seeds.items())
 
-    backward = gradient(source.to_onnx({}), wrt)
+    backward = gradient(bundle.to_onnx({}), wrt)
     arguments, runs = [*feeds.values(), *seeds.values()], {}
     for optimize, n_threads in ((False, 1), (True, 1), (True, 2)):
         session = _compile(backward, n_threads, optimize=optimize)
@@ -98,7 +98,7 @@ def check_gradient(
         how = f"optimizations {'on' if optimize else 'off'}, {n_threads} thread(s)"
         runs[how] = list(results.values())[-len(wrt) :]
     for position, name in enumerate(wrt):
-        x = feeds[name] if name in feeds else source.arrays[name]
+        x = feeds[name] if name in feeds else bundle.arrays[name]
         is_double = all(array.dtype == np.float64 for array in (x, *seeds.values()))
         directions = _directions(x, rng)
         distance = step or (1e-6 if is_double else 3e-3)

@@ -12,14 +12,14 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, Stan
 from torch import nn
 
 from onnxcustom.analysis.weights import find_weights, select
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.tracing import trace
 
 from support import normal, parse, zoo
 
 
 def defaults(model):
-    graph = trace(Source.load(model))
+    graph = trace(Bundle.load(model))
     weights = find_weights(graph, graph.outputs.values(), model.producer_name)
     return {name: weights[name].value.const for name in select(weights, None, None)}
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnxcustom.analysis.rows import BATCH, FREE, Along, Meeting, RowAnalysis
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph import op, placeholder
 from onnxcustom.graph.builder import apply
@@ -122,7 +122,7 @@ MEETING = {
 def analysed(nodes):
     model = parse(f"g (float[N,4,6] x) => (float[] y) {{ {nodes} }}", **NUMBERS)
     x = placeholder(np.float32, [BATCH, 4, 6])
-    return model, RowAnalysis([x])[trace(Source.load(model), {"x": x}).outputs["y"]]
+    return model, RowAnalysis([x])[trace(Bundle.load(model), {"x": x}).outputs["y"]]
 
 
 @pytest.mark.parametrize("name", APART)

@@ -8,9 +8,9 @@ from onnxruntime.quantization import QuantType
 from torch.nn import functional as F
 
 from onnxcustom import gradient
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.lowerings.quantized import MEANINGS, with_floats
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph.export import to_model
 from onnxcustom.testing import check_gradient
@@ -28,7 +28,7 @@ def by_x(model, x, g):
 
 def meaning(model, feeds):
     """The output with every quantized operator in floats."""
-    graph = trace(Source.load(model))
+    graph = trace(Bundle.load(model))
     plain = to_model(graph.inputs, {"y": with_floats([graph.outputs["y"]])[0]})
     assert operators(plain).isdisjoint(op_type for _, op_type in MEANINGS)
     return run(plain, feeds, optimize=False)["y"]

@@ -19,8 +19,8 @@ from sklearn.pipeline import make_pipeline
 from onnxcustom import DistilledClassifier, Head, OnnxClassifier, OnnxLearner, OnnxRegressor
 from onnxcustom.data.padding import Ragged
 from onnxcustom.data.rows import Rows, fields_of
-from onnxcustom.data.text.splitter import Splitter
 from onnxcustom.exceptions import CheckpointError
+from onnxcustom.processors.text.tokenizer import Tokenizer
 
 from support import normal, parse, run
 from support.texts import POSITIONS, VOCABULARY, by_hand, encoder, reviews, tokenizer
@@ -268,14 +268,14 @@ def test_every_word_gets_a_label_however_long_its_row(tagger):
 def test_a_long_row_is_tagged_in_windows_for_which_each_word_is_tokenized_thrice(
     tagger, monkeypatch
 ):
-    counts, encodings = [], Splitter.encodings
+    counts, encodings = [], Tokenizer.encodings
 
     def counting(self, texts, **how):
         counts.append(len(texts))
         return encodings(self, texts, **how)
 
     words = np.random.default_rng(0).choice(["anna", "is", "romes", ""], 600).tolist()
-    monkeypatch.setattr(Splitter, "encodings", counting)
+    monkeypatch.setattr(Tokenizer, "encodings", counting)
     _, found = tagger.predict_proba([["in"], words])
     assert sum(counts) <= 3 * len(words) and len(found) == len(words)
     first = len(tagger._reader().of_words([words]).words.values)

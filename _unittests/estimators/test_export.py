@@ -11,7 +11,7 @@ import pytest
 from sklearn.exceptions import NotFittedError
 
 from onnxcustom import Head, LoRA, OnnxClassifier, OnnxRegressor
-from onnxcustom.frontend import exporting
+from onnxcustom.bundle import exporting
 
 from support import normal
 

@@ -18,8 +18,8 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
 from onnxcustom import Head, LoRA, OnnxLanguageModel
-from onnxcustom.data.text.examples import Examples
-from onnxcustom.data.text.splitter import Splitter
+from onnxcustom.processors.text.examples import Examples
+from onnxcustom.processors.text.tokenizer import Tokenizer
 from onnxcustom.runtime import Session
 
 from support.decoders import save_built, save_decoder
@@ -160,8 +160,8 @@ def test_with_a_cache_each_step_reads_one_token(folders, kind, lengths, monkeypa
 def test_a_long_conversation_is_tokenized_a_few_times_and_only_up_to_the_limit(
     untuned, monkeypatch
 ):
-    lengths, split = [], Splitter.ids
-    monkeypatch.setattr(Splitter, "ids", lambda *a: lengths.append(len(a[1])) or split(*a))
+    lengths, split = [], Tokenizer.ids
+    monkeypatch.setattr(Tokenizer, "ids", lambda *a: lengths.append(len(a[1])) or split(*a))
     examples, chat = Examples(untuned._reader()), turns("w7 w8", "w20 w21") * 60
     examples.read([chat], None)
     assert len(lengths) < 60

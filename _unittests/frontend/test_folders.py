@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from onnxcustom import Head, LoRA, OnnxRegressor
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.models.recipe import LastLayer, Problem
 
 X = np.random.default_rng(0).normal(size=(12, 20)).astype(np.float32)
@@ -38,13 +38,13 @@ HUB = ("config.json", "tokenizer.json", "modules.json", "1_Pooling/config.json")
 def test_a_hubs_layout_is_kept_however_it_is_named(tmp_path, model, given):
     strangers = ("README.md", "model.safetensors", "data/config.json", "onnx/._net.onnx")
     lay_out(tmp_path, model, "onnx/net.onnx", *HUB, *strangers, config=CONFIG)
-    source = Source.load(tmp_path / given)
+    source = Bundle.load(tmp_path / given)
     assert (source.path, sorted(source.companions)) == ("onnx/net.onnx", sorted(HUB))
 
 
 def test_the_nearest_companion_is_the_models(tmp_path, model):
     lay_out(tmp_path, model, "onnx/net.onnx", "onnx/tokenizer.json", *HUB)
-    source = Source.load(tmp_path / "onnx/net.onnx")
+    source = Bundle.load(tmp_path / "onnx/net.onnx")
     assert source.companion("tokenizer.json") == b"onnx/tokenizer.json"
     assert source.companion("modules.json") == b"modules.json"
     assert source.companion("vocab.txt") is None
@@ -52,14 +52,14 @@ def test_the_nearest_companion_is_the_models(tmp_path, model):
 
 def test_a_whole_folder_takes_nothing_from_above(tmp_path, model):
     lay_out(tmp_path, model, "int4/model.onnx", "int4/genai_config.json", *HUB)
-    source = Source.load(tmp_path / "int4")
+    source = Bundle.load(tmp_path / "int4")
     assert (source.path, list(source.companions)) == ("model.onnx", ["genai_config.json"])
 
 
 def test_unrelated_files_stay_behind(tmp_path, model):
     names = ("config.json", "vocab.txt", "app/config.json", "app/net.onnx")
     lay_out(tmp_path, model, *names, config='{"password": "1234"}')
-    source = Source.load(tmp_path / "app/net.onnx")
+    source = Bundle.load(tmp_path / "app/net.onnx")
     assert (source.path, source.companions) == ("net.onnx", {})
 
 
@@ -77,7 +77,7 @@ def test_recipes_keep_the_companions(tmp_path, model):
 
 
 def test_a_model_on_the_hub_comes_with_its_tokenizer():
-    source = Source.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx")
+    source = Bundle.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx")
     assert source.path == "onnx/model_quantized.onnx"
     assert {"config.json", "tokenizer.json"} <= source.companions.keys()
 
@@ -92,13 +92,13 @@ def test_a_model_on_the_hub_comes_with_its_tokenizer():
 )
 def test_an_address_without_one_model_is_refused(address, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        Source.load(address)
+        Bundle.load(address)
 
 
 def test_the_hubs_client_is_asked_for_by_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ImportError, match="pip install huggingface_hub"):
-        Source.load("hf://owner/name/model.onnx")
+        Bundle.load("hf://owner/name/model.onnx")
 
 
 def test_external_data_is_downloaded_with_its_model(tmp_path, model, monkeypatch):
@@ -117,7 +117,7 @@ def test_external_data_is_downloaded_with_its_model(tmp_path, model, monkeypatch
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: names)
-    source = Source.load("hf://owner/name@v1/int4")
+    source = Bundle.load("hf://owner/name@v1/int4")
     assert (source.data_path, list(source.companions)) == ("m[1].data", ["genai_config.json"])
-    assert source.to_onnx({}).graph.initializer == Source.load(model).to_onnx({}).graph.initializer
+    assert source.to_onnx({}).graph.initializer == Bundle.load(model).to_onnx({}).graph.initializer
     assert not (tmp_path / "cache/fp32").exists()

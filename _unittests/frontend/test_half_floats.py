@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnxcustom import LoRA, OnnxRegressor
-from onnxcustom.frontend.half_floats import narrowed
+from onnxcustom.bundle.half_floats import narrowed
 
 from support import normal, parse, run
 from support.fitting import close, stored

@@ -9,8 +9,8 @@ import pytest
 from onnx import helper
 
 from onnxcustom import OnnxRegressor, describe, gradient
+from onnxcustom.bundle.validation import MAX_CALLS, MAX_SUBGRAPHS
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.validation import MAX_CALLS, MAX_SUBGRAPHS
 
 from support import damage, normal, parse, run, untraced
 

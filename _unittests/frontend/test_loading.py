@@ -9,8 +9,8 @@ import pytest
 from onnx import external_data_helper, helper, numpy_helper
 
 from onnxcustom import gradient
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.testing import check_gradient
 
@@ -40,7 +40,7 @@ def saved_apart(folder):
 def test_a_proto_its_bytes_and_its_path_are_one_model(tmp_path):
     onnx.save(layer(), path := tmp_path / "model.onnx")
     for given in (layer(), layer().SerializeToString(), path, str(path)):
-        assert Source.load(given).to_onnx({}) == layer()
+        assert Bundle.load(given).to_onnx({}) == layer()
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_damaged_graphs(model, message):
 
 
 def test_nodes_may_come_in_any_order():
-    graph = trace(Source.load(layer("y = MatMul(h, w)  h = Tanh(x)")))
+    graph = trace(Bundle.load(layer("y = MatMul(h, w)  h = Tanh(x)")))
     assert graph.outputs["y"].node.input is graph.tensors["h"]
 
 
@@ -128,7 +128,7 @@ def test_a_tensor_whose_size_does_not_fit_its_data(dims):
 def test_external_data_is_found_from_another_folder_and_then_not_needed(tmp_path, monkeypatch):
     saved_apart(tmp_path / "there")
     monkeypatch.chdir(tmp_path)
-    source = Source.load("there/model.onnx")
+    source = Bundle.load("there/model.onnx")
     shutil.rmtree(tmp_path / "there")
     model = pickle.loads(pickle.dumps(source)).to_onnx({})
     np.testing.assert_allclose(run(model, {"x": normal(2, 4)})["y"], normal(2, 4) @ W, atol=1e-5)
@@ -158,7 +158,7 @@ def test_external_data_in_an_attribute_and_in_a_linked_folder(tmp_path):
     (tmp_path / "link").symlink_to("real")
     external_data_helper.convert_model_to_external_data(model, convert_attribute=True, **options)
     onnx.save(model, tmp_path / "real" / "model.onnx")
-    loaded = Source.load(tmp_path / "link" / "model.onnx").to_onnx({})
+    loaded = Bundle.load(tmp_path / "link" / "model.onnx").to_onnx({})
     found = run(loaded, {"x": normal(2, 4)})["y"]
     np.testing.assert_allclose(found, (normal(2, 4) + 3) @ W, atol=1e-4)
 
@@ -171,7 +171,7 @@ def test_a_model_and_its_data_may_be_links_into_one_folder_as_in_a_hubs_cache(tm
     onnx.save(layer("y = MatMul(x, w)"), blobs / "model.onnx", **options)
     for name, digest in (("model.onnx", "1a"), ("data", "2b")):
         (snapshot / name).symlink_to((blobs / name).rename(blobs / digest))
-    np.testing.assert_array_equal(Source.load(snapshot / "model.onnx").arrays["w"], W)
+    np.testing.assert_array_equal(Bundle.load(snapshot / "model.onnx").arrays["w"], W)
 
 
 EVERYWHERE = """g (float[2] x, bool c, float[2] listed) => (float[2] y)
@@ -189,7 +189,7 @@ EVERYWHERE = """g (float[2] x, bool c, float[2] listed) => (float[2] y)
 def test_weights_are_written_back_where_they_were():
     model = parse(EVERYWHERE)
     helper.set_model_props(model, {"author": "someone"})
-    source = Source.load(model)
+    source = Bundle.load(model)
     assert {*source.arrays} == {
         *("plain", "listed", "tensor", "floats", "number", "inner", "twin", "twin#2")
     }
@@ -198,6 +198,6 @@ def test_weights_are_written_back_where_they_were():
     for c in (True, False):
         feeds = {"x": np.zeros(2, np.float32), "c": np.array(c)}
         np.testing.assert_equal(run(changed, feeds)["y"], -2 * run(model, feeds)["y"])
-    restored = Source.load(changed).to_onnx(source.arrays)
+    restored = Bundle.load(changed).to_onnx(source.arrays)
     assert onnx.printer.to_text(restored) == onnx.printer.to_text(model)
     assert source.to_onnx({}) == model

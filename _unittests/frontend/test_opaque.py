@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, SVR
 
 from onnxcustom import Head, OnnxClassifier, OnnxLearner, OnnxRegressor, describe
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph.export import to_model
 
@@ -26,7 +26,7 @@ QUICK = {"max_iter": 30, "learning_rate": 0.1, "tol": None, "random_state": 0}
 
 def check_types(model, feeds):
     """Every tensor has the element type and rank, and any size that is known, that it runs with."""
-    graph = trace(Source.load(model))
+    graph = trace(Bundle.load(model))
     tensors = {k: v for k, v in graph.tensors.items() if v.node is not None}
     for name, array in run(to_model(graph.inputs, tensors), feeds, optimize=False).items():
         value = tensors[name]

@@ -13,8 +13,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 from onnxcustom import MLP, Head, Images, LoRA, OnnxClassifier, OnnxEmbedder, OnnxRegressor
+from onnxcustom.bundle import exporting
 from onnxcustom.exceptions import CheckpointError
-from onnxcustom.frontend import exporting
 
 from support import normal, parse, texts
 

@@ -11,9 +11,9 @@ import torch
 from onnxruntime.quantization import QuantType
 
 from onnxcustom import Head, LoRA, describe
+from onnxcustom.adapters import attached, find_adapters, swappable
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.adapters import attached, find_adapters, swappable
-from onnxcustom.frontend.source import Source
 from onnxcustom.models.recipe import Problem
 
 from support import normal, parse, quantized, run, session, zoo
@@ -216,7 +216,7 @@ def test_words_find_the_parts_that_feed_grouped_attention():
 
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_modules_have_their_names_and_sizes_from_pytorch(dynamo):
-    found = find_adapters(Source.load(zoo.export("bert", dynamo)))
+    found = find_adapters(Bundle.load(zoo.export("bert", dynamo)))
     assert {a.module: (a.n_inputs, a.n_outputs) for a in found if a.matrix.kind == "dense"} == {
         name: (module.in_features, module.out_features)
         for name, module in zoo.module("bert").named_modules()
@@ -242,7 +242,7 @@ def test_one_session_serves_two_fits_through_its_inputs(make):
     native = session(first.to_onnx(adapters="inputs"))
     assert [i.name for i in native.get_inputs()] == ["x"]
     close(native.run(["probabilities"], {"x": ROWS})[0], first.predict_proba(ROWS))
-    feeds = swappable(second._require_fit().source, second.weights_)
+    feeds = swappable(second._require_fit().bundle, second.weights_)
     close(native.run(["probabilities"], {"x": ROWS, **feeds})[0], second.predict_proba(ROWS))
 
 

@@ -15,7 +15,7 @@ from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import Program
 from onnxcustom.graph import Function, op, placeholder
 from onnxcustom.graph.builder import nodes_of
-from onnxcustom.graph.given import without_given_gradients
+from onnxcustom.graph.custom_gradient import without_given_gradients
 from onnxcustom.graph.tensors import mean, total
 from onnxcustom.runtime import block_size
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from onnxcustom import LoRA, OnnxRegressor
+from onnxcustom.adapters import layers
 from onnxcustom.analysis import padding, structure
 from onnxcustom.exceptions import CheckpointError
-from onnxcustom.frontend.adapters import layers
 
 from support import normal
 from support.fitting import same_weights

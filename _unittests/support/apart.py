@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxcustom.analysis.rows import BATCH, FREE, Along, RowAnalysis
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph import placeholder
 
@@ -14,7 +14,7 @@ def check_facts(model, feeds):
     """Check what the analysis says of each output. Gives the names of those that it has proved."""
     inputs = {name: placeholder(x.dtype, [BATCH, *x.shape[1:]]) for name, x in feeds.items()}
     analysis, native = RowAnalysis(inputs.values()), session(model, optimize=False)
-    facts = {name: analysis[y] for name, y in trace(Source.load(model), inputs).outputs.items()}
+    facts = {name: analysis[y] for name, y in trace(Bundle.load(model), inputs).outputs.items()}
     proved = [name for name, fact in facts.items() if fact is FREE or isinstance(fact, Along)]
     count = len(next(iter(feeds.values())))
     for row in range(count if proved else 0):

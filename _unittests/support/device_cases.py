@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 
 from onnxcustom import gradient
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import Program
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.runtime import resolve_device
 
@@ -25,7 +25,7 @@ from support import node_cases, normal
 def run_on(device, model, feeds):
     """A model's outputs, through the passes that prediction goes through."""
     target = Target(resolve_device(device), 1)
-    function = run_passes(Stage.FORWARD, trace(Source.load(model)).opened({}), target)
+    function = run_passes(Stage.FORWARD, trace(Bundle.load(model)).opened({}), target)
     return Program(function, target)(feeds)
 
 

@@ -11,8 +11,8 @@ from onnxcustom.analysis.padding import find_padding
 from onnxcustom.analysis.roles import is_quantized
 from onnxcustom.analysis.verdicts import Verdicts, patterns_text
 from onnxcustom.analysis.weights import Patterns, Weight, find_weights, select
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Node, Value, constant, nodes_of, with_bodies
 from onnxcustom.graph.rewriting import substitute
@@ -77,7 +77,7 @@ class Choice:
 def choose(
     graph: Graph,
     outputs: Sequence[Value],
-    source: Source,
+    bundle: Bundle,
     trainable: Patterns,
     frozen: Patterns,
     initial: Mapping[str, np.ndarray] | None = None,
@@ -96,23 +96,23 @@ def choose(
         outputs = substitute(outputs, known)
         graph = replace(graph, stored={name: known.get(v, v) for name, v in graph.stored.items()})
     verdicts = verdicts or Verdicts()
-    weights = verdicts.applied(find_weights(graph, outputs, source.structure().producer_name))
+    weights = verdicts.applied(find_weights(graph, outputs, bundle.structure().producer_name))
     names = select(weights, trainable, frozen)
     if trainable is None:
-        names = [name for name in names if name not in source.frozen]
+        names = [name for name in names if name not in bundle.frozen]
     patterns = patterns_text(trainable, frozen)
     if verdicts.excludes_others(patterns, [weights[name] for name in names]):
         names = [name for name in names if name in verdicts.reasons]
         verdicts = replace(verdicts, only_under=patterns)
     else:
-        padding = find_padding(graph.stored, outputs, source)
+        padding = find_padding(graph.stored, outputs, bundle)
         verdicts = verdicts.extended(weights, padding, graph.stored)
     sizes = _sizes(graph, outputs)
     reasons = {
         name: weights[name].reason if name in weights else _reason(graph.stored[name])
         for name in sizes.keys() - names
     }
-    is_default = trainable is None and not frozen and not source.frozen
+    is_default = trainable is None and not frozen and not bundle.frozen
     reasons = {name: reason for name, reason in reasons.items() if reason}
     return Choice(names, weights, sizes, reasons, outputs, is_default, verdicts)
 

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.uses import ARITHMETIC, QUANTIZERS, RESHAPES
-from onnxcustom.frontend.source import factors
+from onnxcustom.bundle.bundle import factors
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.rewriting import dependents

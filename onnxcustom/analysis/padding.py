@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.copies import numbers_of
-from onnxcustom.frontend.source import Source
 from onnxcustom.graph.builder import Node, Value, nodes_of, with_bodies
 
 _CARRIERS = (
@@ -35,7 +35,7 @@ def table_of(node: Node, tables: Container[Value]) -> tuple[Value, int] | None:
 
 
 def find_padding(
-    stored: Mapping[str, Value], outputs: Iterable[Value], source: Source
+    stored: Mapping[str, Value], outputs: Iterable[Value], bundle: Bundle
 ) -> dict[str, int]:
     """Find the padding row of each float table that has one, by the numbers in it."""
     names = {value: name for name, value in stored.items() if value.type.is_float}
@@ -44,7 +44,7 @@ def find_padding(
         if (found := table_of(node, names)) is not None and node.inputs[1].const is None:
             axes.setdefault(found[0], set()).add(found[1])
     rows = {
-        names[table]: _padding_row(np.moveaxis(numbers_of(table), axis, 0), _stated_padding(source))
+        names[table]: _padding_row(np.moveaxis(numbers_of(table), axis, 0), _stated_padding(bundle))
         for table, (axis, *others) in axes.items()
         if not others
     }
@@ -64,9 +64,9 @@ def _padding_row(table: np.ndarray, stated: int | None) -> int | None:
     return inner[0] if len(inner) == 1 or inner[:1] == [0] else None
 
 
-def _stated_padding(source: Source) -> int | None:
+def _stated_padding(bundle: Bundle) -> int | None:
     for name in ("config.json", "genai_config.json"):
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            config = json.loads(source.companion(name) or "")
+            config = json.loads(bundle.companion(name) or "")
             return int(config.get("model", config)["pad_token_id"])
     return None

@@ -12,8 +12,8 @@ import numpy as np
 from onnxcustom.analysis import constants, structure
 from onnxcustom.analysis.cast_integers import is_scale_or_zero
 from onnxcustom.analysis.uses import ARITHMETIC, LOOKUPS, Uses
+from onnxcustom.bundle.bundle import factors
 from onnxcustom.frontend.copies import numbers_of
-from onnxcustom.frontend.source import factors
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.types import product
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from onnxcustom.analysis.weights import Patterns, Weight
+from onnxcustom.bundle.bundle import factors
 from onnxcustom.exceptions import CheckpointError
-from onnxcustom.frontend.source import factors
 
 
 @dataclass(frozen=True)

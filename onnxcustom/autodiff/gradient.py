@@ -10,8 +10,8 @@ import onnx
 
 from onnxcustom.analysis.weights import find_weights, select
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
-from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
@@ -57,9 +57,9 @@ def gradient(model: ModelLike, wrt: Names = None, outputs: Names = None) -> onnx
     >>> [i.name for i in graph.input], [o.name for o in graph.output]
     (['x', 'y_grad'], ['y', 'w_grad'])
     """
-    source = Source.load(model)
-    graph = trace(source)
-    by, seeded = choose_names(source, graph, wrt, outputs)
+    bundle = Bundle.load(model)
+    graph = trace(bundle)
+    by, seeded = choose_names(bundle, graph, wrt, outputs)
     # As inputs, stored tensors give rules no numbers to specialise on: the result stays right
     # when a user overwrites them.
     stored = {name: graph.stored[name] for name in by if name in graph.stored}
@@ -85,13 +85,13 @@ class GradientBy:
 
 
 def choose_names(
-    source: Source, graph: Graph, wrt: Names, outputs: Names
+    bundle: Bundle, graph: Graph, wrt: Names, outputs: Names
 ) -> tuple[list[str], list[str]]:
     """`wrt` and `outputs`, checked, or else their defaults."""
     floats = [name for name, value in graph.outputs.items() if value.type.is_float]
     seeded = _floats(graph.outputs, floats if outputs is None else outputs, "outputs")
     if wrt is None:
-        weights = find_weights(graph, seeded.values(), source.structure().producer_name)
+        weights = find_weights(graph, seeded.values(), bundle.structure().producer_name)
         wrt = select(weights, None, None)
         if not wrt:
             raise ValueError("the model has no weights. Name the inputs to differentiate in wrt.")

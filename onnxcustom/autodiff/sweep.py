@@ -15,7 +15,7 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.lowerings.quantized import MEANINGS
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of, with_bodies
-from onnxcustom.graph.given import GivenGradient
+from onnxcustom.graph.custom_gradient import GivenGradient
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, cast
 from onnxcustom.messages import FEW, brief, few

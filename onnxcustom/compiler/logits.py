@@ -16,7 +16,7 @@ from onnxcustom.data.rows import WEIGHT
 from onnxcustom.graph import Function, Node, Value, constant, op
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.control import scan
-from onnxcustom.graph.given import with_gradient, without_gradient
+from onnxcustom.graph.custom_gradient import with_gradient, without_gradient
 from onnxcustom.graph.rewriting import consumers, dependents, substitute
 from onnxcustom.graph.tensors import assume, reshape, sizes, total, vector
 from onnxcustom.graph.types import Symbol

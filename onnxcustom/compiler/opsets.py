@@ -6,8 +6,8 @@ from functools import cache
 
 import onnx
 
+from onnxcustom.bundle.validation import opset_of
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.validation import opset_of
 from onnxcustom.graph import placeholder
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.schemas import OPSET

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from onnxcustom.compiler import logits, single_step
-from onnxcustom.compiler.gpu import faults, indices, operators, singles
+from onnxcustom.compiler.gpu import faults, indices, operators
+from onnxcustom.compiler.gpu import float32
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.passes import (
@@ -187,7 +188,7 @@ PASSES = (
     Pass(Stage.CHUNK, "inference_packing", packing.for_inference, _on_cpu),
     Pass(Stage.STEPS, "scan", hoisting.scanned, _scanning),
     Pass(Stage.STEPS, "single_step", single_step.singly, lambda target: not _scanning(target)),
-    Pass(Stage.RUN, "float32", singles.in_float32, _on_gpu),
+    Pass(Stage.RUN, "float32", float32.in_float32, _on_gpu),
     Pass(Stage.EXPORT, "clean_up", _on_outputs(simplify)),
     Pass(Stage.EXPORT, "int32_rounding", _on_outputs(quantization.with_int32_rounding)),
     Pass(Stage.EXPORT, "requantized_moves", _on_outputs(quantization.with_requantized_moves)),

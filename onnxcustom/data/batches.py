@@ -36,7 +36,7 @@ class Batches(Generic[Item]):
         raise NotImplementedError
 
 
-class Table(Batches[Item]):
+class InMemory(Batches[Item]):
     """All the rows as one item, which is the same in every epoch. So it is mapped only once."""
 
     size: int
@@ -50,8 +50,8 @@ class Table(Batches[Item]):
     def __iter__(self) -> Iterator[Item]:
         yield self._item
 
-    def map(self, function: Callable[[Item], Mapped]) -> Table[Mapped]:
-        return Table(function(self._item), self.size)
+    def map(self, function: Callable[[Item], Mapped]) -> InMemory[Mapped]:
+        return InMemory(function(self._item), self.size)
 
 
 class Stream(Batches[Item]):

@@ -10,8 +10,8 @@ from unicodedata import normalize
 
 import numpy as np
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.lowerings.ml import class_labels
-from onnxcustom.frontend.source import Source
 from onnxcustom.messages import brief, few
 
 
@@ -19,7 +19,7 @@ class Settled(np.ndarray):
     """The class of each column as a stored run has it, which nothing overrules."""
 
 
-def classes_of(source: Source, count: int, seen: np.ndarray, declared: Any) -> np.ndarray:
+def classes_of(bundle: Bundle, count: int, seen: np.ndarray, declared: Any) -> np.ndarray:
     """The class of each of a model's `count` columns. `seen` holds the sorted labels.
 
     The first of these that tells decides: the labels in the graph, the order of the `declared`
@@ -27,12 +27,12 @@ def classes_of(source: Source, count: int, seen: np.ndarray, declared: Any) -> n
     """
     if isinstance(declared, Settled) and len(declared) == count:
         return np.asarray(declared)
-    named = named_classes(source)
+    named = named_classes(bundle)
     if named is not None and len(named) == count:
         return match_classes(seen, named, count)
     if (order := declared_order(declared, seen)) is not None and len(order) == count:
         return order
-    configured = configured_labels(source, count, strict=declared is None and _are_words(seen))
+    configured = configured_labels(bundle, count, strict=declared is None and _are_words(seen))
     if configured is None:
         return match_classes(seen, None, count)
     if _are_words(seen) and _are_words(configured):  # an accent may be a character of its own
@@ -57,10 +57,10 @@ def classes_of(source: Source, count: int, seen: np.ndarray, declared: Any) -> n
     return match_classes(seen, None, count)
 
 
-def named_classes(source: Source) -> np.ndarray | None:
+def named_classes(bundle: Bundle) -> np.ndarray | None:
     """The class of each column, by the graph; or by the classifier that it was taken from."""
-    named = class_labels(source.structure(), source.arrays)
-    return source.classes if named is None else named
+    named = class_labels(bundle.structure(), bundle.arrays)
+    return bundle.classes if named is None else named
 
 
 def reordered(own: Any, stored: Any) -> Any:
@@ -94,13 +94,13 @@ def declared_order(declared: Any, seen: np.ndarray) -> np.ndarray | None:
     return seen[order] if len(order) == len(seen) and order != sorted(order) else None
 
 
-def configured_labels(source: Source, count: int, *, strict: bool = False) -> np.ndarray | None:
+def configured_labels(bundle: Bundle, count: int, *, strict: bool = False) -> np.ndarray | None:
     """``id2label`` in the model's config.json, if it has a real name for each of `count` columns.
 
     If it cannot be read, that is an error only when `strict`.
     """
     try:
-        table = json.loads(source.companion("config.json") or "{}").get("id2label") or {}
+        table = json.loads(bundle.companion("config.json") or "{}").get("id2label") or {}
         names = {int(key): name for key, name in _items(table)}
         if names.keys() != set(range(len(table))):
             raise ValueError(f"its keys are {few(sorted(names))}, not the numbers from 0")

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from onnxcustom.data.frames import column_names, has_masked, to_array
-from onnxcustom.data.text.kinds import is_uneven
+from onnxcustom.data.nested import is_uneven
 from onnxcustom.messages import few
 
 _ROUNDING = 0.02

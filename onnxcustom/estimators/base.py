@@ -14,9 +14,8 @@ from sklearn.callback import CallbackSupportMixin, with_callbacks
 from sklearn.exceptions import ConvergenceWarning
 
 from onnxcustom.configurable import is_snapshot_of, with_earlier_defaults
-from onnxcustom.data.batches import Batches, Stream, Table, read_ahead
+from onnxcustom.data.batches import Batches, InMemory, Stream, read_ahead
 from onnxcustom.data.classes import reordered
-from onnxcustom.data.inputs import Inputs
 from onnxcustom.data.rows import WEIGHT, Rows
 from onnxcustom.estimators import shards
 from onnxcustom.estimators.batches import circumstances, parts, streamed, streams_of
@@ -39,6 +38,7 @@ from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.fitting.validation import Validation
 from onnxcustom.messages import warn
+from onnxcustom.processors.table import Inputs
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import is_auto
@@ -184,7 +184,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
 
     def _batches(self, rows: Rows, stream: Stream[Any] | None) -> Batches[Rows]:
         if stream is None:
-            return Table(rows, self._trainer.settings.batch_size)
+            return InMemory(rows, self._trainer.settings.batch_size)
         return self._read_batches(stream)
 
     @contextmanager
@@ -272,7 +272,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
 
     def _adopt(self, run: Run, origin: Any) -> None:
         """Become fitted with a run that was stored."""
-        self._trainer = Trainer(run, Inputs(run.source, type(self).__name__), origin)
+        self._trainer = Trainer(run, Inputs(run.bundle, type(self).__name__), origin)
 
     def training_step(self, X: Any, y: Any, *, target: str = "cpu") -> TrainingStep:
         """One whole step as a plain ONNX model, with the state that it starts from.

@@ -10,21 +10,21 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassifierMixin
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data import class_weights, labels
 from onnxcustom.data.arrays import require_target
 from onnxcustom.data.batches import Stream
+from onnxcustom.data.nested import as_rows, is_uneven
 from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.data.soft import SoftLabels, read_soft
-from onnxcustom.data.text.kinds import as_rows, is_uneven
-from onnxcustom.data.text.reader import TextReader
-from onnxcustom.data.text.tagging import Tags, by_word, in_one_column, read_tags, read_words
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.conversion import label_outputs
-from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value
 from onnxcustom.messages import few
 from onnxcustom.models.recipe import LastLayer
+from onnxcustom.processors.text.reader import TextReader
+from onnxcustom.processors.text.tagging import Tags, by_word, in_one_column, read_tags, read_words
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.accuracy import hits
@@ -211,9 +211,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     def _column_classes(self) -> np.ndarray:
         return np.asarray(self._task.classes)
 
-    def _as_source(self) -> Source:
-        source = super()._as_source()
-        return source if self._task.multilabel else replace(source, classes=self._column_classes())
+    def _as_bundle(self) -> Bundle:
+        bundle = super()._as_bundle()
+        return bundle if self._task.multilabel else replace(bundle, classes=self._column_classes())
 
     def fit(
         self,

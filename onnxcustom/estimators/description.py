@@ -11,13 +11,13 @@ import numpy as np
 from onnxcustom.analysis.choice import NO_GRADIENT
 from onnxcustom.analysis.last_layer import last_layer_input
 from onnxcustom.analysis.weights import Patterns
-from onnxcustom.estimators.tables import Table
-from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.loading import ModelLike
+from onnxcustom.estimators.sections import Section
 from onnxcustom.frontend.tracing import declared_inputs, trace
 from onnxcustom.graph.types import Type
-from onnxcustom.models.recipe import Problem, Recipe, source_of
-from onnxcustom.step.rehearsal import Rehearsal, rehearse
+from onnxcustom.models.recipe import Problem, Recipe, bundle_of
+from onnxcustom.step.dry_run import DryRun, dry_run
 
 _MOST_LONE_NUMBERS = 3
 """More that have one reason share a line."""
@@ -66,21 +66,21 @@ class Description:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"fixed": {}, "notes": [], "features": {}, "padding": {}} | state)
 
-    def _tables(self) -> Iterator[Table]:
-        yield Table("Inputs", list(self.inputs.items()))
-        yield Table("Outputs", list(self.outputs.items()))
+    def _tables(self) -> Iterator[Section]:
+        yield Section("Inputs", list(self.inputs.items()))
+        yield Section("Outputs", list(self.outputs.items()))
         weights, fixed = self.weights.values(), sum(info.size for info in self.fixed.values())
         trained, total = sum(w.size for w in weights if w.trainable), sum(w.size for w in weights)
-        yield Table(
+        yield Section(
             f"Weights: {trained:,} of {total + fixed:,} values are trainable",
             [(name, *w.cells(self.padding.get(name))) for name, w in self.weights.items()],
         )
         if self.fixed:
-            yield Table(f"Left fixed: {fixed:,} of those values", list(self._fixed_rows()))
+            yield Section(f"Left fixed: {fixed:,} of those values", list(self._fixed_rows()))
         if inner := [item for item in self.features.items() if item[0] not in self.inputs]:
-            yield Table("Input of the last dense layer", [*inner])
+            yield Section("Input of the last dense layer", [*inner])
         verdict = "Training is blocked" if self.blockers else "Nothing blocks training"
-        yield Table(verdict, [(line,) for line in (*self.blockers, *self.notes)])
+        yield Section(verdict, [(line,) for line in (*self.blockers, *self.notes)])
 
     def _fixed_rows(self) -> Iterator[tuple[str, ...]]:
         lone: dict[str, list[str]] = {}
@@ -145,43 +145,39 @@ def describe(
       layer0.bias    1      1  frozen     Gemm...
     Nothing blocks training
     """
-    source = source_of(model, Problem(_needs_data, _needs_data, np.random.default_rng(0)))
-    structure = source.structure()
+    bundle = bundle_of(model, Problem(_needs_data, _needs_data, np.random.default_rng(0)))
+    structure = bundle.structure()
     inputs = {name: _text(known) for name, known in declared_inputs(structure).items()}
     declared = {info.name: Type.from_proto(info.type) for info in structure.graph.output}
     outputs = {name: _text(known) for name, known in declared.items()}
-    rehearsal = rehearse(source, output, trainable, frozen, constants)
-    for name in rehearsal.outputs:  # a declared shape may be wrong, but not the element type
-        assert rehearsal.graph is not None
-        known = rehearsal.graph.tensors[name].type
+    trial = dry_run(bundle, output, trainable, frozen, constants)
+    for name in trial.outputs:  # a declared shape may be wrong, but not the element type
+        assert trial.graph is not None
+        known = trial.graph.tensors[name].type
         if name not in declared or (declared[name].is_float and known.shape is not None):
             outputs[name] = _text(declared.get(name, known).with_shape(known.shape))
-    weights, fixed = _tensors(source, rehearsal)
-    blockers, features = rehearsal.blockers, _features(source, rehearsal)
-    rows = rehearsal.choice.verdicts.padding if rehearsal.choice else {}
+    weights, fixed = _tensors(bundle, trial)
+    blockers, features = trial.blockers, _features(bundle, trial)
+    rows = trial.choice.verdicts.padding if trial.choice else {}
     padding = {name: row for name, row in rows.items() if name in weights}
-    return Description(
-        inputs, outputs, weights, blockers, fixed, rehearsal.notes, features, padding
-    )
+    return Description(inputs, outputs, weights, blockers, fixed, trial.notes, features, padding)
 
 
-def _features(source: Source, rehearsal: Rehearsal) -> dict[str, str]:
-    if rehearsal.graph is None:
+def _features(bundle: Bundle, trial: DryRun) -> dict[str, str]:
+    if trial.graph is None:
         return {}
-    graph = trace(source) if source.mergeable else rehearsal.graph  # an adapter splits its layer
-    names = (last_layer_input(graph, output) for output in rehearsal.outputs)
+    graph = trace(bundle) if bundle.mergeable else trial.graph  # an adapter splits its layer
+    names = (last_layer_input(graph, output) for output in trial.outputs)
     return {name: _text(graph.tensors[name].type) for name in names if name is not None}
 
 
-def _tensors(
-    source: Source, rehearsal: Rehearsal
-) -> tuple[dict[str, WeightInfo], dict[str, FixedInfo]]:
-    if (choice := rehearsal.choice) is None:
+def _tensors(bundle: Bundle, trial: DryRun) -> tuple[dict[str, WeightInfo], dict[str, FixedInfo]]:
+    if (choice := trial.choice) is None:
         return {}, {}
-    trained, weights, fixed = set(rehearsal.trained), {}, {}
+    trained, weights, fixed = set(trial.trained), {}, {}
     reasons = choice.reasons | dict.fromkeys({*choice.names} - trained, NO_GRADIENT)
     for name, size in choice.sizes.items():
-        shape = source.arrays[name].shape
+        shape = bundle.arrays[name].shape
         if name in reasons:
             fixed[name] = FixedInfo(shape, size, reasons[name])
         else:

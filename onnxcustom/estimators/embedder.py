@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from onnxcustom.data import items
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.arrays import check_length, read_sample_weight
 from onnxcustom.data.batches import Batches, Stream
 from onnxcustom.data.rows import Arrays, Rows, target_key
@@ -21,10 +21,10 @@ from onnxcustom.estimators.batches import features_of, is_batches, joined, strea
 from onnxcustom.estimators.parameters import with_shared_parameters
 from onnxcustom.fitting.job import Job
 from onnxcustom.fitting.monitor import Outcome
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph import Value
 from onnxcustom.models.recipe import LastLayer
+from onnxcustom.processors import items
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
@@ -152,8 +152,8 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         """
         super().export(path, adapters)
 
-    def _described(self) -> Source:
-        described: Source = self._task.described_in(super()._described())
+    def _described(self) -> Bundle:
+        described: Bundle = self._task.described_in(super()._described())
         return described
 
     def _vectors(self, X: Any) -> tuple[np.ndarray, Rows]:
@@ -221,8 +221,8 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
             "at_once": size if is_large else None,
         }
 
-    def _source_for(self, X: Any, y: Any, classes: Any, seed: int, **facts: Any) -> Source:
-        return super()._source_for(items.first_vectors(X), y, classes, seed, **facts)
+    def _bundle_for(self, X: Any, y: Any, classes: Any, seed: int, **facts: Any) -> Bundle:
+        return super()._bundle_for(items.first_vectors(X), y, classes, seed, **facts)
 
     def _quantities(self, X: Any, y: Any) -> tuple[Any, None]:
         return items.first_vectors(X), None
@@ -234,10 +234,10 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         return LastLayer(int(self.n_components))
 
     def _start(
-        self, settings: Settings, source: Source, X: Any, y: Any, classes: Any, seed: int
+        self, settings: Settings, bundle: Bundle, X: Any, y: Any, classes: Any, seed: int
     ) -> Rows:
-        given = items.split(X, declared_inputs(source.structure()))
-        first = super()._start(settings, source, given[0], y, classes, seed)
+        given = items.split(X, declared_inputs(bundle.structure()))
+        first = super()._start(settings, bundle, given[0], y, classes, seed)
         items.check_orientation(len(first), len(given))
         return items.joined_items([first, *map(super()._read, given[1:])], given)
 

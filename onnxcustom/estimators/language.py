@@ -10,15 +10,15 @@ from typing import Any, ClassVar, Self
 
 from sklearn.utils import check_random_state
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.batches import Stream
 from onnxcustom.data.rows import Rows
-from onnxcustom.data.text.examples import Examples
-from onnxcustom.data.text.reader import TextReader, Tokens
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.parameters import with_shared_parameters
 from onnxcustom.fitting.generation import sample
-from onnxcustom.frontend.source import Source
 from onnxcustom.models.recipe import LastLayer
+from onnxcustom.processors.text.examples import Examples
+from onnxcustom.processors.text.reader import TextReader, Tokens
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.language import Language
@@ -126,7 +126,7 @@ class OnnxLanguageModel(OnnxEstimator):
             room = min(max_new_tokens, limit - len(ids)) if limit else max_new_tokens
             tokens = islice(generator.tokens(ids, choose, reader, dict(self._constants())), room)
             answers.append(list(takewhile(lambda token: token not in examples.ends, tokens)))
-        return [reader.splitter.text(ids) for ids in answers]
+        return [reader.tokenizer.text(ids) for ids in answers]
 
     def _read_target(self, y: Any) -> Any:
         return y  # completions are tokenized with their prompts
@@ -143,10 +143,10 @@ class OnnxLanguageModel(OnnxEstimator):
             raise ValueError(f"{loss!r} is no loss for tokens. Leave loss at 'auto'.")
         return copy(loss)
 
-    def _source_for(self, *data: Any, **facts: Any) -> Source:
+    def _bundle_for(self, *data: Any, **facts: Any) -> Bundle:
         if self.model is None:
             raise ValueError("OnnxLanguageModel needs a model: the folder of an exported decoder.")
-        return super()._source_for(*data, **facts)
+        return super()._bundle_for(*data, **facts)
 
     def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         raise ValueError("a language model keeps its own output layer. Pass it without Head.")

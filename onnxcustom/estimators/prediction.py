@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from onnxcustom.compiler.pipeline import Target
-from onnxcustom.data.batches import Batches, Table
+from onnxcustom.data.batches import Batches, InMemory
 from onnxcustom.data.rows import Arrays, input_key
 from onnxcustom.estimators.batches import (
     features_of,
@@ -57,7 +57,7 @@ class Prediction(Resolving):
         self._require_fit()
         data = {"X": X, "y": y, "sample_weight": sample_weight}
         with streams_of(data, streamed(data, 1)) as streams:
-            yield streams["X"].map(parts) if streams else Table((X, y, sample_weight), 0)
+            yield streams["X"].map(parts) if streams else InMemory((X, y, sample_weight), 0)
 
     def _target(self) -> Target:
         """Where to predict. The parameters may have been set since the fit."""

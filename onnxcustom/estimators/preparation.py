@@ -13,21 +13,18 @@ from scipy import sparse
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.configurable import is_learner, snapshot_of
 from onnxcustom.data.arrays import check_length, read_sample_weight
-from onnxcustom.data.batches import Batches, Stream, Table
+from onnxcustom.data.batches import Batches, InMemory, Stream
 from onnxcustom.data.class_weights import of_labels
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.frames import column_names, is_by_name
-from onnxcustom.data.inputs import Inputs, as_matrix, matrix_features
 from onnxcustom.data.moments import Moments, moments_of
 from onnxcustom.data.ragged import check_even
 from onnxcustom.data.rows import WEIGHT, Arrays, Rows
 from onnxcustom.data.soft import SoftLabels
 from onnxcustom.data.splitting import hold_out
-from onnxcustom.data.text.reader import TextReader
-from onnxcustom.data.text.tagging import Tags, aligned
-from onnxcustom.data.text.tokenizing import with_tokenizer
 from onnxcustom.estimators import conflicts
 from onnxcustom.estimators.batches import parts
 from onnxcustom.estimators.parameters import Parameters
@@ -37,9 +34,12 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.fitting.validation import Validation
-from onnxcustom.frontend.source import Source
 from onnxcustom.models import MLP
-from onnxcustom.models.recipe import LastLayer, Problem, Recipe, source_of
+from onnxcustom.models.recipe import LastLayer, Problem, Recipe, bundle_of
+from onnxcustom.processors.table import Inputs, as_matrix, matrix_features
+from onnxcustom.processors.text.reader import TextReader
+from onnxcustom.processors.text.tagging import Tags, aligned
+from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
@@ -150,8 +150,8 @@ class Preparation(ResultsMixin, Parameters):
             moments = partial(self._moments, (X, y, sample_weight), stream, reducer)
             facts["standardizes"] = partial(self._standardizes, X, y, stream, reducer)
             facts["has_positions"] = partial(self._has_positions, X, y)
-            source = self._source_for(X, y, classes, seed, moments=moments, **facts)
-            rows = self._start(settings, source, X, y, classes, seed)
+            bundle = self._bundle_for(X, y, classes, seed, moments=moments, **facts)
+            rows = self._start(settings, bundle, X, y, classes, seed)
         elif self._trainer.origin != self._origin():
             raise ValueError(
                 "the tokenizer, model or output has changed since the last fit, so training cannot "
@@ -176,7 +176,7 @@ class Preparation(ResultsMixin, Parameters):
             return given
         return int(check_random_state(self._options.random_state).randint(2**31 - 1))
 
-    def _source_for(self, X: Any, y: Any, classes: Any, seed: int, **facts: Any) -> Source:
+    def _bundle_for(self, X: Any, y: Any, classes: Any, seed: int, **facts: Any) -> Bundle:
         """`facts` are more fields of the `Problem`."""
         problem = Problem(
             lambda: matrix_features(X),
@@ -186,8 +186,8 @@ class Preparation(ResultsMixin, Parameters):
             **facts,
         )
         model = self._options.model
-        source = source_of(MLP() if model is None else model, problem)
-        return with_tokenizer(source, self._options.tokenizer)
+        bundle = bundle_of(MLP() if model is None else model, problem)
+        return with_tokenizer(bundle, self._options.tokenizer)
 
     def _standardizes(
         self, X: Any, y: Any, stream: Stream[Any] | None, reducer: Reducer
@@ -233,16 +233,16 @@ class Preparation(ResultsMixin, Parameters):
         return sum(xs, Moments()), sum(ys, Moments())
 
     def _start(
-        self, settings: Settings, source: Source, X: Any, y: Any, classes: Any, seed: int
+        self, settings: Settings, bundle: Bundle, X: Any, y: Any, classes: Any, seed: int
     ) -> Rows:
-        inputs = Inputs(source, type(self).__name__)
+        inputs = Inputs(bundle, type(self).__name__)
         tokens = self._tokenized(X, inputs.text(self._options.max_length), y)
         self._check_names(X, tokens, inputs, reset=True)
         self._check_names_of_model(X, inputs)
         rows, has_nan = inputs.read(tokens, self._options.constants)
-        network = Network(source, rows.fields, rows)
-        with blaming_long_rows(source, rows):
-            run = Run(source, self._new_task(network, y, classes), seed, {})
+        network = Network(bundle, rows.fields, rows)
+        with blaming_long_rows(bundle, rows):
+            run = Run(bundle, self._new_task(network, y, classes), seed, {})
         self._trainer = Trainer(run, inputs, self._origin(), sessions=SessionCache(network))
         self._trainer.configure(settings, self._snapshot(), run.task)
         if has_nan:
@@ -329,7 +329,7 @@ class Preparation(ResultsMixin, Parameters):
         if held is None:
             return rows, None
         score = None if options.scoring is None else score_of_run(self, options.scoring, data, held)
-        return rows, Validation(Table(held, len(held)), score, not is_random)
+        return rows, Validation(InMemory(held, len(held)), score, not is_random)
 
     def _split(
         self, rows: Rows, X_val: Any, y_val: Any, balance: np.ndarray | None

@@ -93,9 +93,9 @@ class Resolving(Preparation):
     def _job(self, rows: Rows, reducer: Reducer) -> Job | None:
         """Measure the job, if the rows have a loss. A weight is new until it has been trained."""
         run, model = self._trainer.run, self._options.model
-        is_drawn = not run.source.head.get("is_restored")
-        new = run.source.head.get("names", ()) if is_drawn else ()
-        new = run.source.arrays if model is None or isinstance(model, MLP) else new
+        is_drawn = not run.bundle.head.get("is_restored")
+        new = run.bundle.head.get("names", ()) if is_drawn else ()
+        new = run.bundle.arrays if model is None or isinstance(model, MLP) else new
         job = self._trainer.job(rows, frozenset(() if run.history else new))
         return replace(job, row_bytes=max(reducer.gather(job.row_bytes)))
 

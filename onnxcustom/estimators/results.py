@@ -13,12 +13,12 @@ import onnx
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
+from onnxcustom.adapters import saving
+from onnxcustom.bundle import exporting
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.rows import Arrays
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.trainer import Trainer
-from onnxcustom.frontend import exporting
-from onnxcustom.frontend.adapters import saving
-from onnxcustom.frontend.source import Source
 from onnxcustom.printing import InFull
 
 
@@ -64,11 +64,11 @@ class ResultsMixin:
         place = exporting.destination(path)
         exporting.export(self.to_onnx(adapters), self._described(), place)
 
-    def _described(self) -> Source:
-        """The source, with the files that go beside an export."""
-        return self._require_fit().source
+    def _described(self) -> Bundle:
+        """The bundle, with the files that go beside an export."""
+        return self._require_fit().bundle
 
-    def _as_source(self) -> Source:
+    def _as_bundle(self) -> Bundle:
         """What it stands for where a model is wanted: its export as a folder."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(
@@ -77,7 +77,7 @@ class ResultsMixin:
             )
         own = self._described()
         beside: Any = {name: getattr(own, name) for name in ("path", "data_path", "companions")}
-        return replace(Source.load(self.to_onnx()), **beside)
+        return replace(Bundle.load(self.to_onnx()), **beside)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Write only what `LoRA` has learned, with any new head, whole or not at all.
@@ -90,7 +90,7 @@ class ResultsMixin:
             used with ``to_onnx(adapters="inputs")``.
         """
         run = self._require_fit()
-        saving.save(run.source, run.learned, exporting.destination(path))
+        saving.save(run.bundle, run.learned, exporting.destination(path))
 
     def set_weights(self, weights: Mapping[str, Any]) -> Self:
         """Replace trained weights, without compiling again. If it raises, nothing has changed.

@@ -48,7 +48,7 @@ def all_classes(reducer: Reducer, y: Any) -> Any:
 def common_start(reducer: Reducer, learner: Any, run: Run, epochs: int) -> tuple[Run, int]:
     """The run of rank 0, which may have resumed a checkpoint, and the epochs that it has left."""
     _agree(reducer, {
-        "model": joblib.hash([run.source.skeleton, dict(run.source.arrays)]),
+        "model": joblib.hash([run.bundle.skeleton, dict(run.bundle.arrays)]),
         "classes": repr(np.asarray(learner._column_classes()).tolist()),
         "columns": list(getattr(learner, "feature_names_in_", ())),
     })  # fmt: skip

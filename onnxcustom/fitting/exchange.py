@@ -15,7 +15,7 @@ import onnx
 
 from onnxcustom.analysis.constants import STANDARDIZING
 from onnxcustom.analysis.verdicts import Verdicts
-from onnxcustom.compiler.gpu.singles import rounded
+from onnxcustom.compiler.gpu.float32 import rounded
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import exported
 from onnxcustom.data.rows import Arrays, Rows, input_key, target_key
@@ -57,7 +57,7 @@ def portable_step(
         whole = run_passes(Stage.RUN, whole, Target(device))
     model = exported(whole, device=device)
     model.metadata_props.extend([] if device.is_host else [_FOR_GPU])
-    arrays = run.source.arrays
+    arrays = run.bundle.arrays
     for key, plain in {
         _VERDICTS: vars(step.gradient.verdicts),
         _CHOICES: vars(run.choices),
@@ -125,15 +125,15 @@ def with_statistics(step: TrainingStep, run: Run) -> Run:
     """Have a new model standardize as the step's did, whichever rows it was sized from."""
     if run.raw:
         return run
-    arrays = dict(run.source.arrays)
+    arrays = dict(run.bundle.arrays)
     with _reading(_STATISTICS):
         for name, numbers in (_metadata(step, _STATISTICS) or {}).items():
             if name in STANDARDIZING and name in arrays and len(numbers) == arrays[name].size:
                 arrays[name] = np.array(numbers, arrays[name].dtype)
     return replace(
         run,
-        source=run.source.resized(
-            run.source.structure(), {k: arrays[k] for k in STANDARDIZING if k in arrays}
+        bundle=run.bundle.resized(
+            run.bundle.structure(), {k: arrays[k] for k in STANDARDIZING if k in arrays}
         ),
     )
 
@@ -142,7 +142,7 @@ def _verdicts_of(step: TrainingStep, run: Run) -> Verdicts:
     with _reading(_VERDICTS):
         if (plain := _metadata(step, _VERDICTS)) is not None:
             return Verdicts.read(plain)
-    return Verdicts.of_trained(name for name in step.state if name in run.source.arrays)
+    return Verdicts.of_trained(name for name in step.state if name in run.bundle.arrays)
 
 
 def _metadata(step: TrainingStep, key: str) -> Any:
@@ -218,7 +218,7 @@ def _labels(classes: Any, rows: Rows) -> dict[str, list[Any]]:
 
 def _frozen_digest(run: Run, step: StepGraph) -> str:
     digest = hashlib.sha256()
-    for name, array in sorted({**run.source.arrays, **run.raw}.items()):
+    for name, array in sorted({**run.bundle.arrays, **run.raw}.items()):
         if Key(name) not in step.buffers and array.dtype != object:
             digest.update(name.encode() + array.tobytes())
     return digest.hexdigest()

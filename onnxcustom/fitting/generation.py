@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx
 
+from onnxcustom.bundle import storage
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import Program
 from onnxcustom.data.rows import Arrays
-from onnxcustom.data.text.reader import TextReader
-from onnxcustom.frontend import storage
 from onnxcustom.frontend.decoding import simplify_attention
 from onnxcustom.frontend.defaults import is_cache
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs, trace
 from onnxcustom.graph import Value
 from onnxcustom.graph.types import Type
+from onnxcustom.processors.text.reader import TextReader
 from onnxcustom.runtime import Session, available_threads
 
 _LARGE = 1 << 20
@@ -97,7 +97,7 @@ def _compiled(model: onnx.ModelProto, target: Target) -> Callable[[Arrays], Arra
         name: Value(Type.from_proto(known.to_proto(), symbols={}))
         for name, known in declared_inputs(model).items()
     }
-    function = trace(Source.load(model), inputs).opened({})
+    function = trace(Bundle.load(model), inputs).opened({})
     return Program(run_passes(Stage.FORWARD, function, target), target)
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from onnxcustom.analysis.choice import Choice
 from onnxcustom.analysis.constants import X_STD, Y_STD
 from onnxcustom.analysis.uses import RESHAPES
+from onnxcustom.bundle.bundle import Bundle, factors
 from onnxcustom.data.rows import BATCH, Rows, target_key
 from onnxcustom.fitting.run import Run
-from onnxcustom.frontend.source import Source, factors
 from onnxcustom.graph.builder import Node, nodes_of
 from onnxcustom.graph.cost import elements, is_product
 from onnxcustom.graph.types import Symbol
@@ -80,7 +80,7 @@ def misfit_of(run: Run, rows: Rows, loss_of: Callable[[Rows], float], reducer: R
     if hasattr(task, "multilabel") and isinstance(loss, LogLoss):
         guess, power = math.log(2 if task.multilabel else max(len(task.classes), 2)), 1.0
     elif isinstance(loss, SquaredError) and target_key() in (sample := rows.take(picks)):
-        is_relative = Y_STD in run.source.arrays
+        is_relative = Y_STD in run.bundle.arrays
         guess, power = 1 if is_relative else sample[target_key()].var(0, dtype=float).mean(), 0.5
     else:
         return Misfit()
@@ -92,8 +92,8 @@ def misfit_of(run: Run, rows: Rows, loss_of: Callable[[Rows], float], reducer: R
 
 def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: frozenset[str]) -> Job:
     """Measure a job. `new` names the weights that were drawn at random for it."""
-    source, predictions = objective.network.source, [t.prediction for t in objective.terms.values()]
-    roles = {name: _role(name, source, new) for name in choice.weights}
+    bundle, predictions = objective.network.bundle, [t.prediction for t in objective.terms.values()]
+    roles = {name: _role(name, bundle, new) for name in choice.weights}
     trained = frozenset(roles[name] for name in choice.names)
     fields = objective.network.fields.values()
     is_table = not rows.ragged and all(_is_tabular(*field) for field in fields)
@@ -113,23 +113,23 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
         row_bytes=_row_bytes(objective, rows),
         is_table=is_table,
         is_dense_table=is_table and is_by_row and not rows.sparse_keys,
-        is_new=new >= source.arrays.keys(),
-        is_standardized=X_STD in source.arrays,
-        is_linear=is_table and is_by_row and is_one_layer and not source.adapted,
+        is_new=new >= bundle.arrays.keys(),
+        is_standardized=X_STD in bundle.arrays,
+        is_linear=is_table and is_by_row and is_one_layer and not bundle.adapted,
         is_smooth=isinstance(getattr(task, "loss", None), _SMOOTH),
         is_vision_transformer=any(len(field.shape) > 2 for field in fields)
         and any(map(_is_attention, nodes)),
         is_language_model=hasattr(task, "head_size"),
-        trains_only_a_head=trained == {NEW} and is_by_row and not source.augment,
+        trains_only_a_head=trained == {NEW} and is_by_row and not bundle.augment,
         compares_rows=objective.compares_rows,
     )
 
 
-def _role(name: str, source: Source, new: frozenset[str]) -> str:
+def _role(name: str, bundle: Bundle, new: frozenset[str]) -> str:
     """A last layer that has learned before, but has more to learn, moves as an adapter does."""
     if name in new:
         return NEW
-    is_last = name in source.widened or name in source.head.get("names", ())
+    is_last = name in bundle.widened or name in bundle.head.get("names", ())
     return ADAPTER if is_last or name.endswith(factors("")) else PRETRAINED
 
 

@@ -17,9 +17,9 @@ from onnxcustom.compiler.program import Program
 from onnxcustom.compiler.trunk import find_trunk
 from onnxcustom.data.rows import BATCH, Rows
 from onnxcustom.exceptions import ConvergenceError
-from onnxcustom.fitting.carryover import Optimizer
 from onnxcustom.fitting.monitor import Monitor, Outcome
 from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.warm_start import Optimizer
 from onnxcustom.graph import Function
 from onnxcustom.step.gradient import differentiate
 from onnxcustom.step.network import Network
@@ -58,7 +58,7 @@ class _FullBatch:
         masses = {key: objective.function.outputs[key] for key in map(mass_of, objective.terms)}
         counter = Evaluator(Function(objective.function.inputs, masses), target)
         part = objective.as_part_of(_sums(counter, [rows], {}))
-        initial = {name: run.source.arrays[name] for name in run.raw}
+        initial = {name: run.bundle.arrays[name] for name in run.raw}
         gradient = differentiate(part, settings, initial, verdicts=run.verdicts)
         self.verdicts = gradient.verdicts
         if gradient.is_random or gradient.statistics:

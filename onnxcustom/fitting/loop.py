@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcustom.data.batches import Batches, Table
+from onnxcustom.data.batches import Batches, InMemory
 from onnxcustom.data.deferred import blocks
 from onnxcustom.data.rows import Arrays, Rows, generalise, target_key
 from onnxcustom.exceptions import ConvergenceError
@@ -120,7 +120,7 @@ class Loop:
         if last is not None and (fields, rows.constants) == (self.run.fields, self._constants):
             return last
         self.run, self._constants = replace(self.run, fields=fields), rows.constants
-        is_all = self._may_stop and isinstance(self._batches, Table)  # not a call of partial_fit
+        is_all = self._may_stop and isinstance(self._batches, InMemory)  # not a call of partial_fit
         stepper = self._sessions.stepper(
             self.run, self._settings, rows, self._reducer, is_all=is_all
         )
@@ -133,7 +133,7 @@ class Loop:
 
     def _part(self, rows: Rows) -> _Part:
         self._newest = self._stepper_for(rows, self._newest)
-        with blaming_long_rows(self.run.source, rows):
+        with blaming_long_rows(self.run.bundle, rows):
             return _Part(rows, self._newest, self._newest.prepared(rows))
 
     def _run_epoch(self, parts: Batches[_Part], monitor: Monitor) -> bool:
@@ -181,7 +181,7 @@ class Loop:
         if (accumulate := self._settings.accumulate) > 1:
             is_last = (done + 1 + np.arange(stack.steps)) % accumulate == 0
             is_last[-1] |= ends_epoch
-        with blaming_long_rows(self.run.source, stack.given or self._worst_rows):
+        with blaming_long_rows(self.run.bundle, stack.given or self._worst_rows):
             summary = self._stepper.run(stack.arrays, is_last)
         if not math.isfinite(summary[LOSS]):
             raise _diverged(f"the loss became {summary[LOSS]}", self._epoch)

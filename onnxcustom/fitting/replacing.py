@@ -28,7 +28,7 @@ def with_replaced_weights(run: Run, weights: Any) -> Run:
 
 def _checked(run: Run, name: str, given: Any) -> np.ndarray:
     if name not in run.raw:
-        if name in run.source.arrays:
+        if name in run.bundle.arrays:
             raise ValueError(
                 f"{name!r} is not trained, so it is a constant of the compiled model. To set it, "
                 "fit with it among the trainable weights; max_iter=0 will do."
@@ -39,9 +39,9 @@ def _checked(run: Run, name: str, given: Any) -> np.ndarray:
         raise ValueError(f"{name!r} must be an array of real numbers, not of {array.dtype}.")
     if array.shape != own.shape:
         raise ValueError(f"{name!r} has the shape {own.shape}, not {array.shape}.")
-    if run.source.is_quantized(name) and array.dtype.kind != "f":
+    if run.bundle.is_quantized(name) and array.dtype.kind != "f":
         raise ValueError(f"{name!r} takes the real numbers of weights_, not their integer codes.")
-    stored = own.dtype if run.source.is_quantized(name) else run.source.arrays[name].dtype
+    stored = own.dtype if run.bundle.is_quantized(name) else run.bundle.arrays[name].dtype
     with np.errstate(over="ignore"):
         if not np.isfinite(array.astype(stored, copy=False)).all():
             raise ValueError(f"{name!r} has NaN, infinity, or a number too large for {stored}.")

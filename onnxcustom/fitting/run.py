@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxcustom.adapters import to_onnx
 from onnxcustom.analysis.verdicts import Verdicts
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.rows import Arrays, Field
-from onnxcustom.fitting.carryover import Optimizer, carried_over, earlier_updates
-from onnxcustom.frontend.adapters import to_onnx
+from onnxcustom.fitting.warm_start import Optimizer, carried_over, earlier_updates
 from onnxcustom.frontend.copies import rounded_back
-from onnxcustom.frontend.source import Source
 from onnxcustom.passes.modes import switch_to_inference
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import StepGraph
@@ -58,7 +58,7 @@ class Choices:
 class Run:
     """A moment in a training run. Its arrays are never written to."""
 
-    source: Source
+    bundle: Bundle
     task: Task
     seed: int
     fields: dict[str, Field]
@@ -99,14 +99,14 @@ class Run:
         Its weights are constants. The runtime picks its integer kernels by which operands are
         constants, and they differ in how they round and overflow.
         """
-        source, merged = self.source, self.source.mergeable
-        changed = {*self.raw, *(source.place_of(name)[0] for name in merged)}
-        if all(source.arrays[name].dtype in (np.float32, np.float64) for name in changed):
+        bundle, merged = self.bundle, self.bundle.mergeable
+        changed = {*self.raw, *(bundle.place_of(name)[0] for name in merged)}
+        if all(bundle.arrays[name].dtype in (np.float32, np.float64) for name in changed):
             return None
-        arrays = source.as_stored(rounded_back(source, self.learned))
-        branches = {name: scale for name, scale in source.adapted.items() if name not in merged}
-        source = replace(source, arrays={**source.arrays, **arrays}, adapted=branches)
-        return replace(self, source=source, state={})
+        arrays = bundle.as_stored(rounded_back(bundle, self.learned))
+        branches = {name: scale for name, scale in bundle.adapted.items() if name not in merged}
+        bundle = replace(bundle, arrays={**bundle.arrays, **arrays}, adapted=branches)
+        return replace(self, bundle=bundle, state={})
 
     @cached_property
     def identity(self) -> object:
@@ -155,6 +155,6 @@ class Run:
         )
 
     def to_onnx(self, adapters: str = "auto") -> onnx.ModelProto:
-        model = to_onnx(self.source, self.learned, adapters)
+        model = to_onnx(self.bundle, self.learned, adapters)
         switch_to_inference(model)
         return model

@@ -48,17 +48,17 @@ class SessionCache:
         """The model to train on from here. Frozen weights keep what they have learned."""
         if not run.raw:
             return self._network(run, run.fields, rows)
-        return Network(with_weights(run.source, run.raw), run.fields, rows)
+        return Network(with_weights(run.bundle, run.raw), run.fields, rows)
 
     def gradient(
         self, run: Run, settings: Settings, rows: Rows, batch: int | None = None
     ) -> Gradient:
         objective = Objective.of(self.network(run, rows), run.task, run.fields)
-        initial = {name: run.source.arrays[name] for name in run.raw}
+        initial = {name: run.bundle.arrays[name] for name in run.raw}
         gradient = differentiate(objective, settings, initial, batch, run.verdicts)
         if not settings.precondition:
             return gradient
-        return replace(gradient, scales=step_scales(run.state, gradient.weights, run.source.arrays))
+        return replace(gradient, scales=step_scales(run.state, gradient.weights, run.bundle.arrays))
 
     def stepper(
         self, run: Run, settings: Settings, rows: Rows, reducer: Reducer, *, is_all: bool
@@ -94,14 +94,14 @@ class SessionCache:
 
         def build() -> Evaluator:
             network = (
-                Network(run.source, fields, rows) if deployed else self._network(run, fields, rows)
+                Network(run.bundle, fields, rows) if deployed else self._network(run, fields, rows)
             )
             outputs = getattr(run.task, kind)(network)
             return _evaluator(network, run, outputs, target, network.group_size(outputs.values()))
 
         key = fields, rows.constants, run.task, run.identity if deployed else len(run.raw), target
         evaluator = self._cached(kind, key, build)
-        with blaming_long_rows(run.source, rows):
+        with blaming_long_rows(run.bundle, rows):
             return evaluator.concatenated(rows, run.served, name)
 
     def generator(self, run: Run, target: Target) -> Generator:
@@ -149,7 +149,7 @@ class SessionCache:
         chunks: list[Arrays] = []
         for rows in data:
             validator = self._validator(run, settings, rows, recurs)
-            with blaming_long_rows(run.source, rows):
+            with blaming_long_rows(run.bundle, rows):
                 chunks += validator(rows, run.served)
         chunks = list(chain.from_iterable(reducer.gather(chunks)))
         return validator.losses(chunks), validator.by_part(chunks)
@@ -194,7 +194,7 @@ class SessionCache:
         """The model with the tensors that it started from."""
         known = self._untrained
         if known is None or not known.suits(fields, rows):
-            self._untrained = known = Network(run.source, fields, rows)
+            self._untrained = known = Network(run.bundle, fields, rows)
         return known
 
 

@@ -12,10 +12,8 @@ import numpy as np
 
 from onnxcustom.analysis.choice import Choice, choose
 from onnxcustom.compiler.pipeline import Target
-from onnxcustom.data.batches import Batches, Table
-from onnxcustom.data.inputs import Inputs
+from onnxcustom.data.batches import Batches, InMemory
 from onnxcustom.data.rows import Arrays, Rows
-from onnxcustom.fitting.advice import review
 from onnxcustom.fitting.job import Job, Misfit, job_of, misfit_of
 from onnxcustom.fitting.lbfgs import Lbfgs
 from onnxcustom.fitting.loop import Loop
@@ -24,7 +22,9 @@ from onnxcustom.fitting.replacing import with_replaced_weights
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.validation import Validation
+from onnxcustom.fitting.warnings import review
 from onnxcustom.frontend.copies import numbers_of
+from onnxcustom.processors.table import Inputs
 from onnxcustom.runtime import available_threads
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.objective import Objective, Task
@@ -80,7 +80,7 @@ class Trainer:
         """Measure how the model does on some of these rows, against a guess."""
         # A model that cannot be trained is refused before any of it is run.
         self.sessions.gradient(replace(self.run, fields=dict(rows.fields)), self.settings, rows)
-        return misfit_of(self.run, rows, lambda row: self.loss(Table(row, 1)), reducer)
+        return misfit_of(self.run, rows, lambda row: self.loss(InMemory(row, 1)), reducer)
 
     def measure(self, rows: Rows, reducer: Reducer = ALONE) -> None:
         """Measure what ``precondition`` needs, until that has seen enough rows."""
@@ -98,12 +98,12 @@ class Trainer:
     def _objective_and_choice(self, rows: Rows) -> tuple[Objective, Choice]:
         run, settings = replace(self.run, fields=dict(rows.fields)), self.settings
         network = self.sessions.network(run, rows)
-        with blaming_long_rows(run.source, rows):
+        with blaming_long_rows(run.bundle, rows):
             objective = Objective.of(network, run.task, run.fields)
         results = network.originals(term.prediction for term in objective.terms.values())
-        known = {name: run.source.arrays[name] for name in run.raw}, run.verdicts
+        known = {name: run.bundle.arrays[name] for name in run.raw}, run.verdicts
         patterns = settings.trainable, settings.frozen
-        return objective, choose(network.graph, results, network.source, *patterns, *known)
+        return objective, choose(network.graph, results, network.bundle, *patterns, *known)
 
     def continue_from(self, run: Run) -> None:
         """Take over a run of the same model: from a checkpoint, a saved step or another process."""
@@ -181,7 +181,7 @@ class Trainer:
         network = self.sessions.network(run, rows)
         graph, results = network.graph, network.originals(run.task.predictions(network).values())
         patterns = settings.trainable, settings.frozen
-        names = choose(graph, results, network.source, *patterns, verdicts=run.verdicts).names
+        names = choose(graph, results, network.bundle, *patterns, verdicts=run.verdicts).names
         state = {Key(name): numbers_of(graph.stored[name]) for name in names} | run.state
         self.run = replace(run, state=state, weights=tuple(dict.fromkeys((*run.weights, *names))))
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.lowerings.quantized import with_floats
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, constant, nodes_of, with_bodies
@@ -94,11 +94,11 @@ def _is_same(a: Grid, b: Grid | None) -> bool:
     return b is not None and all(map(np.array_equal, *((g.scale, g.zero, g.axis) for g in (a, b))))
 
 
-def with_copies(graph: Graph, source: Source) -> Graph:
+def with_copies(graph: Graph, bundle: Bundle) -> Graph:
     """The graph whose stored tensors have float copies for codes, unless a recipe froze those."""
     stored, rounded = dict(graph.stored), {}
     for name, grid in find_grids(graph).items():
-        if name not in source.frozen:
+        if name not in bundle.frozen:
             codes, settings = stored[name], [constant(grid.scale), constant(grid.zero)]
             stored[name] = op.DequantizeLinear(constant(grid.codes), *settings, axis=grid.axis)
             # Typed here, since the standard has no int32 codes; a pass spells those out.
@@ -128,13 +128,13 @@ def numbers_of(stored: Value, array: np.ndarray | None = None) -> np.ndarray:
     return (grid if array is None else replace(grid, codes=array)).real()
 
 
-def rounded_back(source: Source, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def rounded_back(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The weights, with codes in place of float copies."""
-    copies = [name for name in weights if source.arrays[name].dtype in _CODES]
-    grids = find_grids(trace(source)) if copies else {}
+    copies = [name for name in weights if bundle.arrays[name].dtype in _CODES]
+    grids = find_grids(trace(bundle)) if copies else {}
     return {**weights, **{name: grids[name].rounded(weights[name]) for name in copies}}
 
 
-def with_weights(source: Source, weights: Mapping[str, np.ndarray]) -> Source:
-    """The source as it would be if it had been saved with these weights."""
-    return replace(source, arrays={**source.arrays, **rounded_back(source, weights)})
+def with_weights(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> Bundle:
+    """The bundle as it would be if it had been saved with these weights."""
+    return replace(bundle, arrays={**bundle.arrays, **rounded_back(bundle, weights)})

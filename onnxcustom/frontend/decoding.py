@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxcustom.frontend import storage
+from onnxcustom.bundle import storage
 from onnxcustom.frontend.lowerings.transformer.grouped import GROUP_QUERY_ATTENTION, NORM_EPSILON
 
 _Q_GAIN, _K_GAIN = map(GROUP_QUERY_ATTENTION.inputs.index, ("q_norm_weight", "k_norm_weight"))

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from onnxcustom.frontend import storage
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle import storage
+from onnxcustom.bundle.bundle import Bundle
 
 _FX_NODE = "pkg.torch.onnx.fx_node"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -22,19 +22,19 @@ _ANONYMOUS = re.compile(r"onnx::.*|\d+")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
-def unmerged(source: Source) -> Source:
-    """The source with a stored tensor for each parameter. Those that are truly tied stay one."""
-    model = source.structure()
-    graph = _Graph(model, source.arrays)
+def unmerged(bundle: Bundle) -> Bundle:
+    """The bundle with a stored tensor for each parameter. Those that are truly tied stay one."""
+    model = bundle.structure()
+    graph = _Graph(model, bundle.arrays)
     if any(entry.key == _SIGNATURE for entry in model.graph.metadata_props):
         graph.share_out(_owners_by_dynamo(graph))
     elif model.producer_name == "pytorch" and _is_from_torchscript(graph):
         graph.store_aliases(list(_aliases_that_differ(graph)))
     elif model.producer_name not in ("", "onnxcustom", "skl2onnx"):
         graph.share_out(_owners_by_layer(graph))
-    if len(graph.arrays) == len(source.arrays):
-        return source
-    return replace(source, skeleton=model.SerializeToString(), arrays=graph.arrays)
+    if len(graph.arrays) == len(bundle.arrays):
+        return bundle
+    return replace(bundle, skeleton=model.SerializeToString(), arrays=graph.arrays)
 
 
 @dataclass(frozen=True)

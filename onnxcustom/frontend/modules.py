@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from onnxcustom.frontend import storage
+from onnxcustom.bundle import storage
 
 GENAI = "onnxruntime-genai"
 """The producer of the models that its builder writes."""

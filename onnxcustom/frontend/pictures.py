@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 import onnx
 
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.resampling import FILTERS
@@ -61,11 +61,11 @@ def resizing_of(model: onnx.ModelProto) -> Resizing | None:
     return replace(found, size=(height, width), canvas=(tall, wide))
 
 
-def with_augmentation(graph: Graph, source: Source) -> Graph:
-    """The graph in which the pictures go through an `AUGMENT` node, if the source asks for one."""
-    if not source.augment or RESIZED not in graph.tensors:
+def with_augmentation(graph: Graph, bundle: Bundle) -> Graph:
+    """The graph in which the pictures go through an `AUGMENT` node, if the bundle asks for one."""
+    if not bundle.augment or RESIZED not in graph.tensors:
         return graph
     x = graph.tensors[RESIZED]
-    (y,) = apply(AUGMENT, [x], {"kinds": source.augment}, [x.type], "images/augment")
+    (y,) = apply(AUGMENT, [x], {"kinds": bundle.augment}, [x.type], "images/augment")
     tensors = dict(zip(graph.tensors, substitute(graph.tensors.values(), {x: y})))
     return replace(graph, outputs={name: tensors[name] for name in graph.outputs}, tensors=tensors)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxcustom.bundle import storage
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.validation import FunctionKey, functions_of, reading
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend import opaque, storage
+from onnxcustom.frontend import opaque
 from onnxcustom.frontend.lowerings import experimental, fused, ml, quantized, sequences
 from onnxcustom.frontend.lowerings.upgrades import OLDEST_OPSET, upgraded
-from onnxcustom.frontend.source import Source
-from onnxcustom.frontend.validation import FunctionKey, functions_of, reading
 from onnxcustom.graph import Function, control, op
 from onnxcustom.graph.builder import (
     Existing,
@@ -47,7 +48,7 @@ class Graph(Function):
     """A traced model, which still knows its tensors by their names in the file."""
 
     stored: dict[str, Value]
-    """A constant for each of the source's arrays."""
+    """A constant for each of the bundle's arrays."""
     tensors: Mapping[str, Value]
     """Every tensor of the main graph."""
 
@@ -59,7 +60,7 @@ def declared_inputs(model: onnx.ModelProto) -> dict[str, Type]:
 
 
 def trace(
-    source: Source,
+    bundle: Bundle,
     inputs: Mapping[str, Value] | None = None,
     adjust: Callable[[Node], Sequence[Value] | None] | None = None,
 ) -> Graph:
@@ -67,16 +68,16 @@ def trace(
 
     `adjust` may replace the outputs of each node before the next one reads them.
     """
-    model = source.structure()
+    model = bundle.structure()
     if inputs is None:
         inputs = {name: Value(known) for name, known in declared_inputs(model).items()}
-    stored = {name: constant(array) for name, array in source.arrays.items()}
+    stored = {name: constant(array) for name, array in bundle.arrays.items()}
     holders = storage.holders(model)
     held = {}
     for name, holder in holders.items():
         value = stored[name]
-        if name in source.mirrored and isinstance(holder, onnx.TensorProto):
-            value = op.Concat(-value, value, axis=source.mirrored[name])
+        if name in bundle.mirrored and isinstance(holder, onnx.TensorProto):
+            value = op.Concat(-value, value, axis=bundle.mirrored[name])
         held[id(holder)] = value
     tensors = dict(inputs)
     scope = _Scope(_opsets(model.opset_import), held, functions_of(model), adjust)

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph import Function
 from onnxcustom.graph.schemas import OPSET
@@ -85,7 +85,7 @@ class Export:
         returned: list[Nest] = []
         program, model = _export(_Pure(call, returned.append), call)
         self.results = returned[-1]
-        graph = trace(Source.load(model), adjust=activate_dropout)
+        graph = trace(Bundle.load(model), adjust=activate_dropout)
         inputs = {str(i): value for i, value in enumerate(graph.inputs.values())}
         traced = Function(inputs, graph.outputs)
         training = run_passes(Stage.FORWARD, traced, Target(mode="as exported"))

@@ -11,20 +11,20 @@ from unicodedata import normalize
 
 import numpy as np
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.classes import configured_labels, named_classes
-from onnxcustom.frontend.source import Source
 from onnxcustom.messages import few
 
 
 def old_and_new(
-    source: Source, count: int, seen: np.ndarray, given: Sequence[Any] | None
+    bundle: Bundle, count: int, seen: np.ndarray, given: Sequence[Any] | None
 ) -> tuple[list[Any], list[Any]]:
     """The labels of the model's `count` columns, as y would have them; and y's other labels."""
     labels = (seen.astype(int) if seen.dtype.kind in "fb" else seen).tolist()
     are_words = isinstance(labels[0], str)
-    named = named_classes(source)
+    named = named_classes(bundle)
     if named is None or len(named) != count:
-        named = configured_labels(source, count, strict=are_words and given is None)
+        named = configured_labels(bundle, count, strict=are_words and given is None)
         if named is not None and named.dtype.kind == "U" and not are_words and given is None:
             named = None  # y has the numbers of the columns that the configuration names
     old = None if named is None else named.tolist()
@@ -70,10 +70,10 @@ def _further_columns(labels: list[Any], count: int) -> list[Any]:
     return new
 
 
-def relabelled(source: Source, old: list[Any], new: list[Any], *, given: bool) -> dict[str, bytes]:
+def relabelled(bundle: Bundle, old: list[Any], new: list[Any], *, given: bool) -> dict[str, bytes]:
     """The companions, with the new classes in ``id2label``; and the old, if they were `given`."""
-    companions = dict(source.companions)
-    names = {"config.json", posixpath.join(posixpath.dirname(source.path), "config.json")}
+    companions = dict(bundle.companions)
+    names = {"config.json", posixpath.join(posixpath.dirname(bundle.path), "config.json")}
     for name in names & companions.keys() or {"config.json"}:
         try:
             config = json.loads(companions.get(name, b"{}"))

@@ -7,11 +7,11 @@ import re
 from onnxcustom.analysis.last_layer import last_layer
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import float_tensors
-from onnxcustom.data.text.tokenizing import config
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.rewriting import dependents
+from onnxcustom.processors.text.tokenizing import config
 
 _FEATURES = re.compile(r"emb|feat|hidden|latent|pool|vector|encod|repr", re.IGNORECASE)
 """In the name of an output that is meant to be built on, even if a dense layer gives it."""
@@ -47,9 +47,9 @@ def usual_features(graph: Graph, *, is_by_row: bool) -> str | None:
     return next((name for name in usual if name in outputs and len(outputs) > 1), None)
 
 
-def usual_pooling(source: Source) -> str:
+def usual_pooling(bundle: Bundle) -> str:
     """Read how a model's tokens are meant to be pooled from its configuration."""
-    modules, settings = config(source, "1_Pooling/config.json"), config(source, "config.json")
+    modules, settings = config(bundle, "1_Pooling/config.json"), config(bundle, "config.json")
     for mode, flag in _MODES.items():
         if modules.get(f"pooling_mode_{flag}") or modules.get("pooling_mode") in (mode, [mode]):
             return _POOLINGS[mode]

@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from onnxcustom.adapters.editing import Editor
 from onnxcustom.analysis.last_layer import adapter_matrices, last_layer, last_layer_input
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import feature_axis, float_tensors
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.adapters.editing import Editor
-from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.builder import nodes_of
@@ -23,11 +23,11 @@ from onnxcustom.graph.export import to_model
 from onnxcustom.graph.tensors import cast, mean, transpose
 from onnxcustom.graph.types import Type, widened
 from onnxcustom.messages import few, hint
+from onnxcustom.models.add_classes import with_more_classes
 from onnxcustom.models.features import ends_in_scores, usual_features, usual_pooling
-from onnxcustom.models.grafting import graft
-from onnxcustom.models.recipe import Problem, Recipe, glorot, source_of
+from onnxcustom.models.graph_surgery import graft
+from onnxcustom.models.recipe import Problem, Recipe, bundle_of, glorot
 from onnxcustom.models.saved_head import WEIGHTS, recorded
-from onnxcustom.models.widening import with_more_classes
 
 _POOLINGS = ("auto", None, "mean", "first", "last", "average")
 _AROUND_A_LAYER = ("Add", "Cast", "Flatten", "Reshape", "Squeeze")
@@ -93,7 +93,7 @@ class Head(Recipe):
     keep_classes: bool | Sequence[Any] = False
     _earlier_defaults: ClassVar = {"pooling": None, "replace": False}
 
-    def build(self, problem: Problem) -> Source:
+    def build(self, problem: Problem) -> Bundle:
         if not isinstance(self.output, str | None):
             raise ValueError(f"Head: output is the name of one tensor, not {self.output!r}.")
         if self.keep_classes is not False and self.keep_classes is not np.False_:
@@ -102,27 +102,27 @@ class Head(Recipe):
             raise ValueError(f"pooling must be in {list(_POOLINGS)}, not {self.pooling!r}.")
         if self.replace not in (True, False, "auto"):
             raise ValueError(f"Head: replace must be True, False or 'auto', not {self.replace!r}.")
-        source = source_of(self.model, dataclasses.replace(problem, is_under_head=True))
-        graph, saved = trace(source), dict[str, Any]()
-        if "weights" in source.head:
-            saved = self._earlier_defaults | source.head["settings"]
+        bundle = bundle_of(self.model, dataclasses.replace(problem, is_under_head=True))
+        graph, saved = trace(bundle), dict[str, Any]()
+        if "weights" in bundle.head:
+            saved = self._earlier_defaults | bundle.head["settings"]
         chosen = {k: saved[k] for k in ("pooling", "replace") if saved and vars(self)[k] == "auto"}
         head = dataclasses.replace(self, **chosen)
         if head.replace == "auto":
             head.replace = head.output is None and ends_in_scores(graph)
             if head.output is None and not head.replace:
                 head.output = usual_features(graph, is_by_row=not problem.has_positions((None,)))
-        return head._built(source, graph, problem)
+        return head._built(bundle, graph, problem)
 
-    def _built(self, source: Source, graph: Graph, problem: Problem) -> Source:
-        """Put the layer on the source. Only ``pooling`` may still be "auto", and is then set."""
-        if self.replace and (opened := _dequantized(source, graph, self.output)) is not None:
-            source, features = opened
-            graph = trace(source)
+    def _built(self, bundle: Bundle, graph: Graph, problem: Problem) -> Bundle:
+        """Put the layer on the bundle. Only ``pooling`` may still be "auto", and is then set."""
+        if self.replace and (opened := _dequantized(bundle, graph, self.output)) is not None:
+            bundle, features = opened
+            graph = trace(bundle)
         else:
             features = self._features(graph, problem.kept)
-        joints = {"features": _unzipped(features, source)}
-        inputs = {"features": Value(_type_of(joints["features"], graph, source))}
+        joints = {"features": _unzipped(features, bundle)}
+        inputs = {"features": Value(_type_of(joints["features"], graph, bundle))}
         x = cast(inputs["features"], widened(inputs["features"].dtype))
         has_channels = feature_axis(graph.tensors[joints["features"]]) == 1
         if self.pooling == "average" or has_channels:
@@ -131,7 +131,7 @@ class Head(Recipe):
             positions = x.shape[1:-1]
             is_needless = all(n == 1 for n in positions) or problem.has_positions(positions)
             is_image = has_channels and not self.mask
-            self.pooling = None if is_needless else "average" if is_image else usual_pooling(source)
+            self.pooling = None if is_needless else "average" if is_image else usual_pooling(bundle)
         self._check_shape(x, joints["features"], inputs["features"].type)
         if (mask := self._mask(graph, x)) is not None:
             joints["mask"] = mask
@@ -144,9 +144,9 @@ class Head(Recipe):
         layer = to_model(inputs, last.outputs(z), names=dict(zip(WEIGHTS, (weight, bias))))
         settings = self.get_params(deep=False) | {"mask": mask or False}
         del settings["model"], settings["keep_classes"]
-        return recorded(graft(source, layer, joints, "head"), settings, joints["features"], last)
+        return recorded(graft(bundle, layer, joints, "head"), settings, joints["features"], last)
 
-    def _widened(self, problem: Problem) -> Source:
+    def _widened(self, problem: Problem) -> Bundle:
         given = np.asarray(self.keep_classes).tolist()
         if given is not True and (np.ndim(given) != 1 or not given):
             raise ValueError(
@@ -158,8 +158,8 @@ class Head(Recipe):
                 "Head: keep_classes keeps the model's own last layer, so it cannot be combined "
                 "with pooling, mask or replace, which are for a new one."
             )
-        source = source_of(self.model, problem)
-        return with_more_classes(source, problem, self.output, None if given is True else given)
+        bundle = bundle_of(self.model, problem)
+        return with_more_classes(bundle, problem, self.output, None if given is True else given)
 
     def _features(self, graph: Graph, kept: Sequence[str]) -> str:
         """The name of the tensor that the layer reads."""
@@ -283,13 +283,13 @@ def _replaced_features(graph: Graph, outputs: list[str]) -> str:
     return next(iter(found.values()))
 
 
-def _dequantized(source: Source, graph: Graph, output: str | None) -> tuple[Source, str] | None:
+def _dequantized(bundle: Bundle, graph: Graph, output: str | None) -> tuple[Bundle, str] | None:
     """Add and name the real input of the last layer, if that layer reads only integer codes."""
     outputs = float_tensors(graph, output)
     layers = {layer for name in outputs if (layer := last_layer(graph, name)) is not None}
     if len(layers) != 1 or any(last_layer_input(graph, name) for name in outputs):
         return None
-    editor, (layer,) = Editor(source), layers
+    editor, (layer,) = Editor(bundle), layers
     for place in editor.places:
         if place.name == layer.name and place.op_type in ("QGemm", "QLinearConv", "QLinearMatMul"):
             editor.stem = place.name
@@ -299,9 +299,9 @@ def _dequantized(source: Source, graph: Graph, output: str | None) -> tuple[Sour
     return None
 
 
-def _unzipped(name: str, source: Source) -> str:
+def _unzipped(name: str, bundle: Bundle) -> str:
     """The tensor behind a ZipMap's list of dicts, which no layer could read."""
-    zips = (node for node in source.structure().graph.node if node.op_type == "ZipMap")
+    zips = (node for node in bundle.structure().graph.node if node.op_type == "ZipMap")
     return next((node.input[0] for node in zips if node.output[0] == name), name)
 
 
@@ -321,9 +321,9 @@ def _classified(output: Value, adapters: set[Value]) -> Value:
     return layer.input if layer is not None and layer.input.const is None else scores.logits
 
 
-def _type_of(name: str, graph: Graph, source: Source) -> Type:
+def _type_of(name: str, graph: Graph, bundle: Bundle) -> Type:
     """A tensor's inferred type. Only where that leaves sizes open is its declaration believed."""
-    known, body = graph.tensors[name].type, source.structure().graph
+    known, body = graph.tensors[name].type, bundle.structure().graph
     declared = [Type.from_proto(i.type) for i in (*body.output, *body.value_info) if i.name == name]
     shape = declared[0].shape if declared else None
     if known.shape is None and shape is None:

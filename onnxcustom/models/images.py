@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.pictures import RESIZED, Resizing, resizing_of
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.control import branch
@@ -22,9 +22,9 @@ from onnxcustom.graph.resampling import resampled
 from onnxcustom.graph.tensors import cast, transpose
 from onnxcustom.graph.types import Dim, Type, widened
 from onnxcustom.messages import brief
-from onnxcustom.models.grafting import prepend
+from onnxcustom.models.graph_surgery import prepend
 from onnxcustom.models.preprocessor import CONFIG, Preprocessor, preprocessor_of, switched_off
-from onnxcustom.models.recipe import Problem, Recipe, source_of
+from onnxcustom.models.recipe import Problem, Recipe, bundle_of
 from onnxcustom.passes.augmentation import KINDS
 
 logger = logging.getLogger("onnxcustom")
@@ -77,17 +77,17 @@ class Images(Recipe):
     std: float | Sequence[float] | None = None
     augment: bool | str | Sequence[str] | None = None
 
-    def build(self, problem: Problem) -> Source:
+    def build(self, problem: Problem) -> Bundle:
         kinds = _kinds(self.augment)
-        source = source_of(self.model, problem)
-        model = source.structure()
+        bundle = bundle_of(self.model, problem)
+        model = bundle.structure()
         if resizing_of(model) is not None:
             if any(setting is not None for setting in (self.size, self.mean, self.std)):
                 raise ValueError(
                     "Images: the model takes raw pictures already. Leave out size, mean and std."
                 )
-            return replace(source, augment=kinds)
-        slot, config = _Slot.of(model), preprocessor_of(source)
+            return replace(bundle, augment=kinds)
+        slot, config = _Slot.of(model), preprocessor_of(bundle)
         resizing = self._resizing(slot, config)
         mean, std = self._scaling(slot, config)
         pixels = placeholder(np.uint8, [slot.rows, "picture_height", "picture_width", len(mean)])
@@ -101,8 +101,8 @@ class Images(Recipe):
         x = cast(transpose(x, [0, 2, 3, 1]) if slot.channels_last else x, slot.dtype)
         front = to_model({slot.name: pixels}, {RESIZED: resized, "images.given": x}, names=names)
         resizing.record_in(front)
-        source = prepend(source, front, "images")
-        return replace(source, augment=kinds, companions=switched_off(source))
+        bundle = prepend(bundle, front, "images")
+        return replace(bundle, augment=kinds, companions=switched_off(bundle))
 
     def _resizing(self, slot: _Slot, config: Preprocessor) -> Resizing:
         """The configuration says how pictures are cropped, even where the size is another."""

@@ -9,20 +9,20 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+from onnxcustom.adapters import Adapter, attach, find_adapters, peft
+from onnxcustom.adapters.loading import applied
+from onnxcustom.adapters.tying import untied
 from onnxcustom.analysis.padding import find_padding
 from onnxcustom.analysis.weights import Patterns, find_weights
+from onnxcustom.bundle.bundle import Bundle, factors
+from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.adapters import Adapter, attach, find_adapters, peft
-from onnxcustom.frontend.adapters.loading import applied
-from onnxcustom.frontend.adapters.tying import untied
 from onnxcustom.frontend.copies import with_copies
-from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source, factors
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph.builder import uncollected
 from onnxcustom.messages import hint
 from onnxcustom.models import head, saved_head
-from onnxcustom.models.recipe import Problem, Recipe, source_of
+from onnxcustom.models.recipe import Problem, Recipe, bundle_of
 
 
 @dataclass(repr=False, eq=False)
@@ -70,38 +70,38 @@ class LoRA(Recipe):
     targets: Patterns = None
     adapter: str | os.PathLike[str] | None = None
 
-    def build(self, problem: Problem) -> Source:
+    def build(self, problem: Problem) -> Bundle:
         rank, alpha = self.rank, self.alpha
         if not isinstance(rank, Integral) or isinstance(rank, bool) or rank < 1:
             raise ValueError(f"LoRA: rank must be a positive integer, not {rank!r}.")
         if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
             raise ValueError(f"LoRA: alpha must be a positive number, not {alpha!r}.")
         saved = None if self.adapter is None else peft.read(self.adapter)
-        source = source_of(self.model, problem)
-        new = head.WEIGHTS if source.head else source.widened
-        frozen = source.frozen or tuple(name for name in source.arrays if name not in new)
-        source, scale = replace(source, frozen=frozen), float(alpha) / int(rank)
-        source = self._untied(source, saved)
+        bundle = bundle_of(self.model, problem)
+        new = head.WEIGHTS if bundle.head else bundle.widened
+        frozen = bundle.frozen or tuple(name for name in bundle.arrays if name not in new)
+        bundle, scale = replace(bundle, frozen=frozen), float(alpha) / int(rank)
+        bundle = self._untied(bundle, saved)
         is_open = saved is None or self.targets
-        chosen = self._targets(_vacant(source, problem.kept), problem) if is_open else []
+        chosen = self._targets(_vacant(bundle, problem.kept), problem) if is_open else []
         if saved is not None:
-            source = applied(source, saved)
-            loaded = {source.place_of(name)[0] for name in source.adapted}
-            chosen = [a for a in chosen if _is_vacant(a, source, loaded)]
+            bundle = applied(bundle, saved)
+            loaded = {bundle.place_of(name)[0] for name in bundle.adapted}
+            chosen = [a for a in chosen if _is_vacant(a, bundle, loaded)]
         if problem.only_kept:
             chosen = [adapter for adapter in chosen if factors(adapter.name)[0] in problem.kept]
-        rows = _padding(source) if any(a.matrix.kind == "embedding" for a in chosen) else {}
+        rows = _padding(bundle) if any(a.matrix.kind == "embedding" for a in chosen) else {}
         firsts = {a: a.first(int(rank), problem.rng, rows.get(a.matrix.name)) for a in chosen}
-        source = attach(source, {adapter: (pair, scale) for adapter, pair in firsts.items()})
-        return _with_head(source, saved.head, problem) if saved and saved.head else source
+        bundle = attach(bundle, {adapter: (pair, scale) for adapter, pair in firsts.items()})
+        return _with_head(bundle, saved.head, problem) if saved and saved.head else bundle
 
-    def _untied(self, source: Source, saved: peft.Saved | None) -> Source:
+    def _untied(self, bundle: Bundle, saved: peft.Saved | None) -> Bundle:
         """Part a tied output layer from its embedding, if it is to have an adapter of its own."""
         loaded = list(saved.updates) if saved else []
         targets = [self.targets] if isinstance(self.targets, str) else self.targets or ()
-        source = untied(source, loaded) if loaded else source
+        bundle = untied(bundle, loaded) if loaded else bundle
         names = [target for target in targets if isinstance(target, str)]
-        return untied(source, names, loaded) if names else source
+        return untied(bundle, names, loaded) if names else bundle
 
     def _targets(self, vacant: Sequence[Adapter], problem: Problem) -> list[Adapter]:
         if self.targets is None:
@@ -122,53 +122,53 @@ class LoRA(Recipe):
 
 
 @uncollected()
-def _padding(source: Source) -> dict[str, int]:
+def _padding(bundle: Bundle) -> dict[str, int]:
     """Find the padding row of each table, quantized ones too."""
-    graph = with_copies(trace(source), replace(source, frozen=()))
-    return find_padding(graph.stored, graph.outputs.values(), source)
+    graph = with_copies(trace(bundle), replace(bundle, frozen=()))
+    return find_padding(graph.stored, graph.outputs.values(), bundle)
 
 
 @uncollected()
-def _vacant(source: Source, kept: Container[str]) -> list[Adapter]:
+def _vacant(bundle: Bundle, kept: Container[str]) -> list[Adapter]:
     """The adapters of frozen parameters, where an inner recipe has not put one already.
 
     A matrix whose adapter a stored run has `kept` training counts as a parameter.
     """
-    graph = trace(source)
-    weights = find_weights(graph, graph.outputs.values(), source.structure().producer_name)
+    graph = trace(bundle)
+    weights = find_weights(graph, graph.outputs.values(), bundle.structure().producer_name)
     allowed = {name for name, w in weights.items() if w.is_parameter or factors(name)[0] in kept}
-    allowed = {name for name in source.frozen if name in allowed or source.is_quantized(name)}
-    taken = {source.place_of(name)[0] for name in source.adapted}
+    allowed = {name for name in bundle.frozen if name in allowed or bundle.is_quantized(name)}
+    taken = {bundle.place_of(name)[0] for name in bundle.adapted}
     return [
         adapter
-        for adapter in find_adapters(source, graph)
-        if adapter.matrix.name in allowed and _is_vacant(adapter, source, taken)
+        for adapter in find_adapters(bundle, graph)
+        if adapter.matrix.name in allowed and _is_vacant(adapter, bundle, taken)
     ]
 
 
-def _is_vacant(adapter: Adapter, source: Source, taken: Container[str]) -> bool:
+def _is_vacant(adapter: Adapter, bundle: Bundle, taken: Container[str]) -> bool:
     """`taken` are the matrices that have an adapter, for the whole or for a part."""
-    is_new = source.adapted.keys().isdisjoint([adapter.name, adapter.matrix.name])
+    is_new = bundle.adapted.keys().isdisjoint([adapter.name, adapter.matrix.name])
     return is_new and (adapter.columns is not None or adapter.matrix.name not in taken)
 
 
 @dataclass
 class _Built(Recipe):
-    source: Source
+    bundle: Bundle
 
-    def build(self, problem: Problem) -> Source:
-        return self.source
+    def build(self, problem: Problem) -> Bundle:
+        return self.bundle
 
 
-def _with_head(source: Source, saved: Mapping[str, Any], problem: Problem) -> Source:
+def _with_head(bundle: Bundle, saved: Mapping[str, Any], problem: Problem) -> Bundle:
     """Give a saved head to the `Head` inside or outside, or else make that head again."""
-    if source.head and not problem.is_under_head:
-        return saved_head.restored(source, saved)
-    source = replace(source, head=saved)
+    if bundle.head and not problem.is_under_head:
+        return saved_head.restored(bundle, saved)
+    bundle = replace(bundle, head=saved)
     if problem.is_under_head:
-        return source
+        return bundle
     problem = replace(problem, last_layer=lambda rank: saved_head.last_layer_of(saved))
-    return head.Head(_Built(source), **saved["settings"]).build(problem)
+    return head.Head(_Built(bundle), **saved["settings"]).build(problem)
 
 
 def _by_parts(adapters: Sequence[Adapter]) -> list[Adapter]:

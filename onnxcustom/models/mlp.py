@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from onnxcustom.analysis.constants import X_MEAN, X_STD, Y_MEAN, Y_STD
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.moments import Moments
-from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.export import to_model
 from onnxcustom.models.recipe import Problem, Recipe, glorot
@@ -57,7 +57,7 @@ class MLP(Recipe):
     standardize: bool | str = "auto"
     _earlier_defaults: ClassVar = {"standardize": False}
 
-    def build(self, problem: Problem) -> Source:
+    def build(self, problem: Problem) -> Bundle:
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
         if not all(type(width) is int and width > 0 for width in hidden):
             raise ValueError(f"hidden_layer_sizes must be positive integers, not {hidden}.")
@@ -87,7 +87,7 @@ class MLP(Recipe):
         if Y_STD in named:
             scaled = outputs["prediction"] * named[Y_STD]
             outputs["prediction"] = scaled + named[Y_MEAN] if Y_MEAN in named else scaled
-        return Source.load(to_model({"X": x}, outputs, names=named))
+        return Bundle.load(to_model({"X": x}, outputs, names=named))
 
     def _activated(self, z: Value) -> Value:
         z = _ACTIVATIONS[self.activation](z)

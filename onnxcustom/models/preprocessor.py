@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.messages import brief
 
 CONFIG = "preprocessor_config.json"
@@ -35,10 +35,10 @@ class Preprocessor:
     """Why `mean` and `std` cannot be told, though the pixels have to be scaled."""
 
 
-def preprocessor_of(source: Source) -> Preprocessor:
-    name = CONFIG if source.companion(CONFIG) is not None else "config.json"
+def preprocessor_of(bundle: Bundle) -> Preprocessor:
+    name = CONFIG if bundle.companion(CONFIG) is not None else "config.json"
     try:
-        config = json.loads(source.companion(name) or b"{}")
+        config = json.loads(bundle.companion(name) or b"{}")
         if name == CONFIG:
             return Preprocessor(**_geometry(config), **_scaling(config))
         return _of_timm(config["pretrained_cfg"]) if "pretrained_cfg" in config else Preprocessor()
@@ -49,10 +49,10 @@ def preprocessor_of(source: Source) -> Preprocessor:
         ) from error
 
 
-def switched_off(source: Source) -> dict[str, bytes]:
+def switched_off(bundle: Bundle) -> dict[str, bytes]:
     """The companions of a model that has taken these steps over, so that none is done twice."""
-    companions = dict(source.companions)
-    for name in {posixpath.join(posixpath.dirname(source.path), CONFIG), CONFIG} & {*companions}:
+    companions = dict(bundle.companions)
+    for name in {posixpath.join(posixpath.dirname(bundle.path), CONFIG), CONFIG} & {*companions}:
         config = json.loads(companions[name]) | {f"do_{step}": False for step in _STEPS}
         companions[name] = json.dumps(config, indent=2).encode()
     return companions

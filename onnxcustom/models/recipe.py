@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.configurable import Configurable, with_earlier_defaults
 from onnxcustom.data.moments import Moments
-from onnxcustom.frontend.loading import ModelLike
 from onnxcustom.frontend.merged import unmerged
-from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.tensors import cast
 
@@ -81,16 +81,16 @@ class Problem:
 class Recipe(Configurable):
     """Settings from which a model is built at the start of each ``fit``."""
 
-    def build(self, problem: Problem) -> Source:
+    def build(self, problem: Problem) -> Bundle:
         raise NotImplementedError
 
 
-def source_of(model: Recipe | ModelLike, problem: Problem) -> Source:
+def bundle_of(model: Recipe | ModelLike, problem: Problem) -> Bundle:
     if isinstance(model, Recipe):
         recipe: Recipe = with_earlier_defaults(model) if problem.has_earlier_defaults else model
         return recipe.build(problem)
-    source = Source.load(model)
-    return source if problem.is_merged else unmerged(source)
+    bundle = Bundle.load(model)
+    return bundle if problem.is_merged else unmerged(bundle)
 
 
 def glorot(

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.frontend.half_floats import narrowed
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.half_floats import narrowed
 from onnxcustom.messages import brief
 from onnxcustom.models.recipe import LastLayer
 
 WEIGHTS = ("head.weight", "head.bias")
 
 
-def recorded(source: Source, settings: Mapping[str, Any], features: str, last: LastLayer) -> Source:
-    """A source that has just got a head, with the record of it, and any weights left for it."""
+def recorded(bundle: Bundle, settings: Mapping[str, Any], features: str, last: LastLayer) -> Bundle:
+    """A bundle that has just got a head, with the record of it, and any weights left for it."""
     labels = None if last.labels is None else last.labels.tolist()
     record: dict[str, Any] = {
         "settings": dict(settings),
@@ -28,11 +28,11 @@ def recorded(source: Source, settings: Mapping[str, Any], features: str, last: L
         "names": list(WEIGHTS),
     }
     record |= {"width": last.width, "link": last.link, "labels": labels}
-    saved, source = (
-        source.head,
-        replace(source, head=record, companions=_relabelled(source, labels)),
+    saved, bundle = (
+        bundle.head,
+        replace(bundle, head=record, companions=_relabelled(bundle, labels)),
     )
-    return restored(source, saved) if "weights" in saved else source
+    return restored(bundle, saved) if "weights" in saved else bundle
 
 
 def last_layer_of(record: Mapping[str, Any]) -> LastLayer:
@@ -40,12 +40,12 @@ def last_layer_of(record: Mapping[str, Any]) -> LastLayer:
     return LastLayer(record["width"], record["link"], None if labels is None else np.array(labels))
 
 
-def restored(source: Source, saved: Mapping[str, Any]) -> Source:
-    """The source with the saved weights in its head, if that is the same head."""
-    if (difference := _difference(source, saved)) is None:
-        weights = {k: narrowed(w, source.arrays[k].dtype) for k, w in saved["weights"].items()}
-        head = {**source.head, "is_restored": True}
-        return replace(source, arrays={**source.arrays, **weights}, head=head)
+def restored(bundle: Bundle, saved: Mapping[str, Any]) -> Bundle:
+    """The bundle with the saved weights in its head, if that is the same head."""
+    if (difference := _difference(bundle, saved)) is None:
+        weights = {k: narrowed(w, bundle.arrays[k].dtype) for k, w in saved["weights"].items()}
+        head = {**bundle.head, "is_restored": True}
+        return replace(bundle, arrays={**bundle.arrays, **weights}, head=head)
     what, theirs, ours = difference
     warnings.warn(
         f"The adapter's head has the {what} {brief(repr(theirs), 200)}, and this one "
@@ -53,23 +53,23 @@ def restored(source: Source, saved: Mapping[str, Any]) -> Source:
         "leave out Head.",
         stacklevel=2,
     )
-    return source
+    return bundle
 
 
-def _difference(source: Source, saved: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
-    old, new = saved["settings"], source.head["settings"]
+def _difference(bundle: Bundle, saved: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+    old, new = saved["settings"], bundle.head["settings"]
     pairs = [(name, old[name], new[name]) for name in ("pooling", "mask")]
-    pairs += [(name, saved[name], source.head[name]) for name in ("labels", "link")]
-    pairs += [("shape", w.shape, source.arrays[k].shape) for k, w in saved["weights"].items()]
+    pairs += [(name, saved[name], bundle.head[name]) for name in ("labels", "link")]
+    pairs += [("shape", w.shape, bundle.arrays[k].shape) for k, w in saved["weights"].items()]
     if old != new:  # the same settings find the same features, which another file may rename
-        pairs.append(("features", saved["features"], source.head["features"]))
+        pairs.append(("features", saved["features"], bundle.head["features"]))
     return next((pair for pair in pairs if pair[1] != pair[2]), None)
 
 
-def _relabelled(source: Source, labels: list[Any] | None) -> dict[str, bytes]:
+def _relabelled(bundle: Bundle, labels: list[Any] | None) -> dict[str, bytes]:
     """The companions, where a configuration that named the old classes names the new ones."""
-    companions = dict(source.companions)
-    for name in {"config.json", posixpath.join(posixpath.dirname(source.path), "config.json")}:
+    companions = dict(bundle.companions)
+    for name in {"config.json", posixpath.join(posixpath.dirname(bundle.path), "config.json")}:
         try:
             config = json.loads(companions.get(name, b"{}"))
         except ValueError:  # nothing else will read its labels either

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx
 
+from onnxcustom.bundle import storage
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend import storage
 from onnxcustom.frontend.pictures import AUGMENT
 from onnxcustom.graph import Function, Next, op, placeholder
 from onnxcustom.graph.builder import Body, Node, Value, apply, constant, nodes_of, values_of

@@ -6,14 +6,14 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from onnxcustom.adapters import with_adapters
 from onnxcustom.analysis.rows import BATCH, Along, Meeting, RowAnalysis
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.rows import Field
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.adapters import with_adapters
 from onnxcustom.frontend.copies import with_copies
 from onnxcustom.frontend.pictures import with_augmentation
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
 from onnxcustom.graph import Node, Value
 from onnxcustom.graph.rewriting import substitute
@@ -34,8 +34,8 @@ class Batching:
     Otherwise `graph` is the model as it was exported, and `grouping` applies its values to a batch.
     """
 
-    def __init__(self, source: Source, fields: Mapping[str, Field], constants: Constants) -> None:
-        self._source, types = source, declared_inputs(source.structure())
+    def __init__(self, bundle: Bundle, fields: Mapping[str, Field], constants: Constants) -> None:
+        self._bundle, types = bundle, declared_inputs(bundle.structure())
         self.arguments = Arguments(types, fields, constants)
         self.absent = {value: name for name, value in self.arguments.absent.items()}
         """The stand-ins for inputs that were left out, with their names."""
@@ -71,9 +71,9 @@ class Batching:
             made = node if widened is None else widened[0].node
             return (lift(made) if lift and made else None) or widened
 
-        graph = trace(self._source, arguments.inputs, adjust)
-        graph = with_copies(with_adapters(graph, self._source), self._source)
-        return with_augmentation(graph, self._source)
+        graph = trace(self._bundle, arguments.inputs, adjust)
+        graph = with_copies(with_adapters(graph, self._bundle), self._bundle)
+        return with_augmentation(graph, self._bundle)
 
     def _checked(self, graph: Graph) -> Iterable[Value]:
         """The outputs, and the inner tensors that could be chosen as one."""

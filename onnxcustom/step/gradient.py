@@ -16,7 +16,7 @@ from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.graph import Function, Value, Values, constant, placeholder
-from onnxcustom.graph.given import without_given_gradients
+from onnxcustom.graph.custom_gradient import without_given_gradients
 from onnxcustom.graph.tensors import cast
 from onnxcustom.messages import few
 from onnxcustom.passes.modes import DROPOUT_KEY, running_statistics
@@ -96,7 +96,7 @@ def differentiate(
     stored = network.graph.stored
     predictions = network.originals(term.prediction for term in objective.terms.values())
     patterns = settings.trainable, settings.frozen
-    choice = choose(network.graph, predictions, network.source, *patterns, initial, verdicts)
+    choice = choose(network.graph, predictions, network.bundle, *patterns, initial, verdicts)
     choice.check()
     running = set(running_statistics(objective.function.outputs.values()))
     statistics = {Key(name): value for name, value in stored.items() if value in running}

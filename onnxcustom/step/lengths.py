@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from onnxcustom.analysis.positions import longest_rows
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.rows import Field, Rows, input_key
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import declared_inputs, trace
 from onnxcustom.graph.types import Symbol
 from onnxcustom.step.arguments import Arguments
@@ -16,18 +16,18 @@ _LENGTH = "length"
 
 
 @contextmanager
-def blaming_long_rows(source: Source, rows: Rows) -> Iterator[None]:
+def blaming_long_rows(bundle: Bundle, rows: Rows) -> Iterator[None]:
     """On an error, see if the rows are too long, and then say that instead."""
     try:
         yield
     except ValueError as error:
-        if (message := _excess(source, rows)) is None:
+        if (message := _excess(bundle, rows)) is None:
             raise
         raise ValueError(message) from error
 
 
-def _excess(source: Source, rows: Rows) -> str | None:
-    types = declared_inputs(source.structure())
+def _excess(bundle: Bundle, rows: Rows) -> str | None:
+    types = declared_inputs(bundle.structure())
     padded = {k: Field(rows.fields[k].dtype, c.shape[1:]) for k, c in rows.ragged.items()}
     lengths = {
         name: field.shape[0]
@@ -48,7 +48,7 @@ def _excess(source: Source, rows: Rows) -> str | None:
     limit = None
     with suppress(ValueError):  # then the model fails at any length
         arguments = Arguments(types, fields, rows.constants)
-        limit = longest_rows(trace(source, arguments.inputs).outputs.values(), Symbol((_LENGTH,)))
+        limit = longest_rows(trace(bundle, arguments.inputs).outputs.values(), Symbol((_LENGTH,)))
     if limit is None or length <= limit:
         return None
     return (

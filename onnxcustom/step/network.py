@@ -10,11 +10,10 @@ import numpy as np
 
 from onnxcustom.analysis.outputs import float_tensors, only_output
 from onnxcustom.analysis.rows import Along
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.compiler.opsets import check_opset
-from onnxcustom.data.inputs import lacking
 from onnxcustom.data.rows import BATCH, Field, Rows, input_key
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, op
 from onnxcustom.graph.builder import apply, constant, uncollected, values_of
 from onnxcustom.graph.rewriting import substitute
@@ -22,6 +21,7 @@ from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import Size, assume, cast, size, sizes, transpose, vector
 from onnxcustom.graph.types import Dim, Shape, Symbol, widened
 from onnxcustom.passes.lifting import squeezed
+from onnxcustom.processors.table import lacking
 from onnxcustom.step.batching import Batching
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.probing import Sample
@@ -35,16 +35,16 @@ class Network:
     the model is run on a few of the `sample` rows.
     """
 
-    def __init__(self, source: Source, fields: Mapping[str, Field], sample: Rows) -> None:
-        structure = source.structure()
+    def __init__(self, bundle: Bundle, fields: Mapping[str, Field], sample: Rows) -> None:
+        structure = bundle.structure()
         check_opset(structure)
         self.constants = sample.constants
-        self.source = replace(
-            source,
-            arrays={k: a.astype(widened(a.dtype), copy=False) for k, a in source.arrays.items()},
+        self.bundle = replace(
+            bundle,
+            arrays={k: a.astype(widened(a.dtype), copy=False) for k, a in bundle.arrays.items()},
         )
-        with blaming_long_rows(source, sample), uncollected():
-            self._batching = Batching(self.source, fields, self.constants)
+        with blaming_long_rows(bundle, sample), uncollected():
+            self._batching = Batching(self.bundle, fields, self.constants)
         self.graph, self._batch = self._batching.graph, self._batching.arguments.batch
         self.data = {input_key(name): x for name, x in self._batching.arguments.columns.items()}
         """The inputs, by the key of their column."""

@@ -65,7 +65,7 @@ class Objective:
     @classmethod
     def of(cls, network: Network, task: Task, fields: Mapping[str, Field]) -> Objective:
         data = {key: field.placeholder() for key, field in fields.items()} | network.data
-        if network.source.augment:
+        if network.bundle.augment:
             _check_whole_picture_targets(fields)
         terms, outputs = task.terms(network, data), {}
         for name, term in terms.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxcustom.analysis.padding import table_of
 from onnxcustom.graph import Function, Node, Value, op
-from onnxcustom.graph.given import with_gradient
+from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import assume, mask
 

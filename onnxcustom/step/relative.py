@@ -11,9 +11,9 @@ from collections.abc import Collection
 import numpy as np
 
 from onnxcustom.analysis.uses import Uses
+from onnxcustom.bundle.bundle import factors
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.frontend.lowerings.quantized import with_floats
-from onnxcustom.frontend.source import factors
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.state import State

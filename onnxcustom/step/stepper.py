@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.compiler.feeding import Feed
-from onnxcustom.compiler.gpu.singles import rounded
+from onnxcustom.compiler.gpu.float32 import rounded
 from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.compiler.program import Program
 from onnxcustom.data.rows import BATCH, Arrays, Rows

@@ -22,14 +22,14 @@ import onnx
 from google.protobuf.message import Message
 from scipy import sparse
 
+from onnxcustom.adapters import peft
+from onnxcustom.bundle import storage
+from onnxcustom.bundle.loading import load
 from onnxcustom.configurable import MODELS, is_learner
 from onnxcustom.data.deferred import deferred
 from onnxcustom.data.frames import column_names, to_array
-from onnxcustom.data.text.kinds import as_rows, is_nested, is_uneven
-from onnxcustom.data.text.tokenizing import tokenizer_files
-from onnxcustom.frontend import storage
-from onnxcustom.frontend.adapters import peft
-from onnxcustom.frontend.loading import load
+from onnxcustom.data.nested import as_rows, is_nested, is_uneven
+from onnxcustom.processors.text.tokenizing import tokenizer_files
 
 _REMARKS = {"doc_string", "metadata_props", "producer_name", "producer_version", "value_info"}
 """Fields that mean nothing to training, and that may differ between two exports of a model."""
@@ -119,7 +119,7 @@ def _plain(value: Any, name: str, earlier: bool) -> Any:
     ):
         return _of_message(*load(value))
     if name == "model" and is_learner(value):
-        return _of_message(value._as_source().to_onnx({}), None)
+        return _of_message(value._as_bundle().to_onnx({}), None)
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, Real | np.bool_):

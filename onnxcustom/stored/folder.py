@@ -17,9 +17,9 @@ from onnxcustom.atomic import UNFINISHED
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.messages import brief, few
 from onnxcustom.stored import archive
-from onnxcustom.stored.conformity import conforms
 from onnxcustom.stored.history import BLOCK, History
 from onnxcustom.stored.locking import lock
+from onnxcustom.stored.schema import conforms
 from onnxcustom.training.base import check_number
 from onnxcustom.training.checkpoints import Checkpoint
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from onnxcustom.fitting.run import Record
 from onnxcustom.messages import few
 from onnxcustom.stored import archive
-from onnxcustom.stored.conformity import conforms
+from onnxcustom.stored.schema import conforms
 
 BLOCK = 50
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.fitting.run import Choices
-from onnxcustom.frontend.source import Source
 from onnxcustom.step.state import Key, State
 
 _GENERAL = (
@@ -24,9 +24,9 @@ def earlier_choices(options: Any) -> Choices:
     return Choices(options._earlier_defaults | values)
 
 
-def source_of(stored: Mapping[str, Any]) -> Source:
-    """Rebuild a stored source. Its field ``kept`` has given way to the run's verdicts."""
-    return Source(**{name: value for name, value in stored.items() if name != "kept"})
+def bundle_of(stored: Mapping[str, Any]) -> Bundle:
+    """Rebuild a stored bundle. Its field ``kept`` has given way to the run's verdicts."""
+    return Bundle(**{name: value for name, value in stored.items() if name != "kept"})
 
 
 def state_of(stored: Mapping[Any, np.ndarray], tensors: Container[str]) -> State:

@@ -1,7 +1,7 @@
 """The stored form of an estimator: its parameters, and its run as bytes, arrays and plain data.
 
 It names no internal class, but it does hold the names of the tasks, of their fields and those of
-`Source`, and the roles of the state's keys. A new field needs a default. Any other change needs a
+`Bundle`, and the roles of the state's keys. A new field needs a default. Any other change needs a
 new `FORMAT`, a migration, and a fixture.
 """
 
@@ -14,13 +14,13 @@ from typing import Any, get_type_hints
 import numpy as np
 
 from onnxcustom.analysis.verdicts import Verdicts, patterns_text
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.rows import Field
-from onnxcustom.fitting.carryover import Optimizer
 from onnxcustom.fitting.run import Choices, Run
-from onnxcustom.frontend.source import Source
+from onnxcustom.fitting.warm_start import Optimizer
 from onnxcustom.step.state import State
-from onnxcustom.stored.conformity import conforms
-from onnxcustom.stored.migrations import source_of, state_of
+from onnxcustom.stored.migrations import bundle_of, state_of
+from onnxcustom.stored.schema import conforms
 from onnxcustom.training.base import check_format
 
 FORMAT = 3
@@ -40,7 +40,7 @@ def to_state(attributes: Mapping[str, Any], run: Run | None) -> dict[str, Any]:
     state = {"format": FORMAT, "attributes": dict(attributes)}
     if run is not None:
         state["run"] = {
-            "source": {field.name: getattr(run.source, field.name) for field in fields(Source)},
+            "source": {field.name: getattr(run.bundle, field.name) for field in fields(Bundle)},
             "task": (type(run.task).__name__, dict(vars(run.task))),
             "fields": {key: tuple(field) for key, field in run.fields.items()},
             "seed": run.seed,
@@ -68,7 +68,7 @@ def plain_state(state: State) -> dict[tuple[str, str], np.ndarray]:
     return {(key.weight, key.role): array for key, array in state.items()}
 
 
-def read_progress(stored: Mapping[str, Any], source: Source, patterns: str) -> dict[str, Any]:
+def read_progress(stored: Mapping[str, Any], bundle: Bundle, patterns: str) -> dict[str, Any]:
     """The fields of a run, from their `plain_progress` in any format.
 
     `patterns` is the `patterns_text` of the estimator that stored it, if that is known.
@@ -79,7 +79,7 @@ def read_progress(stored: Mapping[str, Any], source: Source, patterns: str) -> d
     else:
         verdicts = Verdicts.of_trained(stored["weights"], patterns)
     return {
-        "state": state_of(stored["state"], source.arrays),
+        "state": state_of(stored["state"], bundle.arrays),
         "weights": stored["weights"],
         "optimizer": Optimizer(*optimizer[:2], weights=optimizer[2:]),  # type: ignore[misc]
         "history": list(stored["history"]),
@@ -102,24 +102,24 @@ def check_state(state: Mapping[str, Any]) -> None:
     is_whole = conforms(state, {"attributes": dict[str, Any], "run": run})
     if not is_whole or any(name[-1:] != "_" or name[0] == "_" for name in state["attributes"]):
         raise ValueError("it does not hold what a fitted estimator does.")
-    source = source_of(state["run"]["source"])
-    if not conforms(vars(source), get_type_hints(Source)):
+    bundle = bundle_of(state["run"]["source"])
+    if not conforms(vars(bundle), get_type_hints(Bundle)):
         raise ValueError("its model is damaged.")
-    source.check()
+    bundle.check()
 
 
-def check_task(task: Any, source: Source) -> None:
+def check_task(task: Any, bundle: Bundle) -> None:
     """Raise unless a task, and each that it is made of, is whole and is about this model."""
     if not conforms(vars(task), get_type_hints(type(task))):
         raise ValueError("its task is damaged.")
     np.dtype(getattr(task, "dtype", float))  # raises if it names no type
-    graph = source.structure().graph
+    graph = bundle.structure().graph
     tensors = {name for node in graph.node for name in node.output} | {x.name for x in graph.input}
     about = [task.output] if hasattr(task, "output") else [*task.heads, *task.outputs]
-    if strangers := {*about} - tensors - source.arrays.keys():
+    if strangers := {*about} - tensors - bundle.arrays.keys():
         raise ValueError(f"its task is about {sorted(strangers)}, which the model lacks.")
     for part in getattr(task, "supervised", {}).values():
-        check_task(part, source)
+        check_task(part, bundle)
 
 
 def from_state(state: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], Run | None]:
@@ -127,10 +127,10 @@ def from_state(state: Mapping[str, Any], owner: str) -> tuple[dict[str, Any], Ru
     check_format(owner, state["format"], FORMAT)
     if (stored := state.get("run")) is None:
         return dict(state["attributes"]), None
-    source, (kind, task) = source_of(stored["source"]), stored["task"]
-    progress = read_progress(stored, source, _patterns_among(state["attributes"]))
+    bundle, (kind, task) = bundle_of(stored["source"]), stored["task"]
+    progress = read_progress(stored, bundle, _patterns_among(state["attributes"]))
     columns = {key: Field(*field) for key, field in stored["fields"].items()}
-    run = Run(source, TASKS[kind](**task), stored["seed"], columns, **progress)
+    run = Run(bundle, TASKS[kind](**task), stored["seed"], columns, **progress)
     run = replace(run, start=stored.get("start"), best_epoch=stored.get("best_epoch"))
     return dict(state["attributes"]), replace(run, choices=Choices(**stored.get("choices", {})))
 

@@ -11,19 +11,19 @@ import numpy as np
 
 from onnxcustom.analysis.verdicts import patterns_text
 from onnxcustom.configurable import with_earlier_defaults
-from onnxcustom.data.images import digest_of_files
 from onnxcustom.data.rows import SOFT, Rows
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.fitting.defaults import as_parameters
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome
 from onnxcustom.fitting.run import Choices, Patience, Run
 from onnxcustom.graph.types import widened
+from onnxcustom.processors.images import digest_of_files
 from onnxcustom.step.settings import is_auto
 from onnxcustom.step.state import Key
 from onnxcustom.stored import fingerprint, pickling
-from onnxcustom.stored.conformity import conforms
 from onnxcustom.stored.folder import Document, Folder
 from onnxcustom.stored.migrations import earlier_choices, state_of
+from onnxcustom.stored.schema import conforms
 from onnxcustom.training.base import check_format
 
 logger = logging.getLogger("onnxcustom")
@@ -220,7 +220,7 @@ def load(folder: Folder, epoch: int | None, estimator: Any) -> tuple[dict[str, A
         state["run"]["task"][1]["loss"] = loss
         attributes, run = pickling.from_state(state, kind)
         assert run is not None
-        pickling.check_task(run.task, run.source)
+        pickling.check_task(run.task, run.bundle)
     except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
         raise CheckpointError(f"the model in {folder.path} cannot be loaded: {error}") from error
     run = replace(_continued(run, saved), choices=_choices(saved, estimator._options))
@@ -248,7 +248,7 @@ def _model_of(saved: Document, folder: Folder) -> Document:
 def _continued(run: Run, saved: Document) -> Run:
     is_default = saved["identity"].keys().isdisjoint(["trainable", "frozen"])
     patterns = patterns_text(None, None) if is_default else ""
-    arrays, progress = run.source.arrays, pickling.read_progress(saved, run.source, patterns)
+    arrays, progress = run.bundle.arrays, pickling.read_progress(saved, run.bundle, patterns)
     patience = _patience_of(saved)
     if patience.best_state is not None:
         patience = replace(patience, best_state=state_of(patience.best_state, arrays))

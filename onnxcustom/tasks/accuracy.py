@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.metrics import accuracy_score
 
 from onnxcustom.data import labels
-from onnxcustom.data.text.tagging import Tags
+from onnxcustom.processors.text.tagging import Tags
 from onnxcustom.tasks.classification import Classification
 
 

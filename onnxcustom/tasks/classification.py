@@ -18,12 +18,12 @@ from onnxcustom.data.classes import classes_of, named_classes
 from onnxcustom.data.deferred import as_type
 from onnxcustom.data.rows import target_key
 from onnxcustom.data.soft import SoftLabels, refuse_unsorted
-from onnxcustom.data.text.tagging import Tags
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value, op
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.tensors import assume, cast, mask, mean, reshape, softplus, total, transpose
 from onnxcustom.graph.types import Symbol, Type
+from onnxcustom.processors.text.tagging import Tags
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
@@ -92,7 +92,7 @@ class Classification:
         task._refuse_positions(network, count, seen, classes)
         if classes is None:
             labels.warn_of_ignored_rows(seen)
-        return replace(task, classes=classes_of(network.source, max(count, 2), seen, classes))
+        return replace(task, classes=classes_of(network.bundle, max(count, 2), seen, classes))
 
     def _for_soft_labels(self, network: Network, y: SoftLabels, declared: Any) -> Classification:
         row = network.row_shape(self._scores(network).logits)
@@ -102,10 +102,10 @@ class Classification:
         if y.names is None and declared is not None:
             refuse_unsorted(declared)
         elif y.names is None:
-            named = named_classes(network.source)
+            named = named_classes(network.bundle)
             seen = seen if named is None else np.sort(named)
         self._refuse_positions(network, row[-1], seen, declared)
-        return replace(self, classes=classes_of(network.source, max(row[-1], 2), seen, declared))
+        return replace(self, classes=classes_of(network.bundle, max(row[-1], 2), seen, declared))
 
     def _refuse_positions(
         self, network: Network, count: int, seen: np.ndarray, declared: Any

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.analysis.outputs import feature_axis
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.arrays import as_numbers, check_cast
-from onnxcustom.data.items import IDENTITIES, count_items, item_key
 from onnxcustom.data.labels import dense, read_labels
 from onnxcustom.data.rows import BATCH, Rows, input_key, target_key
-from onnxcustom.data.text.reader import TextReader
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Function, Value, Values, op
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.tensors import arange, assume, reshape, size, swap_axes, vector
+from onnxcustom.processors.items import IDENTITIES, count_items, item_key
+from onnxcustom.processors.text.reader import TextReader
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
@@ -66,13 +66,13 @@ class Embedding:
         return replace(task, width=network.row_shape(task.predictions(network)[EMBEDDING])[0])
 
     def predictions(self, network: Network) -> dict[str, Value]:
-        x, pooling = self._features(network), self._pooling(network.source)
+        x, pooling = self._features(network), self._pooling(network.bundle)
         if self.is_pooled and self.pooling != "auto":
             raise ValueError(
                 f"{self.output!r} is one vector for each row, so it has no positions to pool. "
                 "Leave out pooling, or choose an earlier tensor with output=."
             )
-        return {EMBEDDING: pooling(x, None if self.is_pooled else _mask(network), network.source)}
+        return {EMBEDDING: pooling(x, None if self.is_pooled else _mask(network), network.bundle)}
 
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         count = data[IDENTITIES].shape[1] if IDENTITIES in data else 1
@@ -102,15 +102,15 @@ class Embedding:
             )
         return loss
 
-    def described_in(self, source: Source) -> Source:
-        """The source, with a configuration that makes other libraries pool as this does."""
+    def described_in(self, bundle: Bundle) -> Bundle:
+        """The bundle, with a configuration that makes other libraries pool as this does."""
         if (self.pooling, self.normalize) == ("auto", "auto"):
-            return source
+            return bundle
         is_chosen = self.pooling != "auto"
-        return self._pooling(source).described_in(source, self.features, is_chosen=is_chosen)
+        return self._pooling(bundle).described_in(bundle, self.features, is_chosen=is_chosen)
 
-    def _pooling(self, source: Source) -> Pooling:
-        return Pooling.of(source, self.pooling, self.normalize, is_pooled=self.is_pooled)
+    def _pooling(self, bundle: Bundle) -> Pooling:
+        return Pooling.of(bundle, self.pooling, self.normalize, is_pooled=self.is_pooled)
 
     def _features(self, network: Network) -> Value:
         """The output as (rows, features), or as (rows, positions, features)."""
@@ -203,7 +203,7 @@ def _output(network: Network, chosen: str | None, pooling: str) -> str:
 
 def _mask(network: Network) -> Value | None:
     """The input that is 1 at tokens and 0 at padding, if the model has one."""
-    name = TextReader(network.source, None).mask
+    name = TextReader(network.bundle, None).mask
     if name is not None and input_key(name) in network.data:
         return network.data[input_key(name)]
     if doubtful := [name for name in network.graph.inputs if "mask" in name.lower()]:

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from onnxcustom.data.rows import Arrays, target_key
-from onnxcustom.data.text.tokenizing import config
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value
+from onnxcustom.processors.text.tokenizing import config
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
@@ -31,7 +31,7 @@ class Language:
 
     @classmethod
     def of(cls, network: Network, chosen: Any, loss: BaseLearningLoss) -> Language:
-        kinds = config(network.source, "config.json").get("architectures") or ()
+        kinds = config(network.bundle, "config.json").get("architectures") or ()
         if masked := [kind for kind in kinds if str(kind).endswith("ForMaskedLM")]:
             raise UnsupportedModelError(
                 f"the model is a {masked[0]}, in which each token sees the next one, so it cannot "

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.data.text.tokenizing import config
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.tensors import cast, mask, total
 from onnxcustom.messages import hint
+from onnxcustom.processors.text.tokenizing import config
 from onnxcustom.training.contrastive import unit
 
 _MODULES, _POOLING_FOLDER = "modules.json", "1_Pooling"
@@ -48,9 +48,9 @@ class Pooling:
     normalize: bool
 
     @classmethod
-    def of(cls, source: Source, pooling: str, normalize: Any, *, is_pooled: bool) -> Pooling:
+    def of(cls, bundle: Bundle, pooling: str, normalize: Any, *, is_pooled: bool) -> Pooling:
         """From the parameters, where "auto" stands for the model's own configuration."""
-        modules = _modules(source)
+        modules = _modules(bundle)
         kinds = [kind for kind, _ in modules]
         is_unit = ("Normalize" in kinds or not kinds) if normalize == "auto" else bool(normalize)
         if pooling != "auto" or is_pooled:
@@ -62,12 +62,12 @@ class Pooling:
                 f"can follow the model, in that order. {_OVERRIDE}"
             )
         path = f"{dict(modules).get('Pooling', _POOLING_FOLDER)}/config.json"
-        if kinds and source.companion(path) is None:
+        if kinds and bundle.companion(path) is None:
             raise UnsupportedModelError(f"{_MODULES} is there, but not {path}. {_OVERRIDE}")
         layers = tuple(folder for kind, folder in modules if kind == "Dense")
-        return cls(_modes(config(source, path), path), layers, is_unit)
+        return cls(_modes(config(bundle, path), path), layers, is_unit)
 
-    def __call__(self, x: Value, is_token: Value | None, source: Source) -> Value:
+    def __call__(self, x: Value, is_token: Value | None, bundle: Bundle) -> Value:
         """`x` is pooled already, or is (rows, positions, features) with `is_token` 0 at padding."""
         if self.modes:
             ones = op.Expand(constant(1, x.dtype), op.Shape(x, end=2))
@@ -75,12 +75,12 @@ class Pooling:
             vectors = [_pooled(mode, x, shares) for mode in self.modes]
             x = op.Concat(*vectors, axis=1) if len(vectors) > 1 else vectors[0]
         for folder in self.layers:
-            x = _dense(x, source, folder)
+            x = _dense(x, bundle, folder)
         return unit(x) if self.normalize else x
 
-    def described_in(self, source: Source, width: int, *, is_chosen: bool) -> Source:
-        """The source with modules that say this. `is_chosen` modes replace those that it has."""
-        modules, files = _modules(source), dict[str, Any]()
+    def described_in(self, bundle: Bundle, width: int, *, is_chosen: bool) -> Bundle:
+        """The bundle with modules that say this. `is_chosen` modes replace those that it has."""
+        modules, files = _modules(bundle), dict[str, Any]()
         if self.modes and (is_chosen or not modules):
             folder = dict(modules).get("Pooling", _POOLING_FOLDER)
             modules = [("Transformer", ""), ("Pooling", folder)]
@@ -93,7 +93,7 @@ class Pooling:
                 for i, (k, p) in enumerate(modules)
             ]
         written = {name: json.dumps(data, indent=2).encode() for name, data in files.items()}
-        return replace(source, companions={**source.companions, **written})
+        return replace(bundle, companions={**bundle.companions, **written})
 
 
 def check_pooling(pooling: Any, normalize: Any) -> None:
@@ -105,10 +105,10 @@ def check_pooling(pooling: Any, normalize: Any) -> None:
         raise ValueError(f"normalize must be True, False or 'auto', not {normalize!r}.")
 
 
-def _modules(source: Source) -> list[tuple[str, str]]:
+def _modules(bundle: Bundle) -> list[tuple[str, str]]:
     """The kind and the folder of each."""
     try:
-        listed = json.loads(source.companion(_MODULES) or b"[]")
+        listed = json.loads(bundle.companion(_MODULES) or b"[]")
         return [(module["type"].rpartition(".")[2], module["path"]) for module in listed]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(
@@ -137,11 +137,11 @@ def _pooled(mode: str, x: Value, shares: Value) -> Value:
     return total(x * (shares / (op.Sqrt(count) if mode == "mean_sqrt_len_tokens" else count)), [1])
 
 
-def _dense(x: Value, source: Source, folder: str) -> Value:
+def _dense(x: Value, bundle: Bundle, folder: str) -> Value:
     """A layer that is stored beside the model. It is not trained."""
-    settings = config(source, f"{folder}/config.json")
+    settings = config(bundle, f"{folder}/config.json")
     activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
-    stored = source.companion(f"{folder}/model.safetensors")
+    stored = bundle.companion(f"{folder}/model.safetensors")
     if stored is None or activation not in _ACTIVATIONS or settings.get("use_residual"):
         raise UnsupportedModelError(
             f"the module {folder} has to be a plain dense layer in model.safetensors, with one of "

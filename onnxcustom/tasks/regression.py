@@ -89,7 +89,7 @@ def _unit(network: Network, output: str) -> np.ndarray | None:
     if (shift := value.made_by("Add")) and shift.inputs[1] is stored.get(Y_MEAN):
         value = shift.input
     is_scaled = (scaling := value.made_by("Mul")) and scaling.inputs[1] is stored.get(Y_STD)
-    return network.source.arrays[Y_STD] if is_scaled else None
+    return network.bundle.arrays[Y_STD] if is_scaled else None
 
 
 def _prediction(network: Network, output: str) -> Value:

@@ -13,17 +13,17 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from onnxcustom.analysis.logits import find_scores
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.configurable import is_learner
 from onnxcustom.data.classes import configured_labels
 from onnxcustom.data.frames import is_by_name
-from onnxcustom.data.inputs import Inputs
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.frontend.lowerings.ml import class_labels
-from onnxcustom.frontend.source import Source
 from onnxcustom.graph import Value
 from onnxcustom.messages import few
+from onnxcustom.processors.table import Inputs
 from onnxcustom.step.network import Network
 from onnxcustom.tasks.classification import Classification, refuse_distances
 from onnxcustom.training import LogLoss
@@ -93,15 +93,15 @@ class ModelTeacher:
     """An ONNX model, run in inference mode. Its session is kept from one call to the next."""
 
     def __init__(self, model: Any, name: str, constants: Any = None) -> None:
-        self.source, self.name = Source.load(model), name
+        self.bundle, self.name = Bundle.load(model), name
         self._constants = constants if isinstance(constants, Mapping) else {}
-        self.classes = class_labels(self.source.structure(), self.source.arrays)
-        self._inputs = Inputs(self.source, name)
+        self.classes = class_labels(self.bundle.structure(), self.bundle.arrays)
+        self._inputs = Inputs(self.bundle, name)
         self._started: tuple[SessionCache, Run] | None = None
 
     def opinion(self, X: Any, target: Target) -> Opinion:
         opinion = self._opinion(X, target)
-        return opinion._replace(configured=configured_labels(self.source, opinion.logits.shape[1]))
+        return opinion._replace(configured=configured_labels(self.bundle, opinion.logits.shape[1]))
 
     def _opinion(self, X: Any, target: Target) -> Opinion:
         found = self._run(X, target, classifies=True)
@@ -136,9 +136,9 @@ class ModelTeacher:
         constants = {k: value for k, value in self._constants.items() if k in self._inputs.types}
         rows, _ = self._inputs.read(self._inputs.text(None).read(X), constants)
         if self._started is None:
-            network = Network(self.source, rows.fields, rows)
+            network = Network(self.bundle, rows.fields, rows)
             reading: Any = _Reading(self._output(network), classifies)
-            self._started = SessionCache(network), Run(self.source, reading, 0, {})
+            self._started = SessionCache(network), Run(self.bundle, reading, 0, {})
         sessions, run = self._started
         return sessions.predict(run, rows, None, target)
 

@@ -14,12 +14,12 @@ import onnx
 from sklearn.utils import check_random_state
 
 from onnxcustom.autodiff.gradient import Names, choose_names, derive
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.compiler.halves import BoundProgram, Buffers, Halves
 from onnxcustom.compiler.ort_training import Agent
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.exceptions import ProviderError
-from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph import Next
 from onnxcustom.graph.types import Dim, Type
@@ -96,20 +96,20 @@ class ForwardBackward:
             check_number("n_threads", n_threads, "[1, inf)", Integral)
         self._engine, self._n_threads = engine, n_threads
         self._key = int(check_random_state(random_state).randint(2**31 - 1))
-        self._open(Source.load(model), wrt, outputs)
+        self._open(Bundle.load(model), wrt, outputs)
         self.to(device)
         self._halves  # noqa: B018  (a model that cannot be differentiated is refused here)
 
-    def _open(self, source: Source, wrt: Names, outputs: Names) -> None:
+    def _open(self, bundle: Bundle, wrt: Names, outputs: Names) -> None:
         """Trace the model, with the tensors that change as further inputs."""
-        graph = trace(source)
-        self._source, self._inputs = source, graph.inputs
-        self._wrt, self._seeded = choose_names(source, graph, wrt, outputs)
+        graph = trace(bundle)
+        self._bundle, self._inputs = bundle, graph.inputs
+        self._wrt, self._seeded = choose_names(bundle, graph, wrt, outputs)
         running = set(running_statistics(graph.outputs.values()))
         stored = {k: v for k, v in graph.stored.items() if k in self._wrt or v in running}
         self._function = graph.opened(stored)
         self._device = Device()
-        self._state = {name: placed(source.arrays[name], self._device) for name in stored}
+        self._state = {name: placed(bundle.arrays[name], self._device) for name in stored}
         self._pending: list[_Pending] = []
 
     @cached_property
@@ -234,7 +234,7 @@ class ForwardBackward:
 
     def to_onnx(self) -> onnx.ModelProto:
         """The model for inference, with the present weights and running statistics."""
-        model = self._source.to_onnx(self._arrays())
+        model = self._bundle.to_onnx(self._arrays())
         switch_to_inference(model)
         return model
 
@@ -286,10 +286,10 @@ class ForwardBackward:
         raise RuntimeError(f"{which} pending. Each call of backward needs its own call of forward.")
 
     def __getstate__(self) -> dict[str, Any]:
-        source = self._source
+        bundle = self._bundle
         return {
             "format": FORMAT,
-            "source": (source.skeleton, {**source.arrays, **self._arrays()}, dict(source.mirrored)),
+            "source": (bundle.skeleton, {**bundle.arrays, **self._arrays()}, dict(bundle.mirrored)),
             "names": (self._wrt, self._seeded),
             "settings": (self._engine, self._n_threads, self._key),
         }
@@ -297,7 +297,7 @@ class ForwardBackward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(type(self).__name__, state["format"], FORMAT)
         self._engine, self._n_threads, self._key = state["settings"]
-        self._open(Source(*state["source"]), *state["names"])
+        self._open(Bundle(*state["source"]), *state["names"])
 
 
 def _converted(what: str, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.autodiff.rules.arithmetic import nonzero
-from onnxcustom.frontend.loading import ModelLike
-from onnxcustom.frontend.source import Source
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.frontend.tracing import declared_inputs, trace
 from onnxcustom.graph import Value, op, placeholder
 from onnxcustom.graph.tensors import cast, mask, mean, size, softplus, total
@@ -316,8 +316,8 @@ class OnnxLoss(BaseLearningLoss):
         return (prediction[0], *row) if all(isinstance(d, int) for d in row) else prediction
 
     def loss(self, prediction: Value, target: Value) -> Value:
-        source = self._source()
-        (first, scores), (second, truth) = declared_inputs(source.structure()).items()
+        bundle = self._bundle()
+        (first, scores), (second, truth) = declared_inputs(bundle.structure()).items()
         takes_one_logit = scores.shape and (len(scores.shape) == 1 or scores.shape[-1] == 1)
         if self.takes_labels and not takes_one_logit:
             prediction = two_columns(prediction)
@@ -325,7 +325,7 @@ class OnnxLoss(BaseLearningLoss):
             first: _as_declared(prediction, scores, first),
             second: _as_declared(target, truth, second),
         }
-        name, losses = next(iter(trace(source, inputs).outputs.items()))
+        name, losses = next(iter(trace(bundle, inputs).outputs.items()))
         if not losses.type.is_float:
             raise ValueError(f"OnnxLoss's first output must be a float loss, but {name!r} is not.")
         return cast(losses, prediction.dtype)
@@ -338,13 +338,13 @@ class OnnxLoss(BaseLearningLoss):
         return inputs
 
     def _declared(self) -> list[Type]:
-        return list(declared_inputs(self._source().structure()).values())
+        return list(declared_inputs(self._bundle().structure()).values())
 
-    def _source(self) -> Source:
+    def _bundle(self) -> Bundle:
         """The model as it is now; or, if its file has gone, as it last was."""
         assert self.model is not None
         try:
-            self._last = self.model, Source.load(self.model)
+            self._last = self.model, Bundle.load(self.model)
         except FileNotFoundError:
             if not hasattr(self, "_last") or self._last[0] != self.model:
                 raise
@@ -354,7 +354,7 @@ class OnnxLoss(BaseLearningLoss):
         state = super().__getstate__()
         state["settings"].pop("_last", None)
         if self.model is not None and not isinstance(self.model, bytes):  # a file may go away
-            state["settings"]["model"] = self._source().to_onnx({}).SerializeToString()
+            state["settings"]["model"] = self._bundle().to_onnx({}).SerializeToString()
         return state
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.source import Source
 from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph.export import to_model
 
@@ -80,7 +80,7 @@ def model_of(body, opset, shape="N,4,H,W"):
 )
 def test_same_output(opset, body, shape):
     model = model_of(body, opset, shape)
-    graph = trace(Source.load(model))
+    graph = trace(Bundle.load(model))
     restated = to_model(graph.inputs, graph.outputs)
     onnx.checker.check_model(restated, full_check=True)
     expected = run(model, {"x": X}, optimize=False)["y"]
@@ -92,4 +92,4 @@ def test_same_output(opset, body, shape):
 def test_batch_normalization_by_element_is_refused():
     model = model_of("y = BatchNormalization<spatial=0>(x, c, c, c, positive)", 7)
     with pytest.raises(UnsupportedModelError, match="spatial=0"):
-        trace(Source.load(model))
+        trace(Bundle.load(model))

@@ -85,8 +85,8 @@ class ConvertibleMixin:
             key: [d if isinstance(d, int) else 1 for d in f.shape] for key, f in fields.items()
         }
         blank = {key: np.zeros((1, *shapes[key]), field.dtype) for key, field in fields.items()}
-        source = with_weights(run.source, run.learned)
-        network = Network(source, fields, Rows(blank, fields, constants=self._constants()))
+        bundle = with_weights(run.bundle, run.learned)
+        network = Network(bundle, fields, Rows(blank, fields, constants=self._constants()))
         outputs = self._converted(run.task.predictions(network))
         inputs = [placeholder(dtype, [BATCH, None]) for dtype in dtypes]
         fed = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxcustom.frontend import storage
+from onnxcustom.bundle import storage
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value, constant
 from onnxcustom.graph.schemas import read_attribute

@@ -9,7 +9,6 @@ from typing import Any
 import onnx
 from sklearn.base import is_classifier
 
-from onnxcustom.data.columns import COLUMNS, INPUT_COLUMNS
 from onnxcustom.data.frames import column_names
 from onnxcustom.estimators.conversion.splicing import tensor_type
 from onnxcustom.exceptions import UnsupportedModelError
@@ -18,6 +17,7 @@ from onnxcustom.integrations.skl2onnx._corrections import corrections
 from onnxcustom.integrations.skl2onnx._parts import steps_of
 from onnxcustom.integrations.skl2onnx._signature import Input, signatures, takes_columns
 from onnxcustom.messages import brief
+from onnxcustom.processors.frame_columns import COLUMNS, INPUT_COLUMNS
 from onnxcustom.runtime import Device, Session
 
 _REFUSALS = (

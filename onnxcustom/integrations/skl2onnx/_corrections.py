@@ -22,12 +22,12 @@ from sklearn.preprocessing import (
 )
 from sklearn.svm import LinearSVC
 
-from onnxcustom.data.columns import MISSING
 from onnxcustom.data.rows import BATCH
 from onnxcustom.estimators.conversion.splicing import dtype_of, splice, tensor_type
 from onnxcustom.graph import Value, placeholder
 from onnxcustom.integrations.skl2onnx._formulas import FORMULAS
 from onnxcustom.integrations.skl2onnx._parts import parts_of, steps_of
+from onnxcustom.processors.frame_columns import MISSING
 
 _CORRECTED = (
     KBinsDiscretizer, LinearDiscriminantAnalysis, MaxAbsScaler, Normalizer, OneHotEncoder,

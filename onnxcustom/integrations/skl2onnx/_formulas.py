@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.data.columns import MISSING
 from onnxcustom.data.frames import is_missing
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.tensors import cast, mask
+from onnxcustom.processors.frame_columns import MISSING
 
 Formula = Callable[[Any, Sequence[Value]], Value | None]
 

@@ -14,7 +14,7 @@ import numpy as np
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, constant
 from onnxcustom.graph.control import scan
-from onnxcustom.graph.given import with_gradient
+from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.schemas import BLOCKED, Operator
 from onnxcustom.graph.tensors import reshape, reshape_like, swap_axes
 from onnxcustom.passes.images.layout import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
-from onnxcustom.graph.given import with_gradient
+from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.tensors import cast, reshape, total, unwrapped
 from onnxcustom.passes.images.layout import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value
-from onnxcustom.graph.given import with_gradient
+from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.tensors import mask, reshape, reshape_like
 from onnxcustom.passes.images.layout import PIXELS_FIRST, Current, arranged, dimensions, restored
 from onnxcustom.passes.images.windows import Slide, Window, added_up, gathered, with_zeros

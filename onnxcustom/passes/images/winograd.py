@@ -16,7 +16,7 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value
-from onnxcustom.graph.given import with_gradient
+from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.tensors import reshape, reshape_like, size, swap_axes
 from onnxcustom.passes.images import patches
 from onnxcustom.passes.images.layout import (
@@ -99,7 +99,7 @@ def convolution(x: Value, w: Value, tiling: Tiling) -> Value:
     transformed filters. Its two products share the transformed gradient, and keep nothing but `x`.
     """
     filters, channels = dimensions(w)[:2]
-    of_source, of_filter, to_tile = _transforms(tiling.height, tiling.width)
+    of_bundle, of_filter, to_tile = _transforms(tiling.height, tiling.width)
     back = Tiling(tiling.window.back(), tiling.height, tiling.width)
 
     def transformed(image: Value, window: Window, matrix: np.ndarray, depth: int) -> Value:
@@ -111,14 +111,14 @@ def convolution(x: Value, w: Value, tiling: Tiling) -> Value:
         return gathered(found, np.argsort(tiles.table(), axis=None)[: tiles.pixels])
 
     def backward(g: Value, x: Value, w: Value, basis: Value) -> tuple[Value, Value]:
-        seen = transformed(g, back.sources(), of_source[:, ::-1].copy(), filters)
+        seen = transformed(g, back.sources(), of_bundle[:, ::-1].copy(), filters)
         by_x = pasted(seen @ basis, back.tiles(), to_tile[::-1].copy())
         by_basis = swap_axes(seen) @ transformed(x, back.tiles(), to_tile[::-1].T.copy(), channels)
         by_taps = of_filter.T.copy() @ reshape(by_basis, size(by_basis, 0), -1)
         return reshape_like(by_x, x), reshape_like(swap_axes(by_taps), w)
 
     basis = reshape(op.Gemm(of_filter, reshape(w, -1, 9), transB=1), -1, filters, channels)
-    products = transformed(x, tiling.sources(), of_source, channels) @ swap_axes(basis)
+    products = transformed(x, tiling.sources(), of_bundle, channels) @ swap_axes(basis)
     return with_gradient(pasted(products, tiling.tiles(), to_tile), backward, x, w, basis)
 
 

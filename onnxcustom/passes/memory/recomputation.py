@@ -23,7 +23,7 @@ from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import consumers, rebuild, rewrite
 from onnxcustom.graph.tensors import cast
 from onnxcustom.graph.types import Symbol, product
-from onnxcustom.passes.memory.waiting import delayed, zero_after
+from onnxcustom.passes.memory.control_dependency import delayed, zero_after
 from onnxcustom.passes.simplify import ELEMENTWISE, is_random, simplify
 
 LOSS = "loss"

@@ -16,7 +16,7 @@ from onnxcustom.graph import Node, Value, constant, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.rewriting import rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
-from onnxcustom.passes.memory.waiting import delayed, zero_after
+from onnxcustom.passes.memory.control_dependency import delayed, zero_after
 
 SLAB = 1 << 21
 """Elements. No more of a matrix than this is in floats at a time."""

@@ -12,7 +12,7 @@ from onnxcustom.analysis.sizes import InputSizes
 from onnxcustom.analysis.tokens.grids import Grid
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
-from onnxcustom.graph.given import with_gradient
+from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.tensors import Size, arange, assume, cast, reshape, size, vector
 from onnxcustom.graph.types import Dim, Shape, Symbol, product, quotient
 

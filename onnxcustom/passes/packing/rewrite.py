@@ -14,7 +14,7 @@ from onnxcustom.analysis.tokens.needs import Need, needs
 from onnxcustom.graph import Function, op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of, values_of
 from onnxcustom.graph.cost import is_product
-from onnxcustom.graph.given import without_given_gradients
+from onnxcustom.graph.custom_gradient import without_given_gradients
 from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.rewriting import consumers, dependents, rebuild, rewrite
 from onnxcustom.graph.tensors import assume, vector

@@ -1,0 +1,77 @@
+"""The adapters that a model has room for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxcustom.adapters.adapter import Adapter, Matrix
+from onnxcustom.adapters.editing import Editor
+from onnxcustom.adapters.floats import float_matrices
+from onnxcustom.adapters.layers import layers_in
+from onnxcustom.bundle.bundle import Bundle, factors
+from onnxcustom.frontend.modules import Module, modules_of
+from onnxcustom.frontend.tracing import Graph, trace
+from onnxcustom.graph.builder import nodes_of, values_of, with_bodies
+from onnxcustom.graph.types import widened
+
+
+def find_adapters(bundle: Bundle, graph: Graph | None = None) -> list[Adapter]:
+    """One for each matrix that a layer applies, and one for each module of a fused matrix.
+
+    Those that the bundle has already are among them. `graph` spares tracing it again.
+    """
+    graph, editor = graph or trace(bundle), Editor(bundle)
+    matrices = float_matrices(graph)
+    for layer in layers_in(editor):
+        if bundle.is_quantized(name := layer.matrix):
+            shape = layer.shape[0], math.prod(layer.shape[1:])
+            new = Matrix(name, layer.kind, shape, layer.output_axis, widened(layer.dtype), ())
+            known = matrices.get(name, new)
+            kind = layer.kind if known.kind == "dense" else known.kind
+            matrices[name] = replace(known, kind=kind, nodes=(*known.nodes, layer.place.name))
+    names = [name for name in bundle.arrays if not name.endswith(factors(""))]
+    ordered = [matrices[name] for name in names if name in matrices]
+    last, modules, found = _output_layers(ordered, graph), modules_of(editor.model), []
+    for matrix in ordered:
+        matrix = replace(matrix, is_last=matrix.name in last)
+        parts = modules.get(matrix.nodes[0], ())
+        found.append(Adapter(_name(bundle, matrix.name), matrix, _whole(parts, matrix)))
+        for part in parts if len(parts) > 1 and matrix.output_axis == 1 else ():
+            name = _name(bundle, f"{matrix.name}.{part.name.rpartition('.')[2]}")
+            columns = range(matrix.shape[1])[part.columns(matrix.shape[1])]
+            found.append(Adapter(name, matrix, part.name, columns))
+    return found
+
+
+def _whole(parts: Sequence[Module], matrix: Matrix) -> str:
+    """The module of a whole layer. Some models were written with a fused one, such as qkv_proj."""
+    if not parts:  # as for the tables of EmbedLayerNormalization
+        return matrix.name.removesuffix(".weight") if matrix.name.endswith(".weight") else ""
+    if len(parts) == 1:
+        return parts[0].name
+    steps = matrix.nodes[0].split("/")
+    return f"{parts[0].name.rpartition('.')[0]}.{steps[-2]}" if len(steps) > 2 else ""
+
+
+def attached(bundle: Bundle) -> list[Adapter]:
+    """The adapters that the bundle has."""
+    return [adapter for adapter in find_adapters(bundle) if adapter.name in bundle.adapted]
+
+
+def _name(bundle: Bundle, name: str) -> str:
+    while name not in bundle.adapted and factors(name)[0] in bundle.arrays:
+        name += ".again"  # the file was exported with a branch
+    return name
+
+
+def _output_layers(matrices: list[Matrix], graph: Graph) -> set[str]:
+    """The matrices that are as wide as an output, and on whose results no other layer depends."""
+    owners = {node: matrix.name for matrix in matrices for node in matrix.nodes}
+    nodes = [node for node in with_bodies(nodes_of(graph.outputs.values())) if node.name in owners]
+    # A layer may be several nodes of one name.
+    inner = [x for node in nodes for x in node.inputs if x.node and x.node.name != node.name]
+    behind = {owners.get(value.node.name) for value in values_of(inner) if value.node is not None}
+    widths = {y.type.shape[-1] for y in graph.outputs.values() if y.type.shape}
+    return {m.name for m in matrices if m.name not in behind and m.shape[m.output_axis] in widths}

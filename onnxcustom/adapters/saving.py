@@ -1,0 +1,149 @@
+"""Saving a bundle's adapters: by PyTorch's modules as PEFT keeps them, or for onnxruntime."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxcustom.adapters import peft
+from onnxcustom.adapters.adapter import Adapter
+from onnxcustom.adapters.branches import scale_of
+from onnxcustom.adapters.export import swappable
+from onnxcustom.adapters.finding import find_adapters
+from onnxcustom.adapters.peft import Saved, Update
+from onnxcustom.atomic import not_ours, writing_folder
+from onnxcustom.bundle import ownership
+from onnxcustom.bundle.bundle import Bundle, factors
+from onnxcustom.messages import few
+from onnxcustom.runtime import adapter_files
+
+# onnxruntime-genai's builder names the layers of every model as Llama does. These really do.
+_LIKE_LLAMA = frozenset({
+    "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo", "qwen2", "qwen3",
+    "smollm3",
+})  # fmt: skip
+
+
+def save(bundle: Bundle, weights: Mapping[str, np.ndarray], path: Path) -> None:
+    """Write onnxruntime's file if the path has its suffix, and else PEFT's folder."""
+    if not bundle.adapted:
+        raise ValueError("there is no adapter to save: the model is not from LoRA. Use export.")
+    if path.suffix.lower() == adapter_files.SUFFIX:
+        with writing_folder(path.parent, key=path.name) as draft:
+            adapter_files.write_adapter(swappable(bundle, weights), draft / path.name)
+    elif path.suffix.lower() in (".onnx", ".safetensors"):
+        raise ValueError(
+            f"an adapter is saved as a folder or as a {adapter_files.SUFFIX} file, not as '{path}'."
+        )
+    else:
+        _check_replaceable(bundle, path)
+        peft.write(_collected(bundle, weights), path)
+
+
+def _check_replaceable(bundle: Bundle, folder: Path) -> None:
+    """Raise if a folder has an adapter's files, unless that adapter is for this model's layers."""
+    if not (found := [folder / name for name in peft.FILES if (folder / name).is_file()]):
+        return
+    ownership.check_not_cached(found[0])
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            updates = peft.read(folder).updates
+    except (ValueError, OSError) as error:
+        raise not_ours(found[0], "not part of an adapter that this model can load") from error
+    known = {name: (a.n_inputs, a.n_outputs) for a, name in names_of(find_adapters(bundle)).items()}
+    fits = [
+        known[name] == (update.a[0].size, update.b.size // len(update.a))
+        for module, update in updates.items()
+        if (name := same_name(module, known)) is not None
+    ]
+    # A head may have taken the place of a few of its layers.
+    if not all(fits) or 2 * len(fits) < len(updates):
+        raise not_ours(found[0], "part of another model's adapter")
+
+
+def names_of(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
+    """What each is saved as: its module's name, or its own if that is unknown or not its alone."""
+    owners: dict[str, set[str]] = {}
+    for adapter in adapters:
+        owners.setdefault(adapter.module, set()).add(adapter.matrix.name)
+    return {a: a.module if a.module and len(owners[a.module]) == 1 else a.name for a in adapters}
+
+
+def same_name(name: str, known: Collection[str]) -> str | None:
+    """The known name that is this one, but for a wrapper's prefix such as ``bert.`` on either."""
+    if name in known:
+        return name
+    alike = [other for other in known if name.endswith(f".{other}") or other.endswith(f".{name}")]
+    longest = [other for other in alike if name.endswith(other)]
+    return max(longest, key=len) if longest else alike[0] if len(alike) == 1 else None
+
+
+def is_tied(adapter: Adapter) -> bool:
+    """Whether its update reaches an embedding and another layer, where PEFT's would reach one."""
+    return adapter.matrix.kind == "embedding" and len({*adapter.matrix.nodes}) > 1
+
+
+def _collected(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> Saved:
+    """All that a fit has added to the pretrained model. Warns if PEFT cannot apply it as it is."""
+    arrays, found = {**bundle.arrays, **weights}, find_adapters(bundle)
+    names, by_module = names_of(found), dict[str, list[Update]]()
+    doubts: dict[str, list[str]] = {}
+    partial = [adapter for adapter in found if adapter.columns]
+    for adapter in found:
+        if adapter.name in bundle.adapted:
+            for part, update in _updates(adapter, partial, arrays, bundle.adapted[adapter.name]):
+                by_module.setdefault(names[part], []).append(update)
+                if names[part] != part.module or not _has_true_names(bundle):
+                    doubts.setdefault("the file does not tell the modules of", []).append(part.name)
+                elif is_tied(part):
+                    doubts.setdefault("it would adapt only one use of", []).append(part.name)
+    tensors = {name: arrays[name] for name in _whole_tensors(bundle, weights)}
+    head = dict(bundle.head)
+    if head:
+        head["weights"] = {name: tensors.pop(name, arrays[name]) for name in head["names"]}
+    if tensors:
+        doubts["it has no place for the trained tensors"] = list(tensors)
+    if doubts:
+        reasons = "; ".join(f"{why} {few(what, 3)}" for why, what in doubts.items())
+        message = f"LoRA(adapter=...) loads this adapter whole, but PEFT may not: {reasons}."
+        warnings.warn(message, stacklevel=4)
+    updates = {name: _summed(several) for name, several in sorted(by_module.items())}
+    return Saved(updates, tensors=tensors, head=head)
+
+
+def _whole_tensors(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> list[str]:
+    """What was trained or loaded, other than the adapters."""
+    adapters = {key for name in bundle.adapted for key in (*factors(name), scale_of(name))}
+    return sorted({*weights, *(bundle.arrays.keys() & bundle.replaced)} - adapters)
+
+
+def _updates(
+    adapter: Adapter, found: Sequence[Adapter], arrays: Mapping[str, np.ndarray], scale: float
+) -> Iterator[tuple[Adapter, Update]]:
+    """One update; or, for a matrix that joins several modules, one for each, with the same A."""
+    matrix = adapter.matrix
+    a, b = adapter.to_peft(*(arrays[name] for name in factors(adapter.name)))
+    if matrix.kind == "convolution" and matrix.output_axis == 0:
+        kernel = arrays[matrix.name].shape[1:]
+        a, b = a.reshape(-1, *kernel), b.reshape(*b.shape, *[1] * (len(kernel) - 1))
+    parts = [x for x in found if x.matrix == matrix and x.columns and adapter.columns is None]
+    for part in parts or [adapter]:
+        rows = b[part.columns] if parts else b
+        yield part, Update(a, rows, scale, matrix.kind == "embedding")
+
+
+def _summed(updates: Sequence[Update]) -> Update:
+    """Several updates of one module are one of a higher rank."""
+    first, *others = updates
+    a = np.concatenate([update.a for update in updates])
+    b = np.concatenate([first.b, *(x.b * (x.scale / first.scale) for x in others)], axis=1)
+    return Update(a, b, first.scale, first.is_embedding)
+
+
+def _has_true_names(bundle: Bundle) -> bool:
+    config = bundle.companion("genai_config.json")
+    return config is None or json.loads(config).get("model", {}).get("type") in _LIKE_LLAMA

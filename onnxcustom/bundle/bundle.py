@@ -1,0 +1,203 @@
+"""The user's model, kept so that it can be given back with other weights and no other change."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxcustom.bundle import folders, storage
+from onnxcustom.bundle.half_floats import narrowed
+from onnxcustom.bundle.loading import ModelLike, load, locate
+from onnxcustom.bundle.validation import reading
+from onnxcustom.configurable import is_learner
+from onnxcustom.frontend.lowerings import ml
+from onnxcustom.graph.types import Type, widened
+
+INITIALIZERS_LEFT_THE_INPUTS = 4  # an IR version
+_LARGE = 1024
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A model, as its structure and the arrays that it stores. It refers to no file."""
+
+    skeleton: bytes
+    """The serialized model without the data of its large tensors, so never near 2 GB."""
+    arrays: Mapping[str, np.ndarray]
+    """Read-only arrays by name, for everything that `storage.holders` finds."""
+    mirrored: Mapping[str, int] = field(default_factory=dict)
+    """Arrays that the model stores as ``[-w, w]`` along an axis. `arrays` has only ``w``."""
+    adapted: Mapping[str, float] = field(default_factory=dict)
+    """The scale of each adapter, whose matrix stands for ``w + scale * left @ right``."""
+    frozen: tuple[str, ...] = ()
+    """Weights that are not trained unless the user asks for them."""
+    path: str = "model.onnx"
+    """Where the model lay in its folder, such as ``onnx/model_quantized.onnx``."""
+    data_path: str = ""
+    """The file of its external data, from the model's own folder, if it had such data."""
+    companions: Mapping[str, bytes] = field(default_factory=dict)
+    """The tokenizer and configuration that came with it, by their paths in the folder."""
+    parts: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """For the adapters that do not have their matrix's name, that name and their first column."""
+    head: Mapping[str, Any] = field(default_factory=dict)
+    """How `Head` made the last layer, if it did; see ``models.saved_head``."""
+    replaced: tuple[str, ...] = ()
+    """Arrays that came whole with an adapter, and are saved with it again."""
+    augment: tuple[str, ...] = ()
+    """The kinds of random change that its pictures get in training."""
+    widened: tuple[str, ...] = ()
+    """The weights of its own last layer, if `Head` has kept that and its classes."""
+    classes: np.ndarray | None = None
+    """The class of each column, if it was taken from a fitted classifier."""
+
+    @classmethod
+    def load(cls, model: ModelLike) -> Bundle:
+        if is_learner(model):
+            exported: Bundle = model._as_bundle()
+            return exported
+        path, companions = cls.path, dict[str, bytes]()
+        if isinstance(model, str | os.PathLike):
+            model, folder = locate(model)
+            path, companions = folders.layout(model, folder)
+        proto, origin = load(model)
+        data_path = _data_path(path, storage.external_files(proto))
+        holders = storage.holders(proto)
+        arrays = {name: storage.read(name, holder, origin) for name, holder in holders.items()}
+        for name, holder in holders.items():
+            if _is_detached(holder, arrays[name]):
+                storage.clear(holder)
+            elif storage.is_external(holder):
+                storage.write(holder, arrays[name])
+        for tensor in filter(storage.is_external, storage.attribute_tensors(proto)):
+            storage.write(tensor, storage.read(tensor.name, tensor, origin))
+        with reading("a linear model in the graph"):
+            arrays |= ml.shaped_attributes(proto, holders, arrays)
+            mirrored = ml.mirrored_arrays(proto, holders, arrays)
+        arrays |= {name: arrays[name].take([1], axis) for name, axis in mirrored.items()}
+        for array in arrays.values():
+            array.flags.writeable = False
+        skeleton = proto.SerializeToString()
+        return cls(
+            skeleton, arrays, mirrored, path=path, data_path=data_path, companions=companions
+        )
+
+    def companion(self, name: str) -> bytes | None:
+        """A file such as ``tokenizer.json``: the one beside the model, or else the folder's."""
+        beside = posixpath.join(posixpath.dirname(self.path), name)
+        return self.companions.get(beside, self.companions.get(name))
+
+    def check(self) -> None:
+        """Raise a ``ValueError`` unless the parts belong together, for those read from a file."""
+        for name, holder in storage.holders(load(self.skeleton)[0]).items():
+            array = self.arrays.get(name)
+            if array is None or not storage.could_hold(holder, array, 1 + (name in self.mirrored)):
+                raise ValueError(f"the array {name!r} is missing, or does not fit the model.")
+        adapters = (
+            key for name in self.adapted for key in (self.place_of(name)[0], *factors(name))
+        )
+        if missing := {*adapters, *self.mirrored} - self.arrays.keys():
+            raise ValueError(f"the arrays {sorted(missing)} are missing.")
+        for name in filter(None, (self.path, self.data_path, *self.companions)):
+            if not folders.is_inside(name):
+                raise ValueError(f"the path {name!r} leads out of the model's folder.")
+
+    def structure(self) -> onnx.ModelProto:
+        """A fresh copy of the model, whose large tensors have no data."""
+        return onnx.ModelProto.FromString(self.skeleton)
+
+    def extended(self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Bundle:
+        """The bundle with another structure, to which these arrays are added as initializers."""
+        for name, array in arrays.items():
+            tensor = onnx.numpy_helper.from_array(array, name)
+            if _is_detached(tensor, array):
+                storage.clear(tensor)
+            structure.graph.initializer.append(tensor)
+        structure.ir_version = max(structure.ir_version, INITIALIZERS_LEFT_THE_INPUTS)
+        return replace(
+            self, skeleton=structure.SerializeToString(), arrays={**self.arrays, **arrays}
+        )
+
+    def resized(self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Bundle:
+        """`extended`, but an array may also replace one of any shape. It is not mirrored."""
+        holders = storage.holders(structure)
+        for name in holders.keys() & arrays.keys():
+            if not isinstance(holder := holders[name], onnx.TensorProto):
+                storage.write(holder, arrays[name])
+                continue
+            holder.CopyFrom(onnx.numpy_helper.from_array(arrays[name], holder.name))
+            if _is_detached(holder, arrays[name]):
+                storage.clear(holder)
+        for info in (info for info in structure.graph.input if info.name in arrays):
+            for dim, size in zip(info.type.tensor_type.shape.dim, arrays[info.name].shape):
+                dim.dim_value = size
+        added = {name: array for name, array in arrays.items() if name not in holders}
+        mirrored = {name: axis for name, axis in self.mirrored.items() if name not in arrays}
+        bundle = replace(self, arrays={**self.arrays, **arrays}, mirrored=mirrored)
+        return bundle.extended(structure, added)
+
+    def is_quantized(self, name: str) -> bool:
+        return not Type(self.arrays[name].dtype).is_float
+
+    def place_of(self, adapter: str) -> tuple[str, int]:
+        """The matrix that an adapter is for, and the first column of it."""
+        return self.parts.get(adapter, (adapter, 0))
+
+    def margins_of(self, adapter: str) -> tuple[int, int]:
+        """How many columns of a float matrix lie before those of its adapter, and after."""
+        (matrix, first), (left, right) = (
+            self.place_of(adapter),
+            map(self.arrays.__getitem__, factors(adapter)),
+        )
+        return first, self.arrays[matrix].size // len(left) - first - right.shape[1]
+
+    @property
+    def mergeable(self) -> list[str]:
+        """The adapters of float matrices. The others are branches in the skeleton."""
+        return [name for name in self.adapted if not self.is_quantized(self.place_of(name)[0])]
+
+    def as_stored(
+        self, weights: Mapping[str, np.ndarray], *, merge: bool = True
+    ) -> dict[str, np.ndarray]:
+        """Convert weights to the file's types, with the adapters of float matrices merged in."""
+        weights = dict(weights)
+        for name in self.mergeable if merge else ():
+            matrix = self.place_of(name)[0]
+            w, left, right = (weights.get(k, self.arrays[k]) for k in (matrix, *factors(name)))
+            update = left @ np.pad(right, [(0, 0), self.margins_of(name)])
+            weights[matrix] = w.astype(widened(w.dtype), copy=False) + (
+                self.adapted[name] * update.reshape(w.shape)
+            )
+        return {name: narrowed(array, self.arrays[name].dtype) for name, array in weights.items()}
+
+    def to_onnx(self, weights: Mapping[str, np.ndarray], *, merge: bool = True) -> onnx.ModelProto:
+        """The whole model, with these arrays in place of its own."""
+        proto, weights = self.structure(), self.as_stored(weights, merge=merge)
+        for name, holder in storage.holders(proto).items():
+            array = weights.get(name, self.arrays[name])
+            if name in self.mirrored:
+                array = np.concatenate([-array, array], self.mirrored[name])
+            if name in weights or _is_detached(holder, array):
+                storage.write(holder, array)
+        return proto
+
+
+def factors(name: str) -> tuple[str, str]:
+    """The names, among a bundle's arrays, of the two factors of an adapter."""
+    return f"{name}.lora_left", f"{name}.lora_right"
+
+
+def _data_path(path: str, files: list[str]) -> str:
+    """Data that lay in several files is written back as one."""
+    if len(files) == 1 and folders.is_inside(files[0]):
+        return files[0]
+    return f"{posixpath.basename(path)}.data" if files else ""
+
+
+def _is_detached(holder: storage.Holder, array: np.ndarray) -> bool:
+    return isinstance(holder, onnx.TensorProto) and array.nbytes > _LARGE and array.dtype != object

@@ -1,0 +1,98 @@
+"""Writing a model to the disk, as one file or as the folder that it came in."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import EncodeError
+
+from onnxcustom.atomic import writing_file, writing_folder
+from onnxcustom.bundle import hub, ownership, storage
+from onnxcustom.bundle.bundle import Bundle
+
+LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF
+_SMALL = 1024
+"""Bytes. Smaller tensors stay in the model, since the runtime's shape inference reads them."""
+_PAGE = 4096
+
+
+def destination(path: str | os.PathLike[str]) -> Path:
+    """A path that a user gave for something to be written at."""
+    if not isinstance(path, str | os.PathLike) or path == "" or hub.is_address(path):
+        raise ValueError(f"path must be that of a file or a folder on the disk, not {path!r}.")
+    return Path(path).expanduser()
+
+
+def export(model: onnx.ModelProto, bundle: Bundle, path: Path) -> None:
+    """Write `model`, which was made from `bundle`. It may lose the data of its tensors."""
+    is_file = path.suffix.lower() == ".onnx"
+    if is_file and path.is_dir():
+        raise IsADirectoryError(f"'{path}' is a folder, but its name is that of a model's file.")
+    whole = None if bundle.data_path and not is_file else _serialized(model)
+    if is_file:
+        _export_file(model, whole, path)
+    else:
+        _export_folder(model, whole, bundle, path)
+
+
+def _export_file(model: onnx.ModelProto, whole: bytes | None, path: Path) -> None:
+    data_path = f"{path.name}.data" if whole is None else ""
+    ownership.check_file(path, data_path)
+    if whole is None:
+        with writing_folder(path.parent, key=path.name) as draft:
+            _write_apart(model, draft / path.name, data_path)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with writing_file(path) as file:
+            file.write(whole)
+
+
+def _export_folder(model: onnx.ModelProto, whole: bytes | None, bundle: Bundle, path: Path) -> None:
+    usual = f"{posixpath.basename(bundle.path)}.data"
+    data_path = (bundle.data_path or usual) if whole is None else ""
+    ownership.check_folder(path, model, bundle.path, data_path, bundle.companions)
+    with writing_folder(path, key=bundle.path) as draft:
+        for name, data in bundle.companions.items():
+            _placed(draft / name).write_bytes(data)
+        if whole is None:
+            _write_apart(model, _placed(draft / bundle.path), data_path)
+        else:
+            _placed(draft / bundle.path).write_bytes(whole)
+
+
+def _serialized(model: onnx.ModelProto) -> bytes | None:
+    """None if the model is too large for one file. Some versions of protobuf would not say."""
+    if sum(len(tensor.raw_data) for tensor in _tensors(model)) > LARGEST_FILE:
+        return None
+    try:
+        whole: bytes = model.SerializeToString()
+    except (EncodeError, ValueError):
+        return None
+    return whole if len(whole) <= LARGEST_FILE else None
+
+
+def _write_apart(model: onnx.ModelProto, path: Path, data_path: str) -> None:
+    """``onnx.save`` would refuse a name that exists in the working directory."""
+    with _placed(path.parent / data_path).open("wb") as file:
+        for tensor in _tensors(model):
+            if len(data := tensor.raw_data) > _SMALL:
+                file.write(bytes(-file.tell() % _PAGE))  # so that a runtime can map it
+                entries = {"location": data_path, "offset": file.tell(), "length": len(data)}
+                file.write(data)
+                storage.clear(tensor)
+                tensor.data_location = tensor.EXTERNAL
+                for key, value in entries.items():
+                    tensor.external_data.add(key=key, value=str(value))
+    path.write_bytes(model.SerializeToString())
+
+
+def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    return [h for h in storage.holders(model).values() if isinstance(h, onnx.TensorProto)]
+
+
+def _placed(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path

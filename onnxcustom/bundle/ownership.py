@@ -1,0 +1,183 @@
+"""Which of the files that an export would replace are its model's own.
+
+No file says whose it is, so that is told from what lies there: the earlier model by its tensors,
+its data by what the graphs refer to, and a companion by the models that would read it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from onnxcustom.atomic import not_ours
+from onnxcustom.bundle import folders, storage
+
+_ADDED = re.compile(r"^(base\.)*(head|images)[./]|[./]lora_|^same_targets_and_labels_")
+"""The names of what the recipes add to a model."""
+_LAST_LAYER = 2
+"""The tensors that grow with the classes: a matrix and a bias."""
+_FITTED_OPERATORS = ("Linear", "SVM", "TreeEnsemble")
+"""How the operators begin that hold what they have learned in attributes."""
+_LABELS = ("id2label", "label2id", "num_classes", "num_labels", "_num_labels")
+_IDENTITY = ("model_type", "_name_or_path", "num_hidden_layers")
+_OTHER_FORMATS = (
+    "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
+    "pytorch_model.bin.index.json", "tf_model.h5", "flax_model.msgpack",
+)  # fmt: skip
+"""Models that transformers reads with the configuration beside them."""
+
+
+def check_file(path: Path, data_path: str) -> None:
+    """Raise unless a model may be written at a path that the user named, with any data file."""
+    check_not_cached(path)
+    if data_path:
+        _check_data(path.parent / data_path, path, _model_at(path))
+
+
+def check_folder(
+    folder: Path, model: onnx.ModelProto, name: str, data_path: str, companions: Mapping[str, bytes]
+) -> None:
+    """Raise unless all that a model and its files would replace in a folder is its own."""
+    path = folder / name
+    check_not_cached(path)
+    earlier = _model_at(path)
+    if path.is_file() and (earlier is None or not _is_same_model(earlier, model)):
+        raise not_ours(path, "another model")
+    if data_path:
+        _check_data(path.parent / data_path, path, earlier)
+    changed = [folder / k for k, data in companions.items() if _would_change(folder / k, data)]
+    if not changed:
+        return
+    own = set(map(_entry, folders.companions_of(path, folder)[1]))
+    for file in changed:
+        if file in (folder / "config.json", path.parent / "config.json"):
+            is_own = _is_same_config(file, companions[file.relative_to(folder).as_posix()])
+        else:
+            is_own = _entry(file) in own
+        if earlier is None or not is_own:
+            raise not_ours(file, "another model's or program's")
+    entries = {_entry(file): file for file in changed}
+    for other in (*folders.models_under(folder), *(folder / name for name in _OTHER_FORMATS)):
+        if other.is_file() and not _leads_to(other, path):
+            for read in folders.companions_of(other)[1]:
+                if shared := entries.get(_entry(read)) or entries.get(read.resolve()):
+                    raise not_ours(shared, f"also read by '{other}'")
+
+
+def check_not_cached(path: Path) -> None:
+    """Raise for a path in a hub's snapshot, which every program takes for the published model."""
+    for parent in _entry(path).parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            raise FileExistsError(
+                f"'{path}' is in the hub's cache, where it would pass for the published model. "
+                "Nothing was written. Choose another folder."
+            )
+
+
+def _check_data(data: Path, path: Path, earlier: onnx.ModelProto | None) -> None:
+    """Raise if a data file exists, unless the model that is being replaced is its only reader."""
+    if not data.is_file():
+        return
+    # A model's data lies in its own folder or below it.
+    places = {path.parent.resolve(), *_entry(data).parents[:3]}
+    for other in sorted(model for place in places for model in folders.models_under(place, 1)):
+        if not _leads_to(other, path) and _refers_to(_model_at(other), other, data):
+            raise not_ours(data, f"the external data of '{other}'")
+    if not _refers_to(earlier, path, data):
+        raise not_ours(data, f"not the external data of '{path}'")
+
+
+def _refers_to(model: onnx.ModelProto | None, path: Path, data: Path) -> bool:
+    names = [] if model is None else storage.external_files(model)
+    return any(_leads_to(path.parent / name, data) for name in names)
+
+
+def _entry(path: Path) -> Path:
+    """Return the place that a rename replaces: a link to a file is not followed."""
+    return path.parent.resolve() / path.name
+
+
+def _leads_to(path: Path, target: Path) -> bool:
+    """Tell whether replacing `target` changes what is read at `path`."""
+    return _entry(target) in (_entry(path), Path(os.path.realpath(path)))
+
+
+def _model_at(path: Path) -> onnx.ModelProto | None:
+    try:
+        model = onnx.ModelProto.FromString(path.read_bytes())
+    except (OSError, DecodeError):
+        return None
+    return model if model.HasField("graph") else None
+
+
+def _is_same_model(old: onnx.ModelProto, new: onnx.ModelProto) -> bool:
+    """Tell whether two models have the same tensors, but for what training and recipes change."""
+    before, after = dict(_base_tensors(old)), dict(_base_tensors(new))
+    had, has = {*before, *_fitted_operators(old)}, {*after, *_fitted_operators(new)}
+    # A head takes the place of the layers after the tensor that it reads.
+    is_cut = (had < has and _has_head(old)) or (has < had and _has_head(new))
+    shared = before.keys() & after.keys()
+    resized = [name for name in shared if before[name] != after[name]]
+    if not (is_cut or had == has) or len(resized) > _LAST_LAYER:
+        return False
+    matrices = [name for name in resized if sum(n > 1 for n in before[name][1:]) > 1]
+    changes = [m != n for name in matrices for m, n in zip(before[name], after[name])]
+    if sum(changes) > 1:  # more classes change one axis of one matrix
+        return False
+    if len(resized) < len(shared):
+        return True
+    return old.producer_name == new.producer_name and _inputs(old) == _inputs(new)
+
+
+def _base_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yield the name, and the type and shape, of each weight that no recipe has made."""
+    if model.producer_name == "onnxcustom":  # an MLP, which is all a recipe's
+        return
+    for name, tensor in storage.holders(model).items():
+        is_array = isinstance(tensor, onnx.TensorProto) and tensor.dims
+        if is_array and tensor.data_type != tensor.INT64 and not _ADDED.search(name):
+            yield re.sub(r"^(base\.)+", "", name), (tensor.data_type, *tensor.dims)
+
+
+def _fitted_operators(model: onnx.ModelProto) -> set[str]:
+    return {n.op_type for n in model.graph.node if n.op_type.startswith(_FITTED_OPERATORS)}
+
+
+def _has_head(model: onnx.ModelProto) -> bool:
+    return any(tensor.name.startswith("head.") for tensor in model.graph.initializer)
+
+
+def _inputs(model: onnx.ModelProto) -> list[tuple[str, list[int]]]:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    fed = (x for x in model.graph.input if x.name not in stored)
+    return [(x.name, [dim.dim_value for dim in x.type.tensor_type.shape.dim]) for x in fed]
+
+
+def _would_change(path: Path, data: bytes) -> bool:
+    if not path.is_file() or (old := path.read_bytes()) == data:
+        return False
+    return (content := _parsed(old)) is None or content != _parsed(data)
+
+
+def _is_same_config(path: Path, data: bytes) -> bool:
+    """Tell whether a config.json is the one in `data`, perhaps with other labels or settings."""
+    old, new = _parsed(path.read_bytes()), _parsed(data)
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return False
+    keeps_all = all(key in new or key in _LABELS for key in old)
+    is_told = keeps_all or "model_type" in old
+    return is_told and all(old.get(key) == new.get(key) for key in _IDENTITY)
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except ValueError:
+        return None

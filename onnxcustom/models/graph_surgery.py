@@ -1,0 +1,210 @@
+"""Giving a model another last layer, or nodes in front of an input, in its own opset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxcustom.adapters import scale_of
+from onnxcustom.bundle import storage
+from onnxcustom.bundle.bundle import INITIALIZERS_LEFT_THE_INPUTS, Bundle, factors
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.messages import few
+
+_OLDEST_OPSET = 9
+_AXES_BECAME_AN_INPUT = 18
+
+
+def graft(bundle: Bundle, layer: onnx.ModelProto, joints: Mapping[str, str], stem: str) -> Bundle:
+    """The bundle with the layer's outputs in place of its own, less what it no longer needs.
+
+    `joints` names the tensor that feeds each of the layer's inputs. Apart from ReduceMean, the
+    layer may only use operators that are alike from opset 9 on. Its outputs, and the names that
+    start with `stem`, are kept, and its other names get `stem` as a prefix. Whatever in the bundle
+    has one of those names gets the prefix ``base.``.
+    """
+    model = bundle.structure()
+    before = storage.holders(model)
+    _prune(model, joints.values())
+    if _settle_opset(model) < _AXES_BECAME_AN_INPUT:
+        _axes_as_attributes(layer.graph)
+    made_up = _defined(layer.graph) - {*joints, *(output.name for output in layer.graph.output)}
+    _rename(layer.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
+    wanted = _defined(layer.graph) - set(joints)
+    followers = [name for name in bundle.adapted if bundle.place_of(name)[0] in wanted]
+    wanted.update(key for name in followers for key in (*factors(name), scale_of(name)))
+    moved = _make_room(model.graph, wanted)
+    _rename(layer.graph, {joint: moved.get(name, name) for joint, name in joints.items()})
+    added = Bundle.load(layer)
+    # Pruning and renaming change what arrays are called, but not the messages that hold them.
+    old = {id(holder): name for name, holder in before.items()}
+    names = {old[id(holder)]: name for name, holder in storage.holders(model).items()}
+    adapted, parts = {}, dict[str, tuple[str, int]]()
+    for name, scale in bundle.adapted.items():
+        matrix, first = bundle.place_of(name)
+        # A branch is pruned with its layer, even if a tied embedding keeps the matrix.
+        if (factors(name)[0] if bundle.is_quantized(matrix) else matrix) in names:
+            adapted[new := names[matrix] + name.removeprefix(matrix)] = scale
+            parts |= {new: (names[matrix], first)} if name in bundle.parts else {}
+            names.update(zip(factors(name), factors(new)))
+    for field in ("node", "initializer", "output"):
+        getattr(model.graph, field).extend(getattr(added.structure().graph, field))
+    model.ir_version = max(model.ir_version, INITIALIZERS_LEFT_THE_INPUTS)
+
+    def kept(items: Mapping[str, Any]) -> dict[str, Any]:
+        return {names[name]: item for name, item in items.items() if name in names}
+
+    return replace(
+        bundle,
+        skeleton=model.SerializeToString(),
+        arrays=kept(bundle.arrays) | dict(added.arrays),
+        mirrored=kept(bundle.mirrored),
+        adapted=adapted,
+        parts=parts,
+        frozen=tuple(kept(dict.fromkeys(bundle.frozen))),
+        widened=(),
+    )
+
+
+def prepend(bundle: Bundle, front: onnx.ModelProto, stem: str) -> Bundle:
+    """The bundle with the nodes of `front` before the input that has the name of its one input.
+
+    The bundle reads the front's last output there, and gains its metadata. Operators and names
+    are as for `graft`, except that a name which is taken is an error.
+    """
+    model, (given,) = bundle.structure(), front.graph.input
+    _settle_opset(model)
+    made_up = _defined(front.graph) - {given.name}
+    _rename(front.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
+    if taken := (_defined(front.graph) - {given.name}) & _defined(model.graph):
+        raise UnsupportedModelError(
+            f"the new nodes need the names {few(sorted(taken))}, which the model has. Rename those."
+        )
+    joint = front.graph.output[-1].name
+    _rename(model.graph, {given.name: joint})
+    next(info for info in model.graph.input if info.name == joint).CopyFrom(given)
+    added = Bundle.load(front)
+    for position, node in enumerate(front.graph.node):
+        model.graph.node.insert(position, node)
+    model.graph.initializer.extend(added.structure().graph.initializer)
+    model.metadata_props.extend(front.metadata_props)
+    model.ir_version = max(model.ir_version, INITIALIZERS_LEFT_THE_INPUTS)
+    arrays = {**bundle.arrays, **added.arrays}
+    return replace(bundle, skeleton=model.SerializeToString(), arrays=arrays)
+
+
+def pruned(bundle: Bundle) -> Bundle:
+    """The bundle less the nodes and the tensors that no output needs."""
+    model = bundle.structure()
+    before, outputs = storage.holders(model), list(bundle.structure().graph.output)
+    _prune(model, [output.name for output in outputs])
+    model.graph.output.extend(outputs)
+    old = {id(holder): name for name, holder in before.items()}
+    held = {k: bundle.arrays[old[id(holder)]] for k, holder in storage.holders(model).items()}
+    loose = {name: array for name, array in bundle.arrays.items() if name not in before}
+    return replace(bundle, skeleton=model.SerializeToString(), arrays=held | loose)
+
+
+def _prune(model: onnx.ModelProto, wanted: Iterable[str]) -> None:
+    """Keep what these tensors are computed from. The inputs all stay, so the same X serves."""
+    graph = model.graph
+    makers = {name: node for node in graph.node for name in node.output if name}
+    needed, pending = set(), list(wanted)
+    while pending:
+        if (name := pending.pop()) and name not in needed:
+            needed.add(name)
+            pending += reads(makers[name]) if name in makers else ()
+    dropped = {tensor.name for tensor in graph.initializer} - needed
+    _remove(graph.node, lambda node: needed.isdisjoint(node.output))
+    _remove(graph.initializer, lambda tensor: tensor.name in dropped)
+    _remove(graph.input, lambda info: info.name in dropped)
+    _remove(graph.value_info, lambda info: info.name not in needed)
+    del graph.output[:]
+    count = 0
+    while count != (count := len(model.functions)):  # one may be called only by another that is not
+        called = {(n.domain, n.op_type) for scope in storage.scopes(model) for n in scope.node}
+        _remove(model.functions, lambda f, called=called: (f.domain, f.name) not in called)
+
+
+def _remove(items: Any, is_unwanted: Callable[..., bool]) -> None:
+    for position in reversed(range(len(items))):
+        if is_unwanted(items[position]):
+            del items[position]
+
+
+def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    for graph in (a.g for node in nodes for a in node.attribute if a.HasField("g")):
+        yield graph
+        yield from _subgraphs(graph.node)
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and those of its subgraphs."""
+    names = list(node.input)
+    for graph in _subgraphs([node]):
+        names += [name for inner in graph.node for name in inner.input]
+        names += [output.name for output in graph.output]
+    return names
+
+
+def _defined(graph: onnx.GraphProto) -> set[str]:
+    """The names of the tensors and nodes in a graph and its subgraphs."""
+    names = set()
+    for scope in (graph, *_subgraphs(graph.node)):
+        names |= {item.name for item in (*scope.input, *scope.initializer, *scope.node)}
+        names |= {name for node in scope.node for name in node.output}
+    return names - {""}
+
+
+def _make_room(graph: onnx.GraphProto, wanted: set[str]) -> dict[str, str]:
+    """Rename what has one of the wanted names, and say how."""
+    if inputs := wanted & ({i.name for i in graph.input} - {t.name for t in graph.initializer}):
+        raise UnsupportedModelError(
+            f"the new layer needs the names {sorted(inputs)}, which inputs have. Rename those."
+        )
+    defined, moved = _defined(graph), {}
+    for name in wanted & defined:
+        moved[name] = name
+        while moved[name] in defined:
+            moved[name] = f"base.{moved[name]}"
+    _rename(graph, moved)
+    return moved
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for scope in (graph, *_subgraphs(graph.node)):
+        for item in (*scope.input, *scope.output, *scope.value_info, *scope.initializer):
+            item.name = names.get(item.name, item.name)
+        for node in scope.node:
+            node.name = names.get(node.name, node.name)
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def _settle_opset(model: onnx.ModelProto) -> int:
+    """The model's default opset. One that none of its nodes is in may be raised, or added."""
+    entries = [entry for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    if (opset := max((entry.version for entry in entries), default=0)) >= _OLDEST_OPSET:
+        return int(opset)
+    if any(node.domain in ("", "ai.onnx") for s in storage.scopes(model) for node in s.node):
+        raise UnsupportedModelError(
+            f"new nodes need opset {_OLDEST_OPSET} or later, but the model has {opset}. "
+            "Convert it with onnx.version_converter."
+        )
+    for entry in entries or [model.opset_import.add(domain="")]:
+        entry.version = _OLDEST_OPSET
+    return _OLDEST_OPSET
+
+
+def _axes_as_attributes(graph: onnx.GraphProto) -> None:
+    stored, moved = {tensor.name: tensor for tensor in graph.initializer}, set()
+    for node in graph.node:
+        if node.op_type == "ReduceMean":
+            moved.add(name := node.input.pop())
+            axes = numpy_helper.to_array(stored[name]).tolist()
+            node.attribute.append(helper.make_attribute("axes", axes))
+    _remove(graph.initializer, lambda tensor: tensor.name in moved)

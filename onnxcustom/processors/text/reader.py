@@ -1,0 +1,278 @@
+"""Texts, pairs of them, words or lists of ids, as columns for a model that takes tokens."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, chain, islice, repeat
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.data.frames import is_by_name
+from onnxcustom.data.nested import (
+    SEQUENCES,
+    as_ids,
+    as_rows,
+    check_text,
+    holds_text,
+    is_nested,
+    is_uneven,
+)
+from onnxcustom.data.padding import Ragged
+from onnxcustom.frontend.tracing import declared_inputs
+from onnxcustom.graph.types import Type
+from onnxcustom.messages import brief
+from onnxcustom.processors.text.tokenizer import Tokenizer
+from onnxcustom.processors.text.tokenizing import TOKENIZER, longest_input, padding_id
+
+logger = logging.getLogger("onnxcustom")
+_IDS = ("input_ids", "input_word_ids")
+_MASKS = ("attention_mask", "input_mask")
+_SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens(Mapping[str, Any]):
+    """An X by input name, in which the inputs of the tokens are `Ragged`."""
+
+    inputs: Mapping[str, Any]
+    target: Ragged | None = None
+    """A label for each token, where the text is its own target."""
+    words: Ragged | None = None
+    """For rows of words, the position of the first token of each word that was not cut off."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.inputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.inputs)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+
+class TextReader:
+    """Reads X for the inputs of a model's tokens, if it has those and X is not arrays already."""
+
+    def __init__(self, bundle: Bundle, max_length: int | None) -> None:
+        is_count = isinstance(max_length, Integral) and not isinstance(max_length, bool)
+        if max_length is not None and not (is_count and max_length > 0):
+            raise ValueError(f"max_length must be a number of tokens or None, not {max_length!r}.")
+        self.bundle, self.max_length = bundle, max_length
+        self._types = types = declared_inputs(bundle.structure())
+        self.mask, self.segments = _named(types, _MASKS), _named(types, _SEGMENTS)
+        self.ids = _named(types, _IDS)
+        """The input of the tokens' ids, if there is one."""
+        if self.ids is None and (self.mask or bundle.companion("tokenizer.json")):
+            known = (self.mask, self.segments, "position_ids")
+            others = [k for k, t in types.items() if k not in known and _could_be_ids(t)]
+            self.ids = others[0] if len(others) == 1 else None
+        length = (types[self.ids].shape or [None])[-1] if self.ids else None
+        self.width = length if isinstance(length, int) else None
+        """The length that the model was exported for, if it takes no other."""
+
+    @cached_property
+    def limit(self) -> int | None:
+        """The most tokens in a row."""
+        if self.max_length is None:
+            return self.width or longest_input(self.bundle, self.ids or "")
+        return int(min(self.max_length, self.width or self.max_length))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if (file := self.bundle.companion(TOKENIZER)) is None:
+            raise ValueError(
+                "X is text, but no tokenizer.json came with the model. Pass tokenizer= with the "
+                "path of that file, or with a tokenizers.Tokenizer."
+            )
+        return Tokenizer(file)
+
+    @cached_property
+    def _cutter(self) -> Tokenizer:
+        assert self.limit is not None
+        return self.tokenizer.cutting_at(self.limit)
+
+    @cached_property
+    def _padding_id(self) -> int:
+        return padding_id(self.bundle)
+
+    def read(self, X: Any, *, words: bool = False) -> Any:
+        """X as `Tokens`; or as it is, if it is neither text nor lists of ids.
+
+        With `words`, a row of several strings is the words of one text, and not a pair.
+        """
+        if self.ids is None or isinstance(X, Tokens):
+            return X
+        if is_by_name(X):
+            return self._by_name(X, words)
+        if isinstance(X, str):
+            raise ValueError("X is one string, but it has to be a list of them. Pass [text].")
+        if isinstance(X, list | tuple) and not X:
+            raise ValueError("X has no rows.")
+        if holds_text(X):
+            rows = as_rows(X)
+            is_split = words and any(isinstance(row, SEQUENCES) for row in rows)
+            return self.of_words(rows) if is_split else self.of_texts(rows)
+        return self._of_lists({self.ids: X}) if self._is_unpadded(X) else X
+
+    def _by_name(self, X: Mapping[str, Any], words: bool) -> Any:
+        ids = X.get(self.ids or "")
+        if holds_text(ids):
+            if twice := [name for name in (self.mask, self.segments) if name in X]:
+                raise ValueError(f"X[{self.ids!r}] is text, which gives {twice}. Leave those out.")
+            tokens = self.read(ids, words=words)
+        elif self._is_unpadded(ids) and (self.mask not in X or is_uneven(ids)):
+            names = (self.ids, self.mask, self.segments, "position_ids")
+            tokens = self._of_lists({name: X[name] for name in names if name and name in X})
+        else:
+            return X
+        return replace(tokens, inputs={**X, **tokens})
+
+    def _is_unpadded(self, X: Any) -> bool:
+        """Whether X is lists of ids. Even ones may as well be a matrix that fills the inputs."""
+        if not is_nested(X) or not (self.mask or self.max_length or self.width):
+            return False
+        first = next(iter(as_rows(X)))
+        fills = self.width is not None and len(first) > self.width
+        return np.ndim(first) == 1 and (is_uneven(X) or not (fills or self.mask is None))
+
+    def of_texts(self, rows: Sequence[Any], name: str = "X") -> Tokens:
+        """The tokens of texts, or of pairs of texts."""
+        texts = [_text_or_pair(row, number, name) for number, row in enumerate(rows)]
+        if len(kinds := {isinstance(text, tuple) for text in texts}) > 1:
+            raise ValueError(f"{name} has both single texts and pairs. Give one kind.")
+        self._check_room(
+            len(next(self.tokenizer.encodings([("", "") if True in kinds else ""])).ids)
+        )
+        ids, segments, cut = [], [], 0
+        for text, encoding in zip(texts, self.tokenizer.encodings(texts)):
+            if len(encoding.ids) > (self.limit or math.inf):
+                (encoding,), cut = self._cutter.encodings([text]), cut + 1
+            ids.append(np.array(encoding.ids, np.int32))
+            segments.append(np.array(encoding.type_ids, np.int8))
+        self.log_cut(cut, len(texts))
+        return self.of_ids(ids, segments)
+
+    def of_words(self, rows: Sequence[Any], *, logs: bool = True) -> Tokens:
+        """The tokens of each row's words, as those of one text with spaces between them.
+
+        A word that has no token, as an empty one has not, goes by the next token.
+        """
+        (before, after), words = self.tokenizer.frame, []
+        self._check_room(len(before + after))
+        for number, row in enumerate(rows):
+            if not isinstance(row, SEQUENCES):
+                raise ValueError(f"row {number} of X is {brief(repr(row), 60)}, not its words.")
+            spaces = chain([""], repeat(self.tokenizer.space))
+            words += [space + check_text(word, number, "X") for word, space in zip(row, spaces)]
+        pieces = (encoding.ids for encoding in self.tokenizer.encodings(words, special=False))
+        room = None if self.limit is None else self.limit - len(before + after)
+        ids, firsts, cut = [], [], 0
+        for row in rows:
+            own = list(islice(pieces, len(row)))
+            *starts, total = accumulate(map(len, own), initial=0)
+            if room is not None and total > room:
+                starts, cut = [start for start in starts if start < room], cut + 1
+            ids.append(before + list(islice(chain(*own), room)) + after)
+            firsts.append(np.minimum(len(before) + np.array(starts), max(len(ids[-1]) - 1, 0)))
+        self.log_cut(cut * logs, len(rows))
+        return replace(self.of_ids(ids), words=Ragged.of(firsts, np.int64, -1))
+
+    def windows(self, words: Sequence[str]) -> Iterator[Sequence[str]]:
+        """Cut words into rows, in each of which every word begins within the limit."""
+        assert self.limit is not None
+        tokenizer, start, used = self.tokenizer, 0, 0
+        room = self.limit - sum(map(len, tokenizer.frame))
+        spaced = tokenizer.encodings([tokenizer.space + word for word in words], special=False)
+        for i, encoding in enumerate(spaced):
+            if used >= room:
+                yield words[start:i]
+                start, used = i, 0
+            used += len(tokenizer.ids(words[i]) if i == start else encoding.ids)
+        yield words[start:]
+
+    def _check_room(self, special: int) -> None:
+        if self.limit is not None and self.limit <= special:
+            raise ValueError(
+                f"max_length={self.limit} leaves no room beside the {special} special tokens."
+            )
+
+    def log_cut(self, cut: int, total: int) -> None:
+        if cut:
+            logger.warning("%d of %d rows were cut to %d tokens", cut, total, self.limit)
+
+    def _of_lists(self, lists: Mapping[str, Any]) -> Tokens:
+        """Lists of ids, and perhaps of what else a tokenizer gives for each token."""
+        given = {
+            name: [as_ids(row, number, name) for number, row in enumerate(as_rows(rows))]
+            for name, rows in lists.items()
+        }
+        lengths = [len(row) for row in given[self.ids or ""]]
+        for name, rows in given.items():
+            if [len(row) for row in rows] != lengths:
+                raise ValueError(f"the rows of {name!r} are not as long as those of {self.ids!r}.")
+        self.log_cut(sum(n > (self.limit or n) for n in lengths), len(lengths))
+        given = {name: [row[: self.limit] for row in rows] for name, rows in given.items()}
+        tokens = self.of_ids(given.pop(self.ids or ""))
+        ids = tokens[self.ids or ""]
+        others = {name: _beside(ids, rows, name == self.mask) for name, rows in given.items()}
+        return Tokens({**tokens, **others})
+
+    def of_ids(
+        self, rows: Sequence[Any], segments: Sequence[Any] = (), *, is_causal: bool = False
+    ) -> Tokens:
+        """Rows of ids that are within the limit. An empty one becomes one padding token.
+
+        A model that `is_causal` cannot see padding on the right, even without a mask.
+        """
+        assert self.ids is not None
+        sees_padding = self.mask is None and not is_causal
+        width = self.width or (self.max_length if sees_padding else None)
+        if sees_padding and width is None:
+            raise ValueError(
+                "the model has no attention_mask, so padding would change a row's result from "
+                "batch to batch. Pass max_length=, and every row is padded to that length."
+            )
+        fill = self._padding_id
+        ids = Ragged.of([row if len(row) else [fill] for row in rows], np.int32, fill)
+        inputs = {self.ids: (ids := replace(ids, width=width))}
+        if self.mask is not None:
+            inputs[self.mask] = ids.like(np.ones(len(ids.values), np.int8))
+        if self.segments is not None:
+            inputs[self.segments] = _beside(ids, segments or [np.zeros(n) for n in ids.lengths], 0)
+        return Tokens(inputs)
+
+
+def _beside(ids: Ragged, rows: Sequence[Any], for_empty: int) -> Ragged:
+    return ids.like(Ragged.of([row if len(row) else [for_empty] for row in rows], np.int32).values)
+
+
+def _named(types: Mapping[str, Type], names: Sequence[str]) -> str | None:
+    found = (name for name in types if name.removesuffix(":0") in names)
+    return next((k for k in found if types[k].dtype != object and _is_matrix(types[k])), None)
+
+
+def _is_matrix(known: Type) -> bool:
+    return known.shape is None or len(known.shape) == 2
+
+
+def _could_be_ids(known: Type) -> bool:
+    return known.dtype is not None and known.dtype.kind in "iu" and _is_matrix(known)
+
+
+def _text_or_pair(row: Any, number: int, name: str) -> str | tuple[str, ...]:
+    if not isinstance(row, SEQUENCES):
+        return check_text(row, number, name)
+    if len(row) not in (1, 2):
+        raise ValueError(
+            f"row {number} of {name} has {len(row)} strings, but it has to be one text or a pair. "
+            "To tag words, give y a label for each."
+        )
+    texts = tuple(check_text(text, number, name) for text in row)
+    return texts if len(texts) == 2 else texts[0]

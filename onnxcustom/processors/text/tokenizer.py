@@ -1,0 +1,76 @@
+"""A tokenizer of the ``tokenizers`` library, used alike in its versions before and since 1.0.
+
+Since 1.0 an encoding has ids and segments, and no offsets, so all else is told from those.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from onnxcustom.messages import brief
+
+_BLOCK = 1024
+"""Texts that are tokenized at a time. An encoding is many times the size of its ids."""
+
+
+def library() -> Any:
+    try:
+        import tokenizers
+    except ImportError as error:
+        raise ImportError("Text needs tokenizers: pip install 'onnxcustom[text]'.") from error
+    return tokenizers
+
+
+class Tokenizer:
+    """Splits texts into tokens, without the padding and truncation that its file was saved with."""
+
+    def __init__(self, file: bytes, limit: int | None = None) -> None:
+        self._file, load = file, library().Tokenizer.from_str
+        cut = {"max_length": limit, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+        try:
+            settings = json.loads(file) | {"padding": None, "truncation": cut if limit else None}
+            tokenizer = load(json.dumps(settings))
+            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        except Exception as error:  # the library has no class of its own
+            raise ValueError(f"the tokenizer cannot be read: {brief(str(error))}") from error
+
+    def cutting_at(self, limit: int) -> Tokenizer:
+        """One that keeps the special tokens of a long text, and shortens the longer of a pair."""
+        return Tokenizer(self._file, limit)
+
+    def encodings(self, texts: Sequence[Any], *, special: bool = True) -> Iterator[Any]:
+        """For each text or pair, an object with its ``ids`` and ``type_ids``."""
+        for start in range(0, len(texts), _BLOCK):
+            block = list(texts[start : start + _BLOCK])
+            yield from self._tokenizer.encode_batch(block, add_special_tokens=special)
+
+    def ids(self, text: str) -> list[int]:
+        """Without the tokens that `frame` a text."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens before a text, and those after it."""
+        whole, bare = list(self._tokenizer.encode("a").ids), self.ids("a")
+        start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
+        return whole[:start], whole[start + len(bare) :]
+
+    @cached_property
+    def space(self) -> str:
+        """What has to precede a word, for it to get the tokens that it has within a text."""
+        return "" if self.ids("a b") == self.ids("a") + self.ids("b") else " "
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+    def token_of(self, number: int) -> str | None:
+        found: str | None = self._tokenizer.id_to_token(number)
+        return found
+
+    def text(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        return str(self._tokenizer.decode(list(ids)))

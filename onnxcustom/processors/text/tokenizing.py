@@ -1,0 +1,119 @@
+"""A model's tokenizer and its limit of length, from the files that travel with the model."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxcustom.analysis.positions import longest_rows
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.data.padding import TOKENS
+from onnxcustom.data.rows import Field
+from onnxcustom.frontend.defaults import default, has_default
+from onnxcustom.frontend.tracing import declared_inputs, trace
+from onnxcustom.graph import placeholder
+from onnxcustom.graph.tensors import size
+from onnxcustom.graph.types import Symbol, widened
+from onnxcustom.messages import brief
+from onnxcustom.processors.text.tokenizer import library
+
+TOKENIZER = "tokenizer.json"
+_ITS_SETTINGS = (
+    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
+_UNLIMITED = 10**9
+"""transformers writes 1e30 for a tokenizer that has no limit."""
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    """What the ``tokenizer`` parameter stands for: a tokenizer, and the settings beside it."""
+    if not isinstance(tokenizer, str | os.PathLike):
+        if not isinstance(tokenizer, library().Tokenizer):
+            raise ValueError(
+                "tokenizer must be the path of a tokenizer.json or a tokenizers.Tokenizer, not "
+                f"{brief(repr(tokenizer), 60)}. Of one from transformers, pass its "
+                "backend_tokenizer."
+            )
+        return {TOKENIZER: tokenizer.to_str().encode()}
+    path = Path(tokenizer).expanduser()
+    path = path / TOKENIZER if path.is_dir() else path
+    files = {TOKENIZER: path.read_bytes()}
+    settings = (path.with_name(name) for name in _ITS_SETTINGS if path.name == TOKENIZER)
+    return files | {file.name: file.read_bytes() for file in settings if file.is_file()}
+
+
+def with_tokenizer(bundle: Bundle, tokenizer: Any) -> Bundle:
+    """The bundle with this tokenizer in place of any that it came with."""
+    if tokenizer is None:
+        return bundle
+    companions = dict(bundle.companions)
+    for name, data in tokenizer_files(tokenizer).items():
+        companions[name] = data
+        if (beside := posixpath.join(posixpath.dirname(bundle.path), name)) in companions:
+            companions[beside] = data
+    return replace(bundle, companions=companions)
+
+
+def config(bundle: Bundle, name: str) -> dict[str, Any]:
+    """One of the model's JSON files; empty if it came without."""
+    try:
+        settings = json.loads(bundle.companion(name) or b"{}")
+    except ValueError as error:
+        raise ValueError(f"the model's {name} cannot be read: {error}") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"the model's {name} does not hold a JSON object.")
+    return settings
+
+
+def special_tokens(bundle: Bundle) -> dict[str, str]:
+    """The text of each special token by its role, such as ``eos_token``."""
+    settings = config(bundle, "special_tokens_map.json") | config(bundle, "tokenizer_config.json")
+    tokens = {role: token for role, token in settings.items() if role.endswith("_token")}
+    texts = {
+        k: token.get("content") if isinstance(token, dict) else token for k, token in tokens.items()
+    }
+    return {role: text for role, text in texts.items() if isinstance(text, str)}
+
+
+def padding_id(bundle: Bundle) -> int:
+    """The mask hides it; but some models find a row's last token by it."""
+    if isinstance(known := config(bundle, "config.json").get("pad_token_id"), int) and known >= 0:
+        return known
+    tokenizer, text = config(bundle, TOKENIZER), special_tokens(bundle).get("pad_token")
+    named = (token["id"] for token in tokenizer.get("added_tokens", ()) if token["content"] == text)
+    return int(next(named, (tokenizer.get("padding") or {}).get("pad_id", 0)))
+
+
+def longest_input(bundle: Bundle, ids: str) -> int | None:
+    """The most tokens that the model takes, by its configuration and its tables of positions."""
+    model, served = config(bundle, "config.json"), config(bundle, "genai_config.json")
+    stated = [
+        model.get("max_position_embeddings", model.get("n_positions")),
+        served.get("model", {}).get("context_length"),
+        config(bundle, "tokenizer_config.json").get("model_max_length"),
+        config(bundle, "sentence_bert_config.json").get("max_seq_length"),
+    ]
+    limits = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < _UNLIMITED]
+    if len(limits) < 2:  # one alone may be wrong: RoBERTa states two positions more than it takes
+        limits += filter(None, [_longest_by_graph(bundle, ids)])
+    truncation = config(bundle, TOKENIZER).get("truncation") if not limits else None
+    return min(limits, default=truncation and truncation["max_length"])
+
+
+def _longest_by_graph(bundle: Bundle, ids: str) -> int | None:
+    types = declared_inputs(bundle.structure())
+    inputs = {
+        name: Field(widened(known.dtype).str, (TOKENS,)).placeholder()
+        if known.shape == types[ids].shape
+        else placeholder(widened(known.dtype), known.shape)
+        for name, known in types.items()
+        if known.dtype is not None and not has_default(name, known)
+    }
+    rows = size(inputs[ids], 0)
+    defaults = {k: default(k, types, 0, inputs, rows) for k in types if k not in inputs}
+    graph = trace(bundle, inputs | {k: x for k, x in defaults.items() if x is not None})
+    return longest_rows(graph.outputs.values(), Symbol((TOKENS,)))
