@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from onnxcustom.compiler import logits, single_step
-from onnxcustom.compiler.gpu import faults, indices, operators
-from onnxcustom.compiler.gpu import float32
+from onnxcustom.compiler.gpu import faults, float32, indices, operators
 from onnxcustom.graph import Function, Value
 from onnxcustom.graph.export import to_model
 from onnxcustom.passes import (
