@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -92,12 +91,13 @@ def _collected(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> Saved:
     arrays, found = {**bundle.arrays, **weights}, find_adapters(bundle)
     names, by_module = names_of(found), dict[str, list[Update]]()
     doubts: dict[str, list[str]] = {}
+    has_true_names = bundle.config.genai_type in (None, *_LIKE_LLAMA)
     partial = [adapter for adapter in found if adapter.columns]
     for adapter in found:
         if adapter.name in bundle.adapted:
             for part, update in _updates(adapter, partial, arrays, bundle.adapted[adapter.name]):
                 by_module.setdefault(names[part], []).append(update)
-                if names[part] != part.module or not _has_true_names(bundle):
+                if names[part] != part.module or not has_true_names:
                     doubts.setdefault("the file does not tell the modules of", []).append(part.name)
                 elif is_tied(part):
                     doubts.setdefault("it would adapt only one use of", []).append(part.name)
@@ -142,8 +142,3 @@ def _summed(updates: Sequence[Update]) -> Update:
     a = np.concatenate([update.a for update in updates])
     b = np.concatenate([first.b, *(x.b * (x.scale / first.scale) for x in others)], axis=1)
     return Update(a, b, first.scale, first.is_embedding)
-
-
-def _has_true_names(bundle: Bundle) -> bool:
-    config = bundle.companion("genai_config.json")
-    return config is None or json.loads(config).get("model", {}).get("type") in _LIKE_LLAMA

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Container, Iterable, Mapping
-from contextlib import suppress
 
 import numpy as np
 
@@ -43,8 +41,10 @@ def find_padding(
     for node in with_bodies(nodes_of(outputs)):
         if (found := table_of(node, names)) is not None and node.inputs[1].const is None:
             axes.setdefault(found[0], set()).add(found[1])
+    ids = map(bundle.config.get, ("padding_id", "genai_padding_id"))
+    stated = next((number for number in ids if number is not None), None)
     rows = {
-        names[table]: _padding_row(np.moveaxis(numbers_of(table), axis, 0), _stated_padding(bundle))
+        names[table]: _padding_row(np.moveaxis(numbers_of(table), axis, 0), stated)
         for table, (axis, *others) in axes.items()
         if not others
     }
@@ -62,11 +62,3 @@ def _padding_row(table: np.ndarray, stated: int | None) -> int | None:
     last = np.flatnonzero(~is_zero)[-1]
     inner = [row for row in zeros if row < last]  # those at the end were added for new tokens
     return inner[0] if len(inner) == 1 or inner[:1] == [0] else None
-
-
-def _stated_padding(bundle: Bundle) -> int | None:
-    for name in ("config.json", "genai_config.json"):
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            config = json.loads(bundle.companion(name) or "")
-            return int(config.get("model", config)["pad_token_id"])
-    return None

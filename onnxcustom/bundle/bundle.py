@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxcustom.bundle import folders, storage
+from onnxcustom.bundle import classifiers, folders, storage
+from onnxcustom.bundle.config import Config
 from onnxcustom.bundle.half_floats import narrowed
 from onnxcustom.bundle.loading import ModelLike, load, locate
 from onnxcustom.bundle.validation import reading
 from onnxcustom.configurable import is_learner
-from onnxcustom.frontend.lowerings import ml
 from onnxcustom.graph.types import Type, widened
 
 INITIALIZERS_LEFT_THE_INPUTS = 4  # an IR version
@@ -77,8 +77,8 @@ class Bundle:
         for tensor in filter(storage.is_external, storage.attribute_tensors(proto)):
             storage.write(tensor, storage.read(tensor.name, tensor, origin))
         with reading("a linear model in the graph"):
-            arrays |= ml.shaped_attributes(proto, holders, arrays)
-            mirrored = ml.mirrored_arrays(proto, holders, arrays)
+            arrays |= classifiers.shape_coefficients(proto, holders, arrays)
+            mirrored = classifiers.find_mirrored(proto, holders, arrays)
         arrays |= {name: arrays[name].take([1], axis) for name, axis in mirrored.items()}
         for array in arrays.values():
             array.flags.writeable = False
@@ -87,10 +87,22 @@ class Bundle:
             skeleton, arrays, mirrored, path=path, data_path=data_path, companions=companions
         )
 
+    @property
+    def config(self) -> Config:
+        """What the companions and the metadata say. Keep it to read several facts at one parse."""
+        return Config(self.companions, posixpath.dirname(self.path), self.skeleton)
+
+    def with_config(self, **facts: Any) -> Bundle:
+        """Return the bundle with these facts of its `Config` written, in the order given."""
+        bundle = self
+        for name, value in facts.items():
+            companions, skeleton = getattr(Config, name).write(bundle.config, value)
+            bundle = replace(bundle, companions=companions, skeleton=skeleton)
+        return bundle
+
     def companion(self, name: str) -> bytes | None:
-        """A file such as ``tokenizer.json``: the one beside the model, or else the folder's."""
-        beside = posixpath.join(posixpath.dirname(self.path), name)
-        return self.companions.get(beside, self.companions.get(name))
+        """Return a file that another library reads, such as ``tokenizer.json``."""
+        return next((self.companions[path] for path in self.config.find_copies(name)), None)
 
     def check(self) -> None:
         """Raise a ``ValueError`` unless the parts belong together, for those read from a file."""

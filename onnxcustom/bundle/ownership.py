@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError
 
 from onnxcustom.atomic import not_ours
 from onnxcustom.bundle import folders, storage
+from onnxcustom.bundle.config import LABEL_COUNTS
 
 _ADDED = re.compile(r"^(base\.)*(head|images)[./]|[./]lora_|^same_targets_and_labels_")
 """The names of what the recipes add to a model."""
@@ -25,7 +26,7 @@ _LAST_LAYER = 2
 """The tensors that grow with the classes: a matrix and a bias."""
 _FITTED_OPERATORS = ("Linear", "SVM", "TreeEnsemble")
 """How the operators begin that hold what they have learned in attributes."""
-_LABELS = ("id2label", "label2id", "num_classes", "num_labels", "_num_labels")
+_LABELS = ("id2label", "label2id", *LABEL_COUNTS)
 _IDENTITY = ("model_type", "_name_or_path", "num_hidden_layers")
 _OTHER_FORMATS = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",

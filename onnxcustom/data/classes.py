@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from collections import Counter
 from typing import Any
@@ -11,8 +10,8 @@ from unicodedata import normalize
 import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
-from onnxcustom.frontend.lowerings.ml import class_labels
-from onnxcustom.messages import brief, few
+from onnxcustom.bundle.classifiers import class_labels
+from onnxcustom.messages import few
 
 
 class Settled(np.ndarray):
@@ -99,27 +98,11 @@ def configured_labels(bundle: Bundle, count: int, *, strict: bool = False) -> np
 
     If it cannot be read, that is an error only when `strict`.
     """
-    try:
-        table = json.loads(bundle.companion("config.json") or "{}").get("id2label") or {}
-        names = {int(key): name for key, name in _items(table)}
-        if names.keys() != set(range(len(table))):
-            raise ValueError(f"its keys are {few(sorted(names))}, not the numbers from 0")
-        repeats = Counter(names.values())
-    except (ValueError, TypeError, AttributeError) as error:
-        if not strict:
-            return None
-        raise ValueError(
-            f"id2label in the model's config.json cannot be read: {brief(str(error), 200)}. Mend "
-            "the file, or give the class of each column with classes=."
-        ) from None
-    if len(names) != count or all(name == f"LABEL_{i}" for i, name in names.items()):
+    names = bundle.config.labels if strict else bundle.config.get("labels") or []
+    if len(names) != count or all(name == f"LABEL_{i}" for i, name in enumerate(names)):
         return None
-    # ImageNet has a crane that flies and one that lifts.
-    return np.array([n if repeats[n] == 1 else f"{n} ({i})" for i, n in sorted(names.items())])
-
-
-def _items(table: Any) -> Any:
-    return enumerate(table) if isinstance(table, list) else table.items()
+    repeats = Counter(names)  # ImageNet has a crane that flies and one that lifts
+    return np.array([n if repeats[n] == 1 else f"{n} ({i})" for i, n in enumerate(names)])
 
 
 def match_classes(seen: np.ndarray, named: np.ndarray | None, count: int) -> np.ndarray:

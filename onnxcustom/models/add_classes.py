@@ -17,7 +17,7 @@ from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value
 from onnxcustom.graph.schemas import read_attribute
 from onnxcustom.messages import few
-from onnxcustom.models.class_names import old_and_new, relabelled
+from onnxcustom.models.class_names import add_labels, old_and_new
 from onnxcustom.models.graph_surgery import pruned
 from onnxcustom.models.last_layer import LOOKUPS, Ending, cannot_widen, described, find_ending
 from onnxcustom.models.recipe import Problem
@@ -39,14 +39,13 @@ def with_more_classes(
     last = problem.last_layer(max((len(x.type.shape or ()) for x in scores), default=0) or 2)
     if last.labels is not None:
         old, new = old_and_new(bundle, max(width, 2), last.labels, given)
-        companions = relabelled(bundle, old, new, given=given is not None)
-        bundle = replace(bundle, companions=companions) if new or given else bundle
+        bundle = add_labels(bundle, old, new, given=given is not None)
         # So that the order of classes= cannot move an old class. y may spell accents otherwise.
         if bundle.classes is not None or {*last.labels.tolist()} <= {*old, *new}:
             bundle = replace(bundle, classes=np.array([*old, *new]))
     elif last.link == "multilabel" and last.width >= width:
         old, new = list(range(width)), list(range(width, last.width))
-        bundle = replace(bundle, companions=relabelled(bundle, old, new, given=False))
+        bundle = add_labels(bundle, old, new, given=False)
     else:
         raise ValueError(
             "Head: keep_classes is for a classifier, whose y has a label for each row, or a column "

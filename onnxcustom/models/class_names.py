@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import posixpath
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -70,26 +68,10 @@ def _further_columns(labels: list[Any], count: int) -> list[Any]:
     return new
 
 
-def relabelled(bundle: Bundle, old: list[Any], new: list[Any], *, given: bool) -> dict[str, bytes]:
-    """The companions, with the new classes in ``id2label``; and the old, if they were `given`."""
-    companions = dict(bundle.companions)
-    names = {"config.json", posixpath.join(posixpath.dirname(bundle.path), "config.json")}
-    for name in names & companions.keys() or {"config.json"}:
-        try:
-            config = json.loads(companions.get(name, b"{}"))
-            table = config.get("id2label") or {}
-            table = dict(enumerate(table)) if isinstance(table, list) else table
-            labels = old if given else [table[key] for key in sorted(table, key=int)]
-        except (ValueError, TypeError, AttributeError):  # nothing else will read its labels either
-            if not given:
-                continue
-            config, labels = {}, old
-        if len(labels) == len(old):
-            is_unnamed = isinstance(labels[0], str) and not isinstance(old[0], str)
-            labels = [*labels, *(f"LABEL_{label}" if is_unnamed else label for label in new)]
-            config["id2label"] = dict(enumerate(labels))
-            config["label2id"] = {label: i for i, label in enumerate(labels)}
-            for key in config.keys() & {"num_classes", "num_labels", "_num_labels"}:
-                config[key] = len(labels)
-            companions[name] = json.dumps(config, indent=2).encode()
-    return companions
+def add_labels(bundle: Bundle, old: list[Any], new: list[Any], *, given: bool) -> Bundle:
+    """Add the new classes to a configuration that names the old; or both, if those are `given`."""
+    labels = old if given else bundle.config.get("labels") or []
+    if len(labels) != len(old) or not (new or given):
+        return bundle
+    is_unnamed = isinstance(labels[0], str) and not isinstance(old[0], str)
+    return bundle.with_config(labels=[*labels, *(f"LABEL_{x}" if is_unnamed else x for x in new)])

@@ -11,12 +11,10 @@ from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.rewriting import dependents
-from onnxcustom.processors.text.tokenizing import config
 
 _FEATURES = re.compile(r"emb|feat|hidden|latent|pool|vector|encod|repr", re.IGNORECASE)
 """In the name of an output that is meant to be built on, even if a dense layer gives it."""
 _OF_TOKENS, _OF_ROWS = ("last_hidden_state", "token_embeddings"), ("sentence_embedding",)
-_MODES = {"cls": "cls_token", "mean": "mean_tokens", "lasttoken": "lasttoken"}
 _POOLINGS = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _CLASS_TOKEN = ("deit", "dinov2", "dinov2_with_registers", "dinov3_vit", "vit")
 """The kinds of model whose first token stands for the whole picture."""
@@ -49,13 +47,9 @@ def usual_features(graph: Graph, *, is_by_row: bool) -> str | None:
 
 def usual_pooling(bundle: Bundle) -> str:
     """Read how a model's tokens are meant to be pooled from its configuration."""
-    modules, settings = config(bundle, "1_Pooling/config.json"), config(bundle, "config.json")
-    for mode, flag in _MODES.items():
-        if modules.get(f"pooling_mode_{flag}") or modules.get("pooling_mode") in (mode, [mode]):
-            return _POOLINGS[mode]
-    if any(
-        str(name).endswith(("ForCausalLM", "LMHeadModel"))
-        for name in settings.get("architectures") or ()
-    ):
+    config = bundle.config
+    if stated := [name for mode, name in _POOLINGS.items() if mode in (config.pooling or ())]:
+        return stated[0]
+    if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures):
         return "last"
-    return "first" if settings.get("model_type") in _CLASS_TOKEN else "mean"
+    return "first" if config.model_type in _CLASS_TOKEN else "mean"

@@ -73,7 +73,7 @@ def graft(bundle: Bundle, layer: onnx.ModelProto, joints: Mapping[str, str], ste
 def prepend(bundle: Bundle, front: onnx.ModelProto, stem: str) -> Bundle:
     """The bundle with the nodes of `front` before the input that has the name of its one input.
 
-    The bundle reads the front's last output there, and gains its metadata. Operators and names
+    The bundle reads the front's last output there. Operators and names
     are as for `graft`, except that a name which is taken is an error.
     """
     model, (given,) = bundle.structure(), front.graph.input
@@ -91,7 +91,6 @@ def prepend(bundle: Bundle, front: onnx.ModelProto, stem: str) -> Bundle:
     for position, node in enumerate(front.graph.node):
         model.graph.node.insert(position, node)
     model.graph.initializer.extend(added.structure().graph.initializer)
-    model.metadata_props.extend(front.metadata_props)
     model.ir_version = max(model.ir_version, INITIALIZERS_LEFT_THE_INPUTS)
     arrays = {**bundle.arrays, **added.arrays}
     return replace(bundle, skeleton=model.SerializeToString(), arrays=arrays)

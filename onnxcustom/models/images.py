@@ -12,8 +12,9 @@ import onnx
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
+from onnxcustom.bundle.pictures import Preprocessor, Resizing
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.pictures import RESIZED, Resizing, resizing_of
+from onnxcustom.frontend.pictures import RESIZED, resizing_of
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.control import branch
@@ -23,11 +24,11 @@ from onnxcustom.graph.tensors import cast, transpose
 from onnxcustom.graph.types import Dim, Type, widened
 from onnxcustom.messages import brief
 from onnxcustom.models.graph_surgery import prepend
-from onnxcustom.models.preprocessor import CONFIG, Preprocessor, preprocessor_of, switched_off
 from onnxcustom.models.recipe import Problem, Recipe, bundle_of
 from onnxcustom.passes.augmentation import KINDS
 
 logger = logging.getLogger("onnxcustom")
+_CONFIG = "preprocessor_config.json"
 _CHANNELS = (1, 3, 4)
 _LARGEST_STD = 16
 """A larger one was meant for pixels from 0 to 255."""
@@ -80,14 +81,14 @@ class Images(Recipe):
     def build(self, problem: Problem) -> Bundle:
         kinds = _kinds(self.augment)
         bundle = bundle_of(self.model, problem)
-        model = bundle.structure()
-        if resizing_of(model) is not None:
+        if resizing_of(bundle) is not None:
             if any(setting is not None for setting in (self.size, self.mean, self.std)):
                 raise ValueError(
                     "Images: the model takes raw pictures already. Leave out size, mean and std."
                 )
             return replace(bundle, augment=kinds)
-        slot, config = _Slot.of(model), preprocessor_of(bundle)
+        slot, processor = _Slot.of(bundle.structure()), bundle.config.image_processor
+        config = processor or bundle.config.timm_transform or Preprocessor()
         resizing = self._resizing(slot, config)
         mean, std = self._scaling(slot, config)
         pixels = placeholder(np.uint8, [slot.rows, "picture_height", "picture_width", len(mean)])
@@ -100,9 +101,9 @@ class Images(Recipe):
         x = op.Gather(x, [2, 1, 0], axis=1) if config.is_bgr else x
         x = cast(transpose(x, [0, 2, 3, 1]) if slot.channels_last else x, slot.dtype)
         front = to_model({slot.name: pixels}, {RESIZED: resized, "images.given": x}, names=names)
-        resizing.record_in(front)
-        bundle = prepend(bundle, front, "images")
-        return replace(bundle, augment=kinds, companions=switched_off(bundle))
+        bundle = replace(prepend(bundle, front, "images"), augment=kinds)
+        bundle = bundle.with_config(resizing=resizing)
+        return bundle.with_config(image_processor=None) if processor else bundle
 
     def _resizing(self, slot: _Slot, config: Preprocessor) -> Resizing:
         """The configuration says how pictures are cropped, even where the size is another."""
@@ -118,7 +119,7 @@ class Images(Recipe):
         if height is None or width is None:
             raise ValueError(
                 f"Images: the model's input {slot.name!r} has no fixed height and width, and no "
-                f"{CONFIG} tells them. Pass size=, such as size=224."
+                f"{_CONFIG} tells them. Pass size=, such as size=224."
             )
         if self.size is not None and (height, width) != wanted:
             raise ValueError(
@@ -143,7 +144,7 @@ class Images(Recipe):
             config = Preprocessor(mean=0, std=1)
         if config.unknown_scaling and (self.mean is None or self.std is None):
             raise ValueError(
-                f"Images: the scaling in the model's {CONFIG} is not understood: "
+                f"Images: the scaling in the model's {_CONFIG} is not understood: "
                 f"{config.unknown_scaling}. Pass mean and std."
             )
         mean = config.mean if self.mean is None else self.mean
@@ -152,7 +153,7 @@ class Images(Recipe):
             logger.warning(
                 "Images: no %s came with the model, so its pixels only go from 0 to 1. If it was "
                 "trained on normalised ones, pass mean and std; otherwise mean=0.",
-                CONFIG,
+                _CONFIG,
             )
         mean = _numbers("mean", 0 if mean is None else mean)
         std = _numbers("std", 1 if std is None else std)

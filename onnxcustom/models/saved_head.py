@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import posixpath
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,16 +20,11 @@ WEIGHTS = ("head.weight", "head.bias")
 def recorded(bundle: Bundle, settings: Mapping[str, Any], features: str, last: LastLayer) -> Bundle:
     """A bundle that has just got a head, with the record of it, and any weights left for it."""
     labels = None if last.labels is None else last.labels.tolist()
-    record: dict[str, Any] = {
-        "settings": dict(settings),
-        "features": features,
-        "names": list(WEIGHTS),
-    }
+    record = dict[str, Any](settings=dict(settings), features=features, names=list(WEIGHTS))
     record |= {"width": last.width, "link": last.link, "labels": labels}
-    saved, bundle = (
-        bundle.head,
-        replace(bundle, head=record, companions=_relabelled(bundle, labels)),
-    )
+    saved, bundle = bundle.head, replace(bundle, head=record)
+    if bundle.config.states("labels"):
+        bundle = bundle.with_config(labels=[str(label) for label in labels or ()])
     return restored(bundle, saved) if "weights" in saved else bundle
 
 
@@ -64,20 +57,3 @@ def _difference(bundle: Bundle, saved: Mapping[str, Any]) -> tuple[str, Any, Any
     if old != new:  # the same settings find the same features, which another file may rename
         pairs.append(("features", saved["features"], bundle.head["features"]))
     return next((pair for pair in pairs if pair[1] != pair[2]), None)
-
-
-def _relabelled(bundle: Bundle, labels: list[Any] | None) -> dict[str, bytes]:
-    """The companions, where a configuration that named the old classes names the new ones."""
-    companions = dict(bundle.companions)
-    for name in {"config.json", posixpath.join(posixpath.dirname(bundle.path), "config.json")}:
-        try:
-            config = json.loads(companions.get(name, b"{}"))
-        except ValueError:  # nothing else will read its labels either
-            continue
-        if "id2label" in config:
-            config["id2label"] = {i: str(label) for i, label in enumerate(labels or ())}
-            config["label2id"] = {label: i for i, label in config["id2label"].items()}
-            if not labels:
-                del config["id2label"], config["label2id"]
-            companions[name] = json.dumps(config, indent=2).encode()
-    return companions

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,14 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxcustom.bundle.validation import reading
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.frames import column_names, select
 from onnxcustom.messages import few, hint
 
-COLUMNS = "feature_names_in"
-"""The entry in a model's metadata that lists the columns of its one input, as JSON."""
-INPUT_COLUMNS = "input_columns"
-"""The entry that gives the column of each input, as a JSON object."""
 MISSING = "nan"
 """What a missing category is fed as. It is how skl2onnx spells the category NaN."""
 _ENCODERS = ("CategoryMapper", "Equal", "LabelEncoder", "OneHotEncoder")
@@ -30,12 +25,9 @@ _CARRIERS = (
 class FrameColumns:
     """What a model says of the columns that it takes."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        metadata = {entry.key: entry.value for entry in model.metadata_props}
-        with reading(f"the model's metadata {COLUMNS!r}"):
-            self._in_order = list(json.loads(metadata.get(COLUMNS) or "[]"))
-        with reading(f"the model's metadata {INPUT_COLUMNS!r}"):
-            self._by_input = dict(json.loads(metadata.get(INPUT_COLUMNS) or "{}"))
+    def __init__(self, bundle: Bundle) -> None:
+        model, config = bundle.structure(), bundle.config
+        self._in_order, self._by_input = config.columns, config.input_columns or {}
         readers = defaultdict(list)
         for node in model.graph.node:
             for name in node.input:
@@ -47,7 +39,7 @@ class FrameColumns:
             if model.producer_name == "skl2onnx" and x.name not in readers
         }
         """skl2onnx keeps an input for a column that is dropped, whatever that holds."""
-        is_ours = INPUT_COLUMNS in metadata
+        is_ours = config.input_columns is not None
         self.categories = {name for name in texts if _is_categorical(name, readers, is_ours)}
         """The inputs that are only looked up as categories, where a value may be missing."""
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.bundle.pictures import Resizing
 from onnxcustom.data.arrays import as_numbers, check_cast
 from onnxcustom.data.deferred import Deferred, Picks
 from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.data.rows import Rows
-from onnxcustom.frontend.pictures import Resizing
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief
 

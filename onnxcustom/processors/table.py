@@ -67,9 +67,9 @@ class Inputs:
         self.types, self.owner = declared_inputs(model), owner
         self._bundle, self._readers = bundle, dict[str, TextReader]()
         self.imputes = any(node.op_type in ("Imputer", "IsNaN") for node in model.graph.node)
-        self.resizing = resizing_of(model)
+        self.resizing = resizing_of(bundle)
         """Not None if an input takes raw pictures."""
-        self._columns, self._axes = FrameColumns(model), row_axes(self.types)
+        self._columns, self._axes = FrameColumns(bundle), row_axes(self.types)
         self._row_types = {k: rows_first(known, self._axes[k]) for k, known in self.types.items()}
         self._optional = {name for name, known in self.types.items() if has_default(name, known)}
         self._widths = {k: _width(t) for k, t in self._row_types.items() if t.shape != ()}

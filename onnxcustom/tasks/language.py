@@ -10,7 +10,6 @@ from typing import Any
 from onnxcustom.data.rows import Arrays, target_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value
-from onnxcustom.processors.text.tokenizing import config
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.stored.pickling import stored_task
@@ -31,8 +30,8 @@ class Language:
 
     @classmethod
     def of(cls, network: Network, chosen: Any, loss: BaseLearningLoss) -> Language:
-        kinds = config(network.bundle, "config.json").get("architectures") or ()
-        if masked := [kind for kind in kinds if str(kind).endswith("ForMaskedLM")]:
+        kinds = network.bundle.config.architectures
+        if masked := [kind for kind in kinds if kind.endswith("ForMaskedLM")]:
             raise UnsupportedModelError(
                 f"the model is a {masked[0]}, in which each token sees the next one, so it cannot "
                 "be trained to predict that. Use a decoder."

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.config import POOLING_FLAGS
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.tensors import cast, mask, total
 from onnxcustom.messages import hint
-from onnxcustom.processors.text.tokenizing import config
 from onnxcustom.training.contrastive import unit
 
-_MODULES, _POOLING_FOLDER = "modules.json", "1_Pooling"
 _OVERRIDE = "Pass pooling= to do without the modules, or export the model together with them."
 _ALIASES = {"first": "cls", "last": "lasttoken"}
-# In the order in which their vectors are joined.
-_FLAGS = {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
-}
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "Identity": lambda x: x,
     "ReLU": op.Relu,
@@ -50,22 +39,24 @@ class Pooling:
     @classmethod
     def of(cls, bundle: Bundle, pooling: str, normalize: Any, *, is_pooled: bool) -> Pooling:
         """From the parameters, where "auto" stands for the model's own configuration."""
-        modules = _modules(bundle)
-        kinds = [kind for kind, _ in modules]
+        config = bundle.config
+        kinds = [kind for kind, _ in config.modules]
         is_unit = ("Normalize" in kinds or not kinds) if normalize == "auto" else bool(normalize)
         if pooling != "auto" or is_pooled:
             return cls(() if is_pooled else (_ALIASES.get(pooling, pooling),), (), is_unit)
         usual = ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense"), "Normalize"]
         if kinds not in ([], usual, usual[:-1]):
             raise UnsupportedModelError(
-                f"{_MODULES} lists {kinds}, but only a pooling, dense layers and a normalisation "
+                f"modules.json lists {kinds}, but only a pooling, dense layers and a normalisation "
                 f"can follow the model, in that order. {_OVERRIDE}"
             )
-        path = f"{dict(modules).get('Pooling', _POOLING_FOLDER)}/config.json"
-        if kinds and bundle.companion(path) is None:
-            raise UnsupportedModelError(f"{_MODULES} is there, but not {path}. {_OVERRIDE}")
-        layers = tuple(folder for kind, folder in modules if kind == "Dense")
-        return cls(_modes(config(bundle, path), path), layers, is_unit)
+        path, modes = f"{config.pooling_folder}/config.json", config.pooling
+        if kinds and modes is None:
+            raise UnsupportedModelError(f"modules.json is there, but not {path}. {_OVERRIDE}")
+        if unknown := [mode for mode in modes or () if mode not in POOLING_FLAGS]:
+            raise UnsupportedModelError(f"{path} has the unknown pooling {unknown}. {_OVERRIDE}")
+        layers = tuple(folder for kind, folder in config.modules if kind == "Dense")
+        return cls(modes or ("mean",), layers, is_unit)
 
     def __call__(self, x: Value, is_token: Value | None, bundle: Bundle) -> Value:
         """`x` is pooled already, or is (rows, positions, features) with `is_token` 0 at padding."""
@@ -80,48 +71,23 @@ class Pooling:
 
     def described_in(self, bundle: Bundle, width: int, *, is_chosen: bool) -> Bundle:
         """The bundle with modules that say this. `is_chosen` modes replace those that it has."""
-        modules, files = _modules(bundle), dict[str, Any]()
+        modules = bundle.config.modules
         if self.modes and (is_chosen or not modules):
-            folder = dict(modules).get("Pooling", _POOLING_FOLDER)
-            modules = [("Transformer", ""), ("Pooling", folder)]
-            flags = {flag: mode in self.modes for mode, flag in _FLAGS.items()}
-            files[f"{folder}/config.json"] = {"word_embedding_dimension": width, **flags}
+            modules = [("Transformer", ""), ("Pooling", bundle.config.pooling_folder)]
+            bundle = bundle.with_config(pooling=self.modes, pooling_width=width)
         if modules := [module for module in modules if module[0] != "Normalize"]:
             modules += [("Normalize", f"{len(modules)}_Normalize")] * self.normalize
-            files[_MODULES] = [
-                {"idx": i, "name": str(i), "path": p, "type": f"sentence_transformers.models.{k}"}
-                for i, (k, p) in enumerate(modules)
-            ]
-        written = {name: json.dumps(data, indent=2).encode() for name, data in files.items()}
-        return replace(bundle, companions={**bundle.companions, **written})
+            bundle = bundle.with_config(modules=modules)
+        return bundle
 
 
 def check_pooling(pooling: Any, normalize: Any) -> None:
     """Raise unless the parameters may have these values."""
-    known = ["auto", *_FLAGS, *_ALIASES]
+    known = ["auto", *POOLING_FLAGS, *_ALIASES]
     if not isinstance(pooling, str) or pooling not in known:
         raise ValueError(f"pooling={pooling!r} is not known. {hint(str(pooling), known)}")
     if not isinstance(normalize, bool | np.bool_) and normalize != "auto":
         raise ValueError(f"normalize must be True, False or 'auto', not {normalize!r}.")
-
-
-def _modules(bundle: Bundle) -> list[tuple[str, str]]:
-    """The kind and the folder of each."""
-    try:
-        listed = json.loads(bundle.companion(_MODULES) or b"[]")
-        return [(module["type"].rpartition(".")[2], module["path"]) for module in listed]
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"the model's {_MODULES} cannot be read ({error!r}). Mend it, or remove it."
-        ) from None
-
-
-def _modes(settings: Mapping[str, Any], path: str) -> tuple[str, ...]:
-    named = settings.get("pooling_mode") or [m for m, flag in _FLAGS.items() if settings.get(flag)]
-    modes = (named,) if isinstance(named, str) else tuple(named)
-    if not {*modes} <= _FLAGS.keys():
-        raise UnsupportedModelError(f"{path} has the unknown pooling {named!r}. {_OVERRIDE}")
-    return modes or ("mean",)
 
 
 def _pooled(mode: str, x: Value, shares: Value) -> Value:
@@ -139,10 +105,9 @@ def _pooled(mode: str, x: Value, shares: Value) -> Value:
 
 def _dense(x: Value, bundle: Bundle, folder: str) -> Value:
     """A layer that is stored beside the model. It is not trained."""
-    settings = config(bundle, f"{folder}/config.json")
-    activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
+    config = bundle.config.of_module(folder)
     stored = bundle.companion(f"{folder}/model.safetensors")
-    if stored is None or activation not in _ACTIVATIONS or settings.get("use_residual"):
+    if stored is None or config.activation not in _ACTIVATIONS or config.is_residual:
         raise UnsupportedModelError(
             f"the module {folder} has to be a plain dense layer in model.safetensors, with one of "
             f"the activations {list(_ACTIVATIONS)}. {_OVERRIDE}"
@@ -151,4 +116,4 @@ def _dense(x: Value, bundle: Bundle, folder: str) -> Value:
 
     arrays = {name: array.astype(x.dtype) for name, array in load(stored).items()}
     weight = np.ascontiguousarray(arrays["linear.weight"].T)
-    return _ACTIVATIONS[activation](x @ weight + arrays.get("linear.bias", 0))
+    return _ACTIVATIONS[config.activation](x @ weight + arrays.get("linear.bias", 0))

@@ -14,13 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.classifiers import class_labels
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.configurable import is_learner
 from onnxcustom.data.classes import configured_labels
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
-from onnxcustom.frontend.lowerings.ml import class_labels
 from onnxcustom.graph import Value
 from onnxcustom.messages import few
 from onnxcustom.processors.table import Inputs

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from itertools import product
 from typing import Any
 
 import onnx
 from sklearn.base import is_classifier
 
+from onnxcustom.bundle.config import Config
 from onnxcustom.data.frames import column_names
 from onnxcustom.estimators.conversion.splicing import tensor_type
 from onnxcustom.exceptions import UnsupportedModelError
@@ -17,7 +17,6 @@ from onnxcustom.integrations.skl2onnx._corrections import corrections
 from onnxcustom.integrations.skl2onnx._parts import steps_of
 from onnxcustom.integrations.skl2onnx._signature import Input, signatures, takes_columns
 from onnxcustom.messages import brief
-from onnxcustom.processors.frame_columns import COLUMNS, INPUT_COLUMNS
 from onnxcustom.runtime import Device, Session
 
 _REFUSALS = (
@@ -71,7 +70,7 @@ def _convert(estimator: Any, inputs: list[Input], sample: Any, zipmap: bool) -> 
     if takes_columns(estimator, sample):
         is_named = column_names(sample) is not None
         by_input = {x.name: own.name for x, own in zip(model.graph.input, inputs) if is_named}
-        model.metadata_props.add(key=INPUT_COLUMNS, value=json.dumps(by_input))
+        Config.input_columns.write_metadata(model, by_input)
     elif names is not None:
-        model.metadata_props.add(key=COLUMNS, value=json.dumps(names.tolist()))
+        Config.columns.write_metadata(model, names.tolist())
     return model

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.nested import check_text
 from onnxcustom.messages import brief
-from onnxcustom.processors.text.tokenizing import config, special_tokens
 
 Conversation = Sequence[Mapping[str, Any]]
 ASSISTANT = "assistant"
@@ -32,7 +31,7 @@ class ChatTemplate:
 
     def __init__(self, bundle: Bundle, end_tokens: Sequence[str]) -> None:
         self._render, self._end_tokens = _compiled(_template_of(bundle)), end_tokens
-        self._tokens = special_tokens(bundle)
+        self._tokens = bundle.config.special_tokens
 
     def text(self, messages: Conversation, *, to_answer: bool = False) -> str:
         """The conversation; `to_answer`, with the opening of the assistant's next turn."""
@@ -78,13 +77,7 @@ def shared(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def _template_of(bundle: Bundle) -> str:
-    if (file := bundle.companion("chat_template.jinja")) is not None:
-        return file.decode("utf-8-sig").replace("\r\n", "\n")
-    settings = config(bundle, "tokenizer_config.json") | config(bundle, "chat_template.json")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if not isinstance(template, str):
+    if (template := bundle.config.chat_template) is None:
         raise ValueError(
             "X holds conversations, but the model came with no chat template. Put a "
             "chat_template.jinja beside its tokenizer.json, or pass prompts as strings."

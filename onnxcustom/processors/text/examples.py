@@ -21,7 +21,6 @@ from onnxcustom.processors.text.chat import (
     shared,
 )
 from onnxcustom.processors.text.reader import TextReader, Tokens
-from onnxcustom.processors.text.tokenizing import config, special_tokens
 
 logger = logging.getLogger("onnxcustom")
 _USUAL_ENDS = (
@@ -51,15 +50,10 @@ class Examples:
     @cached_property
     def ends(self) -> list[int]:
         """The tokens that end an answer. The first is the one that is put after a text."""
-        bundle, to_id = self.reader.bundle, self.reader.tokenizer.id_of
-        own = special_tokens(bundle).get("eos_token")
-        stated = [own and to_id(own)]
-        served = config(bundle, "genai_config.json").get("model", {})
-        for settings in (config(bundle, "generation_config.json"), served):
-            stated += np.ravel(settings.get("eos_token_id", [])).tolist()
-        if not any(isinstance(token, int) for token in stated):
-            stated = np.ravel(config(bundle, "config.json").get("eos_token_id", [])).tolist()
-        if ends := [token for token in dict.fromkeys(stated) if isinstance(token, int)]:
+        config, to_id = self.reader.bundle.config, self.reader.tokenizer.id_of
+        own = config.special_tokens.get("eos_token")
+        stated = [x for x in (own and to_id(own), *config.generation_end_ids) if isinstance(x, int)]
+        if ends := list(dict.fromkeys(stated or config.end_ids)):
             return ends
         usual = {text: number for text in _USUAL_ENDS if (number := to_id(text)) is not None}
         if len(usual) != 1:

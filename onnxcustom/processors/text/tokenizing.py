@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import posixpath
 from dataclasses import replace
@@ -25,8 +24,6 @@ TOKENIZER = "tokenizer.json"
 _ITS_SETTINGS = (
     "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
 )  # fmt: skip
-_UNLIMITED = 10**9
-"""transformers writes 1e30 for a tokenizer that has no limit."""
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
@@ -58,50 +55,23 @@ def with_tokenizer(bundle: Bundle, tokenizer: Any) -> Bundle:
     return replace(bundle, companions=companions)
 
 
-def config(bundle: Bundle, name: str) -> dict[str, Any]:
-    """One of the model's JSON files; empty if it came without."""
-    try:
-        settings = json.loads(bundle.companion(name) or b"{}")
-    except ValueError as error:
-        raise ValueError(f"the model's {name} cannot be read: {error}") from error
-    if not isinstance(settings, dict):
-        raise ValueError(f"the model's {name} does not hold a JSON object.")
-    return settings
-
-
-def special_tokens(bundle: Bundle) -> dict[str, str]:
-    """The text of each special token by its role, such as ``eos_token``."""
-    settings = config(bundle, "special_tokens_map.json") | config(bundle, "tokenizer_config.json")
-    tokens = {role: token for role, token in settings.items() if role.endswith("_token")}
-    texts = {
-        k: token.get("content") if isinstance(token, dict) else token for k, token in tokens.items()
-    }
-    return {role: text for role, text in texts.items() if isinstance(text, str)}
-
-
 def padding_id(bundle: Bundle) -> int:
-    """The mask hides it; but some models find a row's last token by it."""
-    if isinstance(known := config(bundle, "config.json").get("pad_token_id"), int) and known >= 0:
-        return known
-    tokenizer, text = config(bundle, TOKENIZER), special_tokens(bundle).get("pad_token")
-    named = (token["id"] for token in tokenizer.get("added_tokens", ()) if token["content"] == text)
-    return int(next(named, (tokenizer.get("padding") or {}).get("pad_id", 0)))
+    """Find the padding token. The mask hides it; but some models find a row's last token by it."""
+    config = bundle.config
+    if config.padding_id is not None:
+        return config.padding_id
+    text = config.special_tokens.get("pad_token")
+    return config.added_tokens.get(text, config.tokenizer_padding_id or 0)
 
 
 def longest_input(bundle: Bundle, ids: str) -> int | None:
-    """The most tokens that the model takes, by its configuration and its tables of positions."""
-    model, served = config(bundle, "config.json"), config(bundle, "genai_config.json")
-    stated = [
-        model.get("max_position_embeddings", model.get("n_positions")),
-        served.get("model", {}).get("context_length"),
-        config(bundle, "tokenizer_config.json").get("model_max_length"),
-        config(bundle, "sentence_bert_config.json").get("max_seq_length"),
-    ]
-    limits = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < _UNLIMITED]
+    """Find the most tokens that a model takes, by its configuration and its tables of positions."""
+    config = bundle.config
+    stated = [config.max_positions, config.context_length, config.max_tokens]
+    limits = list(filter(None, [*stated, config.max_sentence_tokens]))
     if len(limits) < 2:  # one alone may be wrong: RoBERTa states two positions more than it takes
         limits += filter(None, [_longest_by_graph(bundle, ids)])
-    truncation = config(bundle, TOKENIZER).get("truncation") if not limits else None
-    return min(limits, default=truncation and truncation["max_length"])
+    return min(limits) if limits else config.truncation
 
 
 def _longest_by_graph(bundle: Bundle, ids: str) -> int | None:

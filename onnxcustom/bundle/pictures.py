@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import json
-import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxcustom.bundle.bundle import Bundle
-from onnxcustom.messages import brief
+from onnxcustom.graph.resampling import FILTERS
 
-CONFIG = "preprocessor_config.json"
 _STEPS = ("resize", "center_crop", "rescale", "normalize", "flip_channel_order")
 _SMOOTH_FILTERS = (1, 3)  # Pillow's numbers for Lanczos and bicubic
 _CONVNEXT_STRETCHES_FROM = 384
@@ -35,34 +31,50 @@ class Preprocessor:
     """Why `mean` and `std` cannot be told, though the pixels have to be scaled."""
 
 
-def preprocessor_of(bundle: Bundle) -> Preprocessor:
-    name = CONFIG if bundle.companion(CONFIG) is not None else "config.json"
-    try:
-        config = json.loads(bundle.companion(name) or b"{}")
-        if name == CONFIG:
-            return Preprocessor(**_geometry(config), **_scaling(config))
-        return _of_timm(config["pretrained_cfg"]) if "pretrained_cfg" in config else Preprocessor()
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-        raise ValueError(
-            f"Images: the model's {name} cannot be read ({brief(repr(error), 200)}). Mend it, or "
-            "take it away and pass size, mean and std."
-        ) from error
+@dataclass(frozen=True)
+class Resizing:
+    """How the pictures of one input are brought to the model's size.
+
+    One that has this size is left as it is. Any other is resized to the canvas, of which the middle
+    is kept. The model's own nodes do that, and so does the reading of files, which must agree.
+    """
+
+    input: str
+    size: tuple[int, int]
+    """The height and the width."""
+    canvas: tuple[int, int]
+    keep_aspect: bool
+    """Whether a picture grows past the canvas on one side, in place of being stretched to it."""
+    filter: str
 
 
-def switched_off(bundle: Bundle) -> dict[str, bytes]:
-    """The companions of a model that has taken these steps over, so that none is done twice."""
-    companions = dict(bundle.companions)
-    for name in {posixpath.join(posixpath.dirname(bundle.path), CONFIG), CONFIG} & {*companions}:
-        config = json.loads(companions[name]) | {f"do_{step}": False for step in _STEPS}
-        companions[name] = json.dumps(config, indent=2).encode()
-    return companions
+def read_resizing(stored: dict[str, Any] | None) -> Resizing | None:
+    if stored is None:
+        return None
+    found = Resizing(**stored)
+    (height, width), (tall, wide) = map(int, found.size), map(int, found.canvas)
+    if found.filter not in FILTERS or not (0 < height <= tall and 0 < width <= wide):
+        raise ValueError(stored)
+    return replace(found, size=(height, width), canvas=(tall, wide))
 
 
-def _geometry(config: dict[str, Any]) -> dict[str, Any]:
+def read_processor(config: dict[str, Any] | None) -> Preprocessor | None:
+    """Read the settings of one of transformers' image processors."""
+    return (
+        None if config is None else Preprocessor(**_read_geometry(config), **_read_scaling(config))
+    )
+
+
+def switch_off(config: dict[str, Any], steps: None) -> dict[str, Any]:
+    """Turn off every step of an image processor, for a model that has taken them over."""
+    return config | {f"do_{step}": False for step in _STEPS}
+
+
+def _read_geometry(config: dict[str, Any]) -> dict[str, Any]:
     kind = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
     given = config.get("size") if config.get("do_resize", True) else None
     crop = config.get("crop_size") if config.get("do_center_crop", True) else None
-    size, canvas = _pair(crop) or _pair(given), _pair(given)
+    size, canvas = _read_size(crop) or _read_size(given), _read_size(given)
     if isinstance(given, dict):
         keep_aspect = "shortest_edge" in given
     else:  # older files have a bare number, whose meaning depends on the processor
@@ -78,7 +90,7 @@ def _geometry(config: dict[str, Any]) -> dict[str, Any]:
     return geometry | {"filter": "bicubic" if smooth else "bilinear"}
 
 
-def _pair(size: Any) -> tuple[int, int] | None:
+def _read_size(size: Any) -> tuple[int, int] | None:
     if isinstance(size, dict):
         size = (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
     if size is None:
@@ -89,7 +101,7 @@ def _pair(size: Any) -> tuple[int, int] | None:
     return height, width
 
 
-def _scaling(config: dict[str, Any]) -> dict[str, Any]:
+def _read_scaling(config: dict[str, Any]) -> dict[str, Any]:
     found = {"is_bgr": bool(config.get("do_flip_channel_order"))}
     mean, std = config.get("image_mean"), config.get("image_std")
     if odd := [key for key in ("rescale_offset", "include_top") if config.get(key)]:
@@ -102,8 +114,11 @@ def _scaling(config: dict[str, Any]) -> dict[str, Any]:
     return found | {"mean": np.divide(mean, top), "std": np.divide(std, top)}
 
 
-def _of_timm(config: dict[str, Any]) -> Preprocessor:
-    size, share = _pair(config["input_size"][1:]), config.get("crop_pct") or 1
+def read_timm(config: dict[str, Any] | None) -> Preprocessor | None:
+    """Read timm's ``pretrained_cfg``."""
+    if config is None:
+        return None
+    size, share = _read_size(config["input_size"][1:]), config.get("crop_pct") or 1
     assert size is not None
     return Preprocessor(
         size,

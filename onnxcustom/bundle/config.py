@@ -1,0 +1,195 @@
+"""What a model's files say of it: one table of facts, and of the places that hold each."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.bundle import pictures
+from onnxcustom.bundle.facts import Fact, Files
+from onnxcustom.messages import few
+
+LABEL_COUNTS = ("num_classes", "num_labels", "_num_labels")
+POOLING_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+"""sentence-transformers' modes, in the order in which their vectors are joined."""
+_UNLIMITED = 10**9
+"""transformers writes 1e30 for a tokenizer that has no limit."""
+_PICTURES = "take it away and pass size, mean and std to Images"
+
+
+def _read_text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _read_id(value: Any) -> int | None:
+    return value if isinstance(value, int) and value >= 0 else None
+
+
+def _read_ids(value: Any) -> list[int]:
+    return [token for token in np.ravel(value).tolist() if isinstance(token, int)]
+
+
+def _read_length(value: Any) -> int | None:
+    return int(value) if isinstance(value, int | float) and 0 < value < _UNLIMITED else None
+
+
+def _read_labels(table: Any) -> list[Any]:
+    pairs = enumerate(table) if isinstance(table, list) else (table or {}).items()
+    names = {int(key): name for key, name in pairs}
+    if names.keys() != set(range(len(table or ()))):
+        raise ValueError(f"its keys are {few(sorted(names))}, not the numbers from 0")
+    if any(isinstance(name, list | dict) for name in names.values()):
+        raise ValueError("a label is neither a string nor a number")
+    return [name for _, name in sorted(names.items())]
+
+
+def _write_labels(old: dict[str, Any], labels: Sequence[Any]) -> dict[str, Any]:
+    tables = {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}
+    if not labels:
+        return {key: value for key, value in old.items() if key not in tables}
+    return old | tables | {key: len(labels) for key in LABEL_COUNTS if key in old}
+
+
+def _read_special_tokens(file: Mapping[str, Any] | None) -> dict[str, str]:
+    tokens = {role: x for role, x in (file or {}).items() if role.endswith("_token")}
+    texts = {role: x.get("content") if isinstance(x, dict) else x for role, x in tokens.items()}
+    return {role: text for role, text in texts.items() if isinstance(text, str)}
+
+
+def _read_template(template: Any) -> str | None:
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return _read_text(template)
+
+
+def _read_modules(listed: Any) -> list[tuple[str, str]]:
+    return [(module["type"].rpartition(".")[2], module["path"]) for module in listed or ()]
+
+
+def _write_modules(old: Any, modules: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+    return [
+        {"idx": i, "name": str(i), "path": folder, "type": f"sentence_transformers.models.{kind}"}
+        for i, (kind, folder) in enumerate(modules)
+    ]
+
+
+def _read_pooling(file: Mapping[str, Any] | None) -> tuple[str, ...] | None:
+    if file is None:
+        return None
+    named = file.get("pooling_mode") or [m for m, flag in POOLING_FLAGS.items() if file.get(flag)]
+    return (named,) if isinstance(named, str) else tuple(named)
+
+
+def _write_pooling(old: Any, modes: Sequence[str]) -> dict[str, bool]:
+    return {flag: mode in modes for mode, flag in POOLING_FLAGS.items()}
+
+
+@dataclass(frozen=True)
+class Config(Files):
+    """A model's configuration, which ``Bundle.with_config`` writes. A new fact is one row.
+
+    A fact that no file states is None, or empty. One in a damaged file raises a ``ValueError``.
+    """
+
+    module: str = ""
+    """The folder of the sentence-transformers module that `of_module` has chosen."""
+
+    model_type = Fact(_read_text, "config.json:model_type")
+    genai_type = Fact(_read_text, "genai_config.json:model.type")
+    architectures = Fact(lambda x: tuple(map(str, x or ())), "config.json:architectures")
+    problem_type = Fact(_read_text, "config.json:problem_type")
+    labels = Fact(
+        _read_labels,
+        "config.json:id2label",
+        write=_write_labels,
+        mend="give the class of each column with classes=",
+    )
+
+    # Limits on the number of tokens
+    max_positions = Fact(
+        _read_length, "config.json:max_position_embeddings", "config.json:n_positions"
+    )
+    context_length = Fact(_read_length, "genai_config.json:model.context_length")
+    max_tokens = Fact(_read_length, "tokenizer_config.json:model_max_length")
+    max_sentence_tokens = Fact(_read_length, "sentence_bert_config.json:max_seq_length")
+    truncation = Fact(_read_length, "tokenizer.json:truncation.max_length")
+
+    # Special tokens: their texts by role, such as "eos_token", and their ids
+    special_tokens = Fact(
+        _read_special_tokens, "special_tokens_map.json", "tokenizer_config.json", merge=operator.or_
+    )
+    added_tokens = Fact(
+        lambda x: {token["content"]: int(token["id"]) for token in x or ()},
+        "tokenizer.json:added_tokens",
+    )
+    end_ids = Fact(_read_ids, "config.json:eos_token_id")
+    generation_end_ids = Fact(
+        _read_ids,
+        "generation_config.json:eos_token_id",
+        "genai_config.json:model.eos_token_id",
+        merge=operator.add,
+    )
+    padding_id = Fact(_read_id, "config.json:pad_token_id")
+    genai_padding_id = Fact(_read_id, "genai_config.json:model.pad_token_id")
+    tokenizer_padding_id = Fact(_read_id, "tokenizer.json:padding.pad_id")
+    chat_template = Fact(
+        _read_template,
+        "chat_template.jinja",
+        "chat_template.json:chat_template",
+        "tokenizer_config.json:chat_template",
+    )
+
+    # sentence-transformers: the kind and the folder of each module, and their settings
+    modules = Fact(_read_modules, "modules.json", write=_write_modules)
+    pooling = Fact(_read_pooling, "{0.pooling_folder}/config.json", write=_write_pooling)
+    pooling_width = Fact(_read_length, "{0.pooling_folder}/config.json:word_embedding_dimension")
+    activation = Fact(
+        lambda x: str(x or "Tanh").rpartition(".")[2], "{0.module}/config.json:activation_function"
+    )
+    is_residual = Fact(bool, "{0.module}/config.json:use_residual")
+
+    # Pictures: how they are prepared for the model, and how its own nodes resize them
+    image_processor = Fact(
+        pictures.read_processor,
+        "preprocessor_config.json",
+        write=pictures.switch_off,
+        mend=_PICTURES,
+    )
+    timm_transform = Fact(pictures.read_timm, "config.json:pretrained_cfg", mend=_PICTURES)
+    resizing = Fact(
+        pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: asdict(x)
+    )
+
+    # A DataFrame's columns: those of the one input in order, or that of each input
+    columns = Fact(lambda x: list(x or ()), "metadata:feature_names_in")
+    input_columns = Fact(lambda x: None if x is None else dict(x), "metadata:input_columns")
+
+    @property
+    def pooling_folder(self) -> str:
+        return str(dict(self.get("modules") or ()).get("Pooling", "1_Pooling"))
+
+    def of_module(self, folder: str) -> Config:
+        """Choose the module whose `activation` and the like are read."""
+        return replace(self, module=folder)
+
+    def get(self, name: str) -> Any:
+        """Read a fact that a job can do without: None if its file is damaged."""
+        try:
+            return getattr(self, name)
+        except ValueError:
+            return None
+
+    def states(self, name: str) -> bool:
+        """Tell whether a file has an entry for a fact, even one that makes no sense."""
+        return any(getattr(Config, name).find_stated(self))
