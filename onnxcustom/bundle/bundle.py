@@ -6,6 +6,7 @@ import os
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,16 +56,21 @@ class Bundle:
     """The weights of its own last layer, if `Head` has kept that and its classes."""
     classes: np.ndarray | None = None
     """The class of each column, if it was taken from a fitted classifier."""
+    graphs: Mapping[str, tuple[bytes, str]] = field(default_factory=dict)
+    """The `skeleton` and the `data_path` of each further graph, by its path; see `sharing`."""
+    aliases: Mapping[str, Mapping[str, tuple[str, bool]]] = field(default_factory=dict)
+    """By graph, the tensors that `arrays` has under another name; and whether it is transposed."""
 
     @classmethod
-    def load(cls, model: ModelLike) -> Bundle:
+    def load(cls, model: ModelLike, folder: Path | None = None) -> Bundle:
+        """Load one graph. `folder` is the root of a model whose file is given, if it is known."""
         if is_learner(model):
             exported: Bundle = model._as_bundle()
             return exported
         path, companions = cls.path, dict[str, bytes]()
         if isinstance(model, str | os.PathLike):
-            model, folder = locate(model)
-            path, companions = folders.layout(model, folder)
+            model, named = locate(model)
+            path, companions = folders.layout(model, folder or named)
         proto, origin = load(model)
         data_path = _data_path(path, storage.external_files(proto))
         holders = storage.holders(proto)
@@ -106,22 +112,34 @@ class Bundle:
 
     def check(self) -> None:
         """Raise a ``ValueError`` unless the parts belong together, for those read from a file."""
-        for name, holder in storage.holders(load(self.skeleton)[0]).items():
-            array = self.arrays.get(name)
-            if array is None or not storage.could_hold(holder, array, 1 + (name in self.mirrored)):
-                raise ValueError(f"the array {name!r} is missing, or does not fit the model.")
+        for path, (skeleton, _) in self.files.items():
+            for name, holder in storage.holders(load(skeleton)[0]).items():
+                key, _ = self.find_array(name, path)
+                array, copies = self.arrays.get(key), 1 + (name in self.mirrored)
+                if array is None or not storage.could_hold(holder, array, copies):
+                    raise ValueError(f"the array {key!r} is missing, or does not fit the model.")
         adapters = (
             key for name in self.adapted for key in (self.place_of(name)[0], *factors(name))
         )
         if missing := {*adapters, *self.mirrored} - self.arrays.keys():
             raise ValueError(f"the arrays {sorted(missing)} are missing.")
-        for name in filter(None, (self.path, self.data_path, *self.companions)):
+        data_paths = (data_path for _, data_path in self.files.values())
+        for name in filter(None, (*self.files, *data_paths, *self.companions)):
             if not folders.is_inside(name):
                 raise ValueError(f"the path {name!r} leads out of the model's folder.")
 
-    def structure(self) -> onnx.ModelProto:
-        """A fresh copy of the model, whose large tensors have no data."""
-        return onnx.ModelProto.FromString(self.skeleton)
+    @property
+    def files(self) -> dict[str, tuple[bytes, str]]:
+        """The skeleton and the data path of every graph, by its path."""
+        return {self.path: (self.skeleton, self.data_path), **self.graphs}
+
+    def structure(self, path: str | None = None) -> onnx.ModelProto:
+        """Make a copy of a graph, by default the first, whose large tensors have no data."""
+        return onnx.ModelProto.FromString(self.files[path or self.path][0])
+
+    def find_array(self, tensor: str, path: str | None = None) -> tuple[str, bool]:
+        """Name the array that a graph's stored tensor is, and say if it is that one transposed."""
+        return self.aliases.get(path or self.path, {}).get(tensor, (tensor, False))
 
     def extended(self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Bundle:
         """The bundle with another structure, to which these arrays are added as initializers."""
@@ -187,15 +205,18 @@ class Bundle:
             )
         return {name: narrowed(array, self.arrays[name].dtype) for name, array in weights.items()}
 
-    def to_onnx(self, weights: Mapping[str, np.ndarray], *, merge: bool = True) -> onnx.ModelProto:
-        """The whole model, with these arrays in place of its own."""
-        proto, weights = self.structure(), self.as_stored(weights, merge=merge)
-        for name, holder in storage.holders(proto).items():
+    def to_onnx(
+        self, weights: Mapping[str, np.ndarray], *, merge: bool = True, path: str | None = None
+    ) -> onnx.ModelProto:
+        """Make a whole graph, by default the first, with these arrays in place of its own."""
+        proto, weights = self.structure(path), self.as_stored(weights, merge=merge)
+        for tensor, holder in storage.holders(proto).items():
+            name, is_transposed = self.find_array(tensor, path)
             array = weights.get(name, self.arrays[name])
             if name in self.mirrored:
                 array = np.concatenate([-array, array], self.mirrored[name])
             if name in weights or _is_detached(holder, array):
-                storage.write(holder, array)
+                storage.write(holder, array.T if is_transposed else array)
         return proto
 
 

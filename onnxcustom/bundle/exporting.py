@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -28,17 +29,18 @@ def destination(path: str | os.PathLike[str]) -> Path:
 
 def export(model: onnx.ModelProto, bundle: Bundle, path: Path) -> None:
     """Write `model`, which was made from `bundle`. It may lose the data of its tensors."""
-    is_file = path.suffix.lower() == ".onnx"
-    if is_file and path.is_dir():
+    if bundle.graphs:
+        raise ValueError(f"the model is the graphs {list(bundle.files)}, not one. Export them all.")
+    if path.suffix.lower() != ".onnx":
+        export_folder({bundle.path: model}, bundle, path)
+    elif path.is_dir():
         raise IsADirectoryError(f"'{path}' is a folder, but its name is that of a model's file.")
-    whole = None if bundle.data_path and not is_file else _serialized(model)
-    if is_file:
-        _export_file(model, whole, path)
     else:
-        _export_folder(model, whole, bundle, path)
+        _export_file(model, path)
 
 
-def _export_file(model: onnx.ModelProto, whole: bytes | None, path: Path) -> None:
+def _export_file(model: onnx.ModelProto, path: Path) -> None:
+    whole = _serialized(model)
     data_path = f"{path.name}.data" if whole is None else ""
     ownership.check_file(path, data_path)
     if whole is None:
@@ -50,17 +52,20 @@ def _export_file(model: onnx.ModelProto, whole: bytes | None, path: Path) -> Non
             file.write(whole)
 
 
-def _export_folder(model: onnx.ModelProto, whole: bytes | None, bundle: Bundle, path: Path) -> None:
-    usual = f"{posixpath.basename(bundle.path)}.data"
-    data_path = (bundle.data_path or usual) if whole is None else ""
-    ownership.check_folder(path, model, bundle.path, data_path, bundle.companions)
-    with writing_folder(path, key=bundle.path) as draft:
-        for name, data in bundle.companions.items():
-            _placed(draft / name).write_bytes(data)
-        if whole is None:
-            _write_apart(model, _placed(draft / bundle.path), data_path)
+def export_folder(models: Mapping[str, onnx.ModelProto], bundle: Bundle, folder: Path) -> None:
+    """Write a model for each of a bundle's graphs, and its companions, whole or not at all."""
+    wholes, data_paths = {}, {}
+    for path, (_, data_path) in bundle.files.items():
+        if data_path or (whole := _serialized(models[path])) is None:
+            data_paths[path] = data_path or f"{posixpath.basename(path)}.data"
         else:
-            _placed(draft / bundle.path).write_bytes(whole)
+            wholes[path] = whole
+    ownership.check_folder(folder, models, data_paths, bundle.companions)
+    with writing_folder(folder, key=bundle.path) as draft:
+        for path, data in {**bundle.companions, **wholes}.items():
+            _placed(draft / path).write_bytes(data)
+        for path, data_path in data_paths.items():
+            _write_apart(models[path], _placed(draft / path), data_path)
 
 
 def _serialized(model: onnx.ModelProto) -> bytes | None:

@@ -43,30 +43,34 @@ def check_file(path: Path, data_path: str) -> None:
 
 
 def check_folder(
-    folder: Path, model: onnx.ModelProto, name: str, data_path: str, companions: Mapping[str, bytes]
+    folder: Path,
+    models: Mapping[str, onnx.ModelProto],
+    data_paths: Mapping[str, str],
+    companions: Mapping[str, bytes],
 ) -> None:
-    """Raise unless all that a model and its files would replace in a folder is its own."""
-    path = folder / name
-    check_not_cached(path)
-    earlier = _model_at(path)
-    if path.is_file() and (earlier is None or not _is_same_model(earlier, model)):
-        raise not_ours(path, "another model")
-    if data_path:
-        _check_data(path.parent / data_path, path, earlier)
+    """Raise unless all that a model's graphs and files would replace in a folder is its own."""
+    paths = [folder / name for name in models]
+    for name, path in zip(models, paths):
+        check_not_cached(path)
+        earlier = _model_at(path)
+        if path.is_file() and (earlier is None or not _is_same_model(earlier, models[name])):
+            raise not_ours(path, "another model")
+        if name in data_paths:
+            _check_data(path.parent / data_paths[name], path, earlier)
     changed = [folder / k for k, data in companions.items() if _would_change(folder / k, data)]
     if not changed:
         return
-    own = set(map(_entry, folders.companions_of(path, folder)[1]))
+    own = {_entry(file) for path in paths for file in folders.companions_of(path, folder)[1]}
     for file in changed:
-        if file in (folder / "config.json", path.parent / "config.json"):
+        if file.name == "config.json" and file.parent in (folder, *(p.parent for p in paths)):
             is_own = _is_same_config(file, companions[file.relative_to(folder).as_posix()])
         else:
             is_own = _entry(file) in own
-        if earlier is None or not is_own:
+        if not (is_own and any(map(Path.is_file, paths))):
             raise not_ours(file, "another model's or program's")
     entries = {_entry(file): file for file in changed}
     for other in (*folders.models_under(folder), *(folder / name for name in _OTHER_FORMATS)):
-        if other.is_file() and not _leads_to(other, path):
+        if other.is_file() and not any(_leads_to(other, path) for path in paths):
             for read in folders.companions_of(other)[1]:
                 if shared := entries.get(_entry(read)) or entries.get(read.resolve()):
                     raise not_ours(shared, f"also read by '{other}'")

@@ -59,6 +59,12 @@ def holders(model: onnx.ModelProto) -> dict[str, Holder]:
     return found
 
 
+def find_scopes_of_holders(model: onnx.ModelProto) -> dict[str, int]:
+    """Give each of the `holders` the number of the scope that it lies in."""
+    numbers = (i for i, scope in enumerate(scopes(model)) for _ in _holders_in(scope))
+    return dict(zip(holders(model), numbers))
+
+
 def _holders_in(scope: Scope) -> Iterator[tuple[str, Holder]]:
     for tensor in getattr(scope, "initializer", ()):
         yield tensor.name, tensor

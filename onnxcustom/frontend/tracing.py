@@ -63,19 +63,24 @@ def trace(
     bundle: Bundle,
     inputs: Mapping[str, Value] | None = None,
     adjust: Callable[[Node], Sequence[Value] | None] | None = None,
+    *,
+    path: str | None = None,
+    stored: dict[str, Value] | None = None,
 ) -> Graph:
     """Apply a model to values; by default to inputs of the types that it declares.
 
-    `adjust` may replace the outputs of each node before the next one reads them.
+    `adjust` may replace the outputs of each node before the next one reads them. `path` chooses
+    among several graphs, which share their weights if each is given the `stored` of the first.
     """
-    model = bundle.structure()
+    model = bundle.structure(path)
     if inputs is None:
         inputs = {name: Value(known) for name, known in declared_inputs(model).items()}
-    stored = {name: constant(array) for name, array in bundle.arrays.items()}
+    stored = stored or {name: constant(array) for name, array in bundle.arrays.items()}
     holders = storage.holders(model)
     held = {}
     for name, holder in holders.items():
-        value = stored[name]
+        key, is_transposed = bundle.find_array(name, path)
+        value = op.Transpose(stored[key]) if is_transposed else stored[key]
         if name in bundle.mirrored and isinstance(holder, onnx.TensorProto):
             value = op.Concat(-value, value, axis=bundle.mirrored[name])
         held[id(holder)] = value
