@@ -17,7 +17,7 @@ from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 
 from onnxcustom import DistilledClassifier, Head, OnnxClassifier, OnnxLearner, OnnxRegressor
-from onnxcustom.data.padding import Ragged
+from onnxcustom.data.columns import Ragged
 from onnxcustom.data.rows import Rows, fields_of
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.processors.text.tokenizer import Tokenizer

@@ -9,7 +9,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
-from onnxcustom.data.deferred import Deferred, blocks, deferred
+from onnxcustom.data.columns import Deferred
+from onnxcustom.data.deferred import blocks, deferred
 from onnxcustom.data.frames import column_names, columns_of, is_missing, to_array
 from onnxcustom.messages import brief
 

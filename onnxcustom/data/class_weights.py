@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 
-from onnxcustom.data.padding import Ragged
+from onnxcustom.data.columns import Ragged
 from onnxcustom.messages import few
 
 

@@ -1,10 +1,10 @@
-"""Columns that would have to be copied whole to become arrays, and so are read as needed."""
+"""Data that would have to be copied whole to become an array, and so is read as needed."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -12,51 +12,15 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from onnxcustom.data.columns import Deferred, Picks
+
 LARGE = 1 << 25
 """Bytes. Anything smaller is simply copied, which makes its batches quicker to take."""
 _BLOCK = 1 << 18
-Picks = slice | np.ndarray
-
-
-@dataclass(frozen=True, eq=False)
-class Deferred:
-    """As much of an array as `Rows` and the checks on it need."""
-
-    read: Callable[[Picks], np.ndarray]
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    edges: tuple[int, ...] = ()
-    """Where its blocks start and end, if rows have to be read one block after another."""
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    def __getitem__(self, picks: Picks) -> np.ndarray:
-        part = np.asarray(self.read(picks), self.dtype)
-        return part.reshape(len(part), *self.shape[1:])
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self[:], dtype)
-
-    def reshape(self, *shape: int) -> Deferred:
-        """With another shape for each row."""
-        return replace(self, shape=shape)
 
 
 def as_type(array: Any, dtype: Any) -> Any:
-    """An array in another type. A large one is cast as it is read."""
+    """Cast an array. A large one is cast as it is read."""
     if isinstance(array, Deferred):
         return replace(array, dtype=np.dtype(dtype))
     if array.nbytes < LARGE or array.dtype == dtype:
@@ -65,13 +29,13 @@ def as_type(array: Any, dtype: Any) -> Any:
 
 
 def blocks(array: Any) -> Iterator[np.ndarray]:
-    """An array, deferred or not, a bounded number of rows at a time."""
+    """Yield an array or a column, a bounded number of rows at a time."""
     rows = max(1, _BLOCK * len(array) // max(array.size, 1))
     return (array[start : start + rows] for start in range(0, len(array), rows))
 
 
 def deferred(data: Any, name: str) -> Deferred | None:
-    """A Dask array, or a large DataFrame that is not one array inside; None for other data."""
+    """Wrap a Dask array, or a large DataFrame that is not one array inside. Other data is None."""
     if hasattr(data, "__dask_graph__") and not hasattr(data, "dims"):
         return _of_dask(data, name)
     if hasattr(data, "iloc") and data.ndim == 2 and data.size * 8 >= LARGE:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from onnxcustom.analysis.rows import BATCH
+from onnxcustom.data.columns import Picks, Ragged, Sparse, as_column
 from onnxcustom.data.constants import Constants
-from onnxcustom.data.deferred import Deferred
-from onnxcustom.data.padding import Ragged
 from onnxcustom.data.sparse import MIN_COLUMNS, Packing
 from onnxcustom.graph import Value, placeholder
+from onnxcustom.messages import few
 
 WEIGHT = "sample_weight"
 SOFT = "y.teachers"
@@ -38,8 +39,7 @@ class Field(NamedTuple):
 
 def fields_of(arrays: Mapping[str, Any]) -> dict[str, Field]:
     return {
-        key: Field(a.dtype.str, a.row_shape() if isinstance(a, Ragged) else a.shape[1:])
-        for key, a in arrays.items()
+        key: Field(np.dtype(a.dtype).str, as_column(a).row_shape()) for key, a in arrays.items()
     }
 
 
@@ -55,24 +55,24 @@ def target_key(name: str = "") -> str:
 
 @dataclass(frozen=True)
 class Rows:
-    """Columns of equal length: arrays, `Deferred` or `Ragged` ones, or CSR matrices."""
+    """Columns of equal length, by key. Arrays and CSR matrices are taken for columns."""
 
     columns: Mapping[str, Any]
     fields: Mapping[str, Field]
     subset: np.ndarray | None = None
     """The rows of the columns that are meant, if not all."""
-    compute: Callable[[slice | np.ndarray], Arrays] | None = None
+    compute: Callable[[Picks], Arrays] | None = None
     """Gives the fields of some rows, where they are derived from the columns."""
     packings: Mapping[str, Packing] | None = None
     """The fields that are given by their non-zeros, as several arrays."""
     constants: Constants = field(default_factory=Constants)
     """The model's inputs that are not rows."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "columns", {k: as_column(c) for k, c in self.columns.items()})
+
     def __len__(self) -> int:
-        if self.subset is not None:
-            return len(self.subset)
-        column = next(iter(self.columns.values()))
-        return len(column) if isinstance(column, Ragged) else int(column.shape[0])
+        return len(next(iter(self.columns.values())) if self.subset is None else self.subset)
 
     def __or__(self, arrays: Mapping[str, Any]) -> Rows:
         """These rows with more columns."""
@@ -97,8 +97,7 @@ class Rows:
     def lengths(self) -> np.ndarray | None:
         """How long each row is without its padding; None if no field is padded."""
         for column in self.ragged.values():
-            lengths = column.lengths.reshape(len(column), -1).max(axis=1)
-            return lengths if self.subset is None else lengths[self.subset]
+            return column.lengths if self.subset is None else column.lengths[self.subset]
         return None
 
     @property
@@ -110,16 +109,21 @@ class Rows:
             key
             for key, (dtype, shape) in self.fields.items()
             if len(shape) == 1
-            and not isinstance(column := self.columns.get(key), np.ndarray)
-            and sparse.issparse(column)
-            and column.shape[-1] >= MIN_COLUMNS  # type: ignore[union-attr]
+            and isinstance(column := self.columns.get(key), Sparse)
+            and column.shape[-1] >= MIN_COLUMNS
             and np.dtype(dtype).kind == "f"
         )
+
+    def digest_of_files(self) -> str | None:
+        """Digest what the columns' files hold, which their names do not tell."""
+        files = (path for column in self.columns.values() for path in column.files)
+        digests = [hashlib.sha256(Path(path).read_bytes()).digest() for path in files]
+        return hashlib.sha256(b"".join(digests)).hexdigest() if digests else None
 
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
         """A random order of the rows. Those of one block stay together, if a column has blocks."""
         order = rng.permutation(len(self))
-        cuts = [c.edges for c in self.columns.values() if isinstance(c, Deferred) and c.edges]
+        cuts = [c.edges for c in self.columns.values() if len(c.edges)]
         if not cuts:
             return order
         edges = np.unique(np.concatenate(cuts))
@@ -127,7 +131,7 @@ class Rows:
         turns = rng.permutation(len(edges))[np.searchsorted(edges, numbers, side="right")]
         return order[np.argsort(turns, kind="stable")]
 
-    def take(self, rows: slice | np.ndarray) -> Arrays:
+    def take(self, rows: Picks) -> Arrays:
         """Some rows as C-ordered arrays, which are views of the columns where they can be."""
         if self.compute is not None:
             return self.compute(rows)
@@ -137,19 +141,11 @@ class Rows:
         for key, (dtype, shape) in self.fields.items():
             column = self.columns[key]
             if self.packings and key in self.packings:
-                taken |= self.packings[key](column[rows], dtype)
+                part = column.matrix[rows] if isinstance(column, Sparse) else column.take(rows)
+                taken |= self.packings[key](part, dtype)
                 continue
-            if isinstance(column, Ragged):
-                taken[key] = column[rows].astype(dtype, copy=False)
-                continue
-            if not isinstance(column, np.ndarray):
-                part = column[rows]
-                part = part.toarray() if sparse.issparse(part) else part
-            elif isinstance(rows, slice) or not column.flags.c_contiguous:
-                part = column[rows]  # `take` would first copy all of a strided array
-            else:
-                part = column.take(rows, axis=0)
-            taken[key] = np.ascontiguousarray(part, dtype).reshape(len(part), *shape)
+            part = np.ascontiguousarray(column.take(rows), dtype)
+            taken[key] = part if part.ndim == 1 + len(shape) else part.reshape(len(part), *shape)
         return taken
 
     def chunks(self, size: int, elements: int | None) -> Iterator[slice]:
@@ -160,7 +156,7 @@ class Rows:
                 numbers = np.arange(*edges) if self.subset is None else self.subset[slice(*edges)]
                 sizes = np.zeros(len(numbers), np.int64)
                 for key, packing in self.packings.items():
-                    offsets = self.columns[key].indptr
+                    offsets = self.columns[key].matrix.indptr
                     sizes += packing.elements(offsets[numbers + 1] - offsets[numbers])
                 edges[1:1] = start + 1 + np.flatnonzero(np.diff(sizes.cumsum() // elements))
             yield from (slice(*pair) for pair in pairwise(edges))
@@ -188,3 +184,14 @@ def generalise(known: Mapping[str, Field], found: Mapping[str, Field]) -> dict[s
             pairs = enumerate(zip(known[key].shape, shape), 1)
             fields[key] = Field(dtype, tuple(m if m == n else f"{key}.{i}" for i, (m, n) in pairs))
     return fields
+
+
+def joined(outputs: Sequence[Arrays]) -> Arrays:
+    """Join the outputs for several batches into those for all their rows."""
+    for name in outputs[0]:
+        if len(shapes := {arrays[name].shape[1:] for arrays in outputs}) > 1:
+            raise ValueError(
+                f"the batches give rows of different shapes, {few(sorted(shapes))}, which make no "
+                "one array. Pad them alike, or call this method for each batch."
+            )
+    return {name: np.concatenate([arrays[name] for arrays in outputs]) for name in outputs[0]}

@@ -136,7 +136,7 @@ class OnnxEstimator(Prediction, ConvertibleMixin, CallbackSupportMixin):
             stored = reducer.first(checkpointer and checkpointer.classes())
             if (settled := reordered(self._column_classes(), stored)) is not None:
                 rows, balance = prepare(classes=settled, seed=self._trainer.run.seed)
-            if not stream and WEIGHT in rows.columns and not rows.columns[WEIGHT].any():
+            if not stream and WEIGHT in rows.columns and not rows.columns[WEIGHT][:].any():
                 raise ValueError("every sample weight is zero, so there is nothing to learn from.")
             has_val = data["X_val"] is not None
             self._resolve_for_fit(rows, stream, how, has_val, reducer, saved.choices, saved.rates)

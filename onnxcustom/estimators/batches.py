@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
 
 from onnxcustom.data.batches import Reader, Stream
-from onnxcustom.data.rows import Arrays
-from onnxcustom.messages import few
 
 
 def is_batches(X: Any, y: Any = None) -> bool:
@@ -44,17 +42,6 @@ def features_of(batch: Any) -> Any:
     """The X of a batch to predict for, which may be X alone."""
     is_tuple = isinstance(batch, list | tuple) and len(batch) > 0 and _has_rows(batch[0], batch)
     return batch[0] if is_tuple else batch
-
-
-def joined(outputs: Sequence[Arrays]) -> Arrays:
-    """The outputs for several batches, as those for all their rows."""
-    for name in outputs[0]:
-        if len(shapes := {arrays[name].shape[1:] for arrays in outputs}) > 1:
-            raise ValueError(
-                f"the batches give rows of different shapes, {few(sorted(shapes))}, which make no "
-                "one array. Pad them alike, or call this method for each batch."
-            )
-    return {name: np.concatenate([arrays[name] for arrays in outputs]) for name in outputs[0]}
 
 
 def _has_rows(X: Any, batch: Any) -> bool:

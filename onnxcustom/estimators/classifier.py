@@ -394,7 +394,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 
     def _strata(self, rows: Rows) -> np.ndarray | None:
         y = rows.columns[target_key()]
-        return y if y.ndim == 1 else None
+        return y[:] if y.ndim == 1 else None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -15,9 +15,9 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.arrays import check_length, read_sample_weight
 from onnxcustom.data.batches import Batches, Stream
-from onnxcustom.data.rows import Arrays, Rows, target_key
+from onnxcustom.data.rows import Arrays, Rows, joined, target_key
 from onnxcustom.estimators.base import OnnxEstimator, arguments
-from onnxcustom.estimators.batches import features_of, is_batches, joined, streams_of
+from onnxcustom.estimators.batches import features_of, is_batches, streams_of
 from onnxcustom.estimators.parameters import with_shared_parameters
 from onnxcustom.fitting.job import Job
 from onnxcustom.fitting.monitor import Outcome
@@ -169,7 +169,7 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         vectors, rows = self._vectors(X)
         count = items.count_items(rows)
         is_matches = supervision(count, has_target=y is not None) == "matches"
-        truth = rows.columns[items.IDENTITIES] if is_matches else read_target(y, count)
+        truth = rows.columns[items.IDENTITIES][:] if is_matches else read_target(y, count)
         check_length(truth, len(vectors), "y")
         weights = read_sample_weight(sample_weight, len(vectors))
         weights = np.ones(len(vectors)) if weights is None else weights
@@ -264,7 +264,8 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         return None
 
     def _strata(self, rows: Rows) -> np.ndarray | None:
-        return rows.columns.get(target_key()) if items.count_items(rows) == 1 else None
+        labels = rows.columns.get(target_key())
+        return labels[:] if labels is not None and items.count_items(rows) == 1 else None
 
     def _batches(self, rows: Rows, stream: Stream[Any] | None) -> Batches[Rows]:
         if stream is None and self.max_iter and self._compares_rows():

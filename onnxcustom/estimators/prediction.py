@@ -8,11 +8,10 @@ from typing import Any
 
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.batches import Batches, InMemory
-from onnxcustom.data.rows import Arrays, input_key
+from onnxcustom.data.rows import Arrays, input_key, joined
 from onnxcustom.estimators.batches import (
     features_of,
     is_batches_to_predict,
-    joined,
     parts,
     streamed,
     streams_of,

@@ -21,7 +21,7 @@ from onnxcustom.data.class_weights import of_labels
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.frames import column_names, is_by_name
 from onnxcustom.data.moments import Moments, moments_of
-from onnxcustom.data.ragged import check_even
+from onnxcustom.data.nested import check_even
 from onnxcustom.data.rows import WEIGHT, Arrays, Rows
 from onnxcustom.data.soft import SoftLabels
 from onnxcustom.data.splitting import hold_out

@@ -13,9 +13,8 @@ from sklearn.metrics import r2_score
 
 from onnxcustom.data.arrays import check_length, require_target
 from onnxcustom.data.batches import Stream
-from onnxcustom.data.rows import Arrays
+from onnxcustom.data.rows import Arrays, joined
 from onnxcustom.estimators.base import OnnxEstimator, arguments
-from onnxcustom.estimators.batches import joined
 from onnxcustom.graph import Value
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +11,13 @@ import numpy as np
 
 from onnxcustom.bundle.pictures import Resizing
 from onnxcustom.data.arrays import as_numbers, check_cast
-from onnxcustom.data.deferred import Deferred, Picks
+from onnxcustom.data.columns import Deferred, Picks
 from onnxcustom.data.frames import column_names, to_array
-from onnxcustom.data.rows import Rows
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _BYTE = np.dtype(np.uint8)
-
-
-@dataclass(frozen=True, eq=False)
-class Pictures(Deferred):
-    """Pictures that are decoded, and brought to one size, as their rows are taken."""
-
-    files: Sequence[Path] = ()
-
-
-def digest_of_files(rows: Rows) -> str | None:
-    """A digest of what the rows' files hold, which their names do not tell; None without files."""
-    columns = (column for column in rows.columns.values() if isinstance(column, Pictures))
-    digests = [hashlib.sha256(path.read_bytes()).digest() for c in columns for path in c.files]
-    return hashlib.sha256(b"".join(digests)).hexdigest() if digests else None
 
 
 def read_pictures(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
@@ -64,7 +47,7 @@ def read_pictures(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
 
     files = [x for x in items if isinstance(x, Path)] if isinstance(items, list) else []
     shape = len(items), *resizing.size, channels
-    return Pictures(read, shape, _BYTE, getattr(items, "edges", ()), files)
+    return Deferred(read, shape, _BYTE, getattr(items, "edges", ()), files)
 
 
 def _stacker(arrays: Sequence[np.ndarray]) -> Any:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from onnxcustom.data.columns import Ragged
 from onnxcustom.data.deferred import blocks
 from onnxcustom.data.frames import column_names, columns_of, is_by_name, is_missing, to_array
-from onnxcustom.data.padding import Ragged
 from onnxcustom.data.rows import Field, Rows, input_key, target_key
 from onnxcustom.frontend.defaults import has_default
 from onnxcustom.graph.types import Type

@@ -12,10 +12,10 @@ from scipy import sparse
 from onnxcustom.analysis.inputs import row_axes, rows_first
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.arrays import as_numbers, check_cast, check_length
+from onnxcustom.data.columns import Ragged
 from onnxcustom.data.constants import Constants, fits, read_constant
 from onnxcustom.data.frames import column_names, is_by_name, is_missing, to_array
-from onnxcustom.data.padding import Ragged
-from onnxcustom.data.ragged import check_even, shape_of
+from onnxcustom.data.nested import check_even, shape_of
 from onnxcustom.data.rows import WORDS, Field, Rows, input_key, target_key
 from onnxcustom.frontend.defaults import has_default
 from onnxcustom.frontend.pictures import resizing_of

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxcustom.data.padding import Ragged
+from onnxcustom.data.columns import Dense, Ragged
 from onnxcustom.data.rows import Rows
 from onnxcustom.graph import Value
 from onnxcustom.graph.rewriting import consumers
@@ -149,7 +149,7 @@ def _looked_up(gradient: Gradient) -> Iterator[tuple[Key, set[Value]]]:
 
 def _can_read(rows: Rows, key: str) -> bool:
     """Whether a column can be read through at little cost, and will be the same when read again."""
-    return rows.compute is None and isinstance(rows.columns.get(key), np.ndarray | Ragged)
+    return rows.compute is None and isinstance(rows.columns.get(key), Dense | Ragged)
 
 
 def _values(rows: Rows, key: str) -> Iterator[np.ndarray]:

@@ -17,7 +17,6 @@ from onnxcustom.fitting.defaults import as_parameters
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome
 from onnxcustom.fitting.run import Choices, Patience, Run
 from onnxcustom.graph.types import widened
-from onnxcustom.processors.images import digest_of_files
 from onnxcustom.step.settings import is_auto
 from onnxcustom.step.state import Key
 from onnxcustom.stored import fingerprint, pickling
@@ -133,7 +132,7 @@ class Checkpointer(Observer):
         `attributes` are those of the estimator, of which the fitted ones are saved.
         """
         saved, self._saved = self._saved, None
-        self._answers, self._files = _some_answers(rows), digest_of_files(rows)
+        self._answers, self._files = _some_answers(rows), rows.digest_of_files()
         if saved is not None:
             self._refuse(["random_state"] * (saved["seed"] != run.seed))
             self._refuse(["the files of X"] * (saved.get("files") != self._files))

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.data.columns import Ragged
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.nested import (
     SEQUENCES,
@@ -24,7 +25,6 @@ from onnxcustom.data.nested import (
     is_nested,
     is_uneven,
 )
-from onnxcustom.data.padding import Ragged
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.data.columns import Ragged
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.labels import IGNORED, read_labels
 from onnxcustom.data.nested import SEQUENCES, as_rows, holds_text, is_nested, is_uneven
-from onnxcustom.data.padding import Ragged
 from onnxcustom.data.rows import WEIGHT, WORDS, Rows
 from onnxcustom.processors.text.reader import TextReader, Tokens
 

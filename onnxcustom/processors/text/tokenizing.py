@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxcustom.analysis.positions import longest_rows
 from onnxcustom.bundle.bundle import Bundle
-from onnxcustom.data.padding import TOKENS
+from onnxcustom.data.columns import TOKENS
 from onnxcustom.data.rows import Field
 from onnxcustom.frontend.defaults import default, has_default
 from onnxcustom.frontend.tracing import declared_inputs, trace
