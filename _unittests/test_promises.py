@@ -36,7 +36,9 @@ def public_api():
             yield path + signature(thing)
             for member in dir(thing) if inspect.isclass(thing) else ():
                 owner = next(cls for cls in thing.__mro__ if member in vars(cls))
-                if owner.__module__.startswith("onnxcustom") and not PRIVATE.fullmatch(member):
+                is_ours = owner.__module__.startswith("onnxcustom")
+                is_shown = member not in getattr(thing, "__dataclass_fields__", ())  # as arguments
+                if is_ours and is_shown and not PRIVATE.fullmatch(member):
                     yield f"{path}.{member}{signature(getattr(thing, member))}"
 
 

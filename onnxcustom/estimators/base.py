@@ -40,8 +40,8 @@ from onnxcustom.fitting.validation import Validation
 from onnxcustom.messages import warn
 from onnxcustom.processors.table import Inputs
 from onnxcustom.runtime.memory import memory_advice
+from onnxcustom.step.parameters import is_auto
 from onnxcustom.step.reducer import ALONE, Reducer
-from onnxcustom.step.settings import is_auto
 from onnxcustom.stored import pickling, resuming
 from onnxcustom.stored.folder import Folder
 from onnxcustom.stored.migrations import earlier_choices

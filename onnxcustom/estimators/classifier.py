@@ -26,6 +26,7 @@ from onnxcustom.models.recipe import LastLayer
 from onnxcustom.processors.text.reader import TextReader
 from onnxcustom.processors.text.tagging import Tags, by_word, in_one_column, read_tags, read_words
 from onnxcustom.step.network import Network
+from onnxcustom.step.parameters import with_parameters
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.accuracy import hits
 from onnxcustom.tasks.classification import Classification
@@ -33,6 +34,7 @@ from onnxcustom.training import BaseLearningLoss, Poisson
 from onnxcustom.training.names import choose_loss
 
 
+@with_parameters
 class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     """Train an ONNX model to predict classes: two, many, several at once, or one for each token.
 
@@ -162,47 +164,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     True
     """
 
-    def __init__(
-        self,
-        model: Any = None,
-        *,
-        output: Any = None,
-        trainable: Any = None,
-        frozen: Any = None,
-        loss: Any = "auto",
-        penalty: Any = None,
-        optimizer: Any = "auto",
-        learning_rate: Any = "auto",
-        clip_norm: float | str | None = "auto",
-        average: Any = None,
-        precision: str = "full",
-        max_iter: int | str = "auto",
-        batch_size: int | str | None = "auto",
-        accumulate: int = 1,
-        shuffle: bool = True,
-        tol: float | None = 1e-4,
-        n_iter_no_change: int = 10,
-        early_stopping: bool | str = "auto",
-        validation_fraction: float = 0.1,
-        class_weight: Any = None,
-        checkpoint: Any = None,
-        warm_start: bool = False,
-        device: Any = "cpu",
-        n_threads: int | None = None,
-        random_state: Any = None,
-        verbose: int = 0,
-        constants: Any = None,
-        tokenizer: Any = None,
-        max_length: int | None = None,
-        scoring: Any = None,
-        recompute: bool = False,
-        relative_steps: bool | float = False,
-        precondition: bool | str = "auto",
-    ) -> None:
-        # scikit-learn reads the parameters from this signature, so it has to list them again.
-        params = {name: value for name, value in locals().items() if name != "self"}
-        self.class_weight = params.pop("class_weight")
-        OnnxEstimator.__init__(self, **params)
+    class_weight: Any = None
 
     @property
     def classes_(self) -> np.ndarray:

@@ -28,12 +28,15 @@ _FACTS: dict[str, tuple[str, Callable[[Params, Settings], Any]]] = {
     "early stopping": ("early_stopping", lambda p, s: s.restores),
     "kinked penalty": ("penalty", lambda p, s: _is_kinked(s.penalty)),
     "lbfgs": ("optimizer", lambda p, s: s.lbfgs),
-    "mixed precision": ("precision", lambda p, s: s.mixed_precision),
+    "mixed precision": ("precision", lambda p, s: s.precision == "mixed"),
     "no epochs": ("max_iter", lambda p, s: p["max_iter"] == 0),
     "preconditioning": ("precondition", lambda p, s: s.precondition),
-    "rate by epoch": ("learning_rate", lambda p, s: any(r.start() for r in s.schedules.values())),
+    "rate by epoch": (
+        "learning_rate",
+        lambda p, s: any(r.start() for r in s.learning_rate.values()),
+    ),
     "rate over the fit": ("learning_rate", lambda p, s: s.spans_fit),
-    "relative steps": ("relative_steps", lambda p, s: s.filter_size is not None),
+    "relative steps": ("relative_steps", lambda p, s: s.relative_steps is not None),
     "schedule": (
         "learning_rate",
         lambda p, s: not isinstance(p["learning_rate"], Real | str | None),

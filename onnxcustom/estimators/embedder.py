@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -18,7 +17,6 @@ from onnxcustom.data.batches import Batches, Stream
 from onnxcustom.data.rows import Arrays, Rows, joined, target_key
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.batches import features_of, is_batches, streams_of
-from onnxcustom.estimators.parameters import with_shared_parameters
 from onnxcustom.fitting.job import Job
 from onnxcustom.fitting.monitor import Outcome
 from onnxcustom.frontend.tracing import declared_inputs
@@ -27,8 +25,9 @@ from onnxcustom.models.recipe import LastLayer
 from onnxcustom.processors import items
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.network import Network
+from onnxcustom.step.parameters import is_auto, with_parameters
 from onnxcustom.step.reducer import ALONE, Reducer
-from onnxcustom.step.settings import Settings, is_auto
+from onnxcustom.step.settings import Settings
 from onnxcustom.tasks import retrieval
 from onnxcustom.tasks.embedding import (
     EMBEDDING,
@@ -44,6 +43,7 @@ from onnxcustom.training.contrastive import EmbeddingLoss
 from onnxcustom.training.names import choose
 
 
+@with_parameters
 class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimator):
     """Train an ONNX model to give near vectors to items that belong together.
 
@@ -86,20 +86,9 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
     True
     """
 
-    @with_shared_parameters
-    def __init__(
-        self,
-        model: Any = None,
-        *,
-        pooling: str = "auto",
-        normalize: bool | str = "auto",
-        n_components: int = 64,
-        **shared: Any,
-    ) -> None:
-        OnnxEstimator.__init__(self, model, **shared)
-        self.pooling = pooling
-        self.normalize = normalize
-        self.n_components = n_components
+    pooling: str = "auto"
+    normalize: bool | str = "auto"
+    n_components: int = 64
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
@@ -196,7 +185,7 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
         if not self._compares_rows():
             return settings
         # The loop takes the large batch as one, and the task runs it a part at a time.
-        return replace(settings, batch_size=settings.batch_size * settings.accumulate, accumulate=1)
+        return settings.replace(batch_size=settings.batch_size * settings.accumulate, accumulate=1)
 
     def _compares_rows(self) -> bool:
         return (loss := self._loss()) is None or loss.compares_rows

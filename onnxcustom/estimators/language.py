@@ -14,12 +14,12 @@ from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.batches import Stream
 from onnxcustom.data.rows import Rows
 from onnxcustom.estimators.base import OnnxEstimator, arguments
-from onnxcustom.estimators.parameters import with_shared_parameters
 from onnxcustom.fitting.generation import sample
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.processors.text.examples import Examples
 from onnxcustom.processors.text.reader import TextReader, Tokens
 from onnxcustom.step.network import Network
+from onnxcustom.step.parameters import with_parameters
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.tasks.language import Language
 from onnxcustom.training import BaseLearningLoss, TrainingStep
@@ -27,6 +27,7 @@ from onnxcustom.training.base import check_number
 from onnxcustom.training.names import choose
 
 
+@with_parameters
 class OnnxLanguageModel(OnnxEstimator):
     """Train a decoder on texts, on prompts with their completions, or on conversations.
 
@@ -63,9 +64,7 @@ class OnnxLanguageModel(OnnxEstimator):
     _earlier_defaults: ClassVar = OnnxEstimator._earlier_defaults | {"max_iter": 3}
     _earlier_batch_size = 8
 
-    @with_shared_parameters
-    def __init__(self, model: Any = None, *, tol: float | None = None, **shared: Any) -> None:
-        super().__init__(model, tol=tol, **shared)
+    tol: float | None = None
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train for one more epoch, on these rows. The optimizer and the schedule carry on.

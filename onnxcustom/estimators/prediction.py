@@ -17,9 +17,8 @@ from onnxcustom.estimators.batches import (
     streams_of,
 )
 from onnxcustom.estimators.resolving import Resolving
-from onnxcustom.runtime import resolve_device
 from onnxcustom.runtime.memory import memory_advice
-from onnxcustom.step.settings import check_setting
+from onnxcustom.step.settings import target_of
 
 
 class Prediction(Resolving):
@@ -60,6 +59,4 @@ class Prediction(Resolving):
 
     def _target(self) -> Target:
         """Where to predict. The parameters may have been set since the fit."""
-        options = self._options
-        check_setting("n_threads", options.n_threads)
-        return Target(resolve_device(options.device), options.n_threads)
+        return target_of(self._params())

@@ -43,7 +43,7 @@ from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
 from onnxcustom.step.reducer import ALONE, Reducer
-from onnxcustom.step.settings import Settings, check_setting, is_auto
+from onnxcustom.step.settings import Settings, check_per_call
 
 
 class Preparation(ResultsMixin, Parameters):
@@ -105,8 +105,7 @@ class Preparation(ResultsMixin, Parameters):
     def _checked_settings(self, *circumstances: str) -> Settings:
         """The present parameters as settings, seen not to conflict with how they will be used."""
         params = self._params()
-        if not is_auto(params["max_iter"]):  # no snapshot shows a change of it
-            check_setting("max_iter", params["max_iter"])
+        check_per_call(params)
         if params["scoring"] is not None:
             scorer_of(self, params["scoring"])
         is_known = self.__sklearn_is_fitted__() and self._trainer.snapshot == self._snapshot()
@@ -115,7 +114,7 @@ class Preparation(ResultsMixin, Parameters):
         return settings
 
     def _settings_of(self, params: Mapping[str, Any]) -> Settings:
-        return Settings.from_params(params)
+        return Settings.of(params)
 
     def _configure(self, settings: Settings) -> None:
         """Bring the trainer up to date with the parameters, which these settings are from."""

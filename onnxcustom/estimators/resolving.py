@@ -16,8 +16,8 @@ from onnxcustom.fitting.defaults import Call, as_parameters, choose_settings
 from onnxcustom.fitting.job import Job
 from onnxcustom.fitting.run import Choices
 from onnxcustom.models import MLP
+from onnxcustom.step.parameters import STAND_INS, is_auto
 from onnxcustom.step.reducer import ALONE, Reducer
-from onnxcustom.step.settings import AUTOMATIC, is_auto
 
 
 class Resolving(Preparation):
@@ -83,10 +83,10 @@ class Resolving(Preparation):
         reducer: Reducer,
     ) -> None:
         values = dict(kept.values)
-        if any(is_auto(params[name]) and name not in values for name in AUTOMATIC):
+        if any(is_auto(params[name]) and name not in values for name in STAND_INS):
             job = self._job(rows, reducer)
-            values = (AUTOMATIC if job is None else choose_settings(params, job, call)) | values
-        values = {name: values[name] for name in AUTOMATIC if is_auto(self._params()[name])}
+            values = (STAND_INS if job is None else choose_settings(params, job, call)) | values
+        values = {name: values[name] for name in STAND_INS if is_auto(self._params()[name])}
         is_inherited = bool(kept.values) and not kept.purpose
         self._apply(Choices(values, "" if is_inherited else purpose), params)
 
@@ -102,7 +102,7 @@ class Resolving(Preparation):
     def _apply(self, choices: Choices, params: Mapping[str, Any]) -> None:
         """Train by these choices from now on. Equal ones keep the compiled step."""
         trainer, whole = self._trainer, {**params, **as_parameters(choices.values)}
-        self._chosen = {name: whole[name] for name in AUTOMATIC}
+        self._chosen = {name: whole[name] for name in STAND_INS}
         if trainer.resolved_for is None or choices.values != trainer.run.choices.values:
             task = replace(self._task, **self._task_settings())
             trainer.resolve(self._settings_of(whole), task)
@@ -113,13 +113,14 @@ class Resolving(Preparation):
         """Set `settings_` for a run that was stored without it."""
         params, stored = self._params(), as_parameters(choices.values)
         self._chosen = {
-            k: stored.get(k, params[k]) if is_auto(params[k]) else params[k] for k in AUTOMATIC
+            k: stored.get(k, params[k]) if is_auto(params[k]) else params[k] for k in STAND_INS
         }
 
     def _allows_lbfgs(self, circumstances: Sequence[str]) -> bool:
         params = self._params() | {"optimizer": "lbfgs"}
         return (
-            conflicts.find(params, replace(self._trainer.given, lbfgs=True), *circumstances) is None
+            conflicts.find(params, self._trainer.given.replace(optimizer="lbfgs"), *circumstances)
+            is None
         )
 
 
@@ -127,5 +128,5 @@ def _purpose(params: Mapping[str, Any]) -> str:
     """Write down the parameters that the choices for ``partial_fit`` depend on."""
     optimizer = params["optimizer"]
     kind = optimizer if isinstance(optimizer, str) else type(optimizer).__name__
-    autos = [name for name in AUTOMATIC if is_auto(params[name])]
+    autos = [name for name in STAND_INS if is_auto(params[name])]
     return repr([autos, kind, params["trainable"], params["frozen"], params["relative_steps"]])

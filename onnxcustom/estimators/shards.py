@@ -12,12 +12,12 @@ import numpy as np
 
 from onnxcustom.data.labels import read_labels, seen_classes
 from onnxcustom.fitting.run import Run
+from onnxcustom.step.parameters import TABLE
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.stored import fingerprint, pickling
 from onnxcustom.tasks.several import named_targets
 
-_MAY_DIFFER = ("verbose", "device", "n_threads", "checkpoint", "random_state", "model")
-"""The model is compared once it is built."""
+_MAY_DIFFER = [name for name, row in TABLE.items() if not row.same_on_ranks]
 
 
 def agree_on_call(reducer: Reducer, learner: Any, data: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onnxcustom.fitting.job import ADAPTER, NEW, PRETRAINED, Job, Misfit
-from onnxcustom.step.settings import GUARD, is_auto, is_lbfgs
+from onnxcustom.step.parameters import GUARD, is_auto, is_lbfgs
 from onnxcustom.training import Adam, AdamW, BaseLearningUpdate, CosineDecay, RMSprop, Warmup
 from onnxcustom.training.names import choose
 

@@ -158,7 +158,7 @@ class Lbfgs:
                 raise StopIteration
             if self._iteration(trial, time.perf_counter() - began, monitor):
                 outcome = "stopped"
-            elif monitor.has_settled and (self._settings.early_stopping or self._is_flat(_AIM)):
+            elif monitor.has_settled and (self._settings.stops_early or self._is_flat(_AIM)):
                 outcome = "converged"
             if outcome:
                 raise StopIteration

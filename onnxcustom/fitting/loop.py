@@ -21,8 +21,9 @@ from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.objective import LOSS, mass_of, mean_of
+from onnxcustom.step.parameters import ONE_RATE
 from onnxcustom.step.reducer import Reducer
-from onnxcustom.step.settings import ALL_ROWS, ONE_RATE, Settings
+from onnxcustom.step.settings import ALL_ROWS, Settings
 from onnxcustom.step.state import FIT_ORIGIN, FIT_SPAN, UPDATES, Key
 from onnxcustom.step.stepper import FIRST_LOSS, Stepper, rate_of
 

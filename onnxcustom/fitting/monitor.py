@@ -164,7 +164,7 @@ class Monitor:
         return leads
 
     def _stopping_loss(self, record: Record) -> float:
-        if not self._settings.early_stopping:
+        if not self._settings.stops_early:
             return float(record["loss"])
         return float(-record["val_score"] if "val_score" in record else record["val_loss"])
 

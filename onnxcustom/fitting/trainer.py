@@ -148,7 +148,7 @@ class Trainer:
         self.measure(rows, reducer)
         if not reducer.is_alone:
             share = available_threads(reducer.neighbours())
-            settings = replace(settings, n_threads=settings.n_threads or share)
+            settings = settings.replace(n_threads=settings.n_threads or share)
         solver: Solver
         if settings.lbfgs:
             run = replace(self.run, fields=dict(rows.fields))

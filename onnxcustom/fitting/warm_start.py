@@ -40,8 +40,8 @@ class Optimizer:
     @classmethod
     def of(cls, settings: Settings, weights: Iterable[Key]) -> Optimizer:
         update = type(settings.update).__name__
-        if settings.filter_size is not None:  # its slots are in other units
-            update += f" on filters of size {settings.filter_size}"
+        if settings.relative_steps is not None:  # its slots are in other units
+            update += f" on filters of size {settings.relative_steps}"
         update += ", preconditioned" * settings.precondition
         return cls(
             update, type(settings.average).__name__, tuple(sorted(k.weight for k in weights))

@@ -12,7 +12,8 @@ from onnxcustom.analysis.constants import X_STD
 from onnxcustom.data.rows import Rows, input_key
 from onnxcustom.fitting.monitor import Monitor
 from onnxcustom.fitting.run import Run
-from onnxcustom.step.settings import ONE_RATE, Settings
+from onnxcustom.step.parameters import ONE_RATE
+from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import FIT_ORIGIN, FIT_SPAN, UPDATES, State
 from onnxcustom.step.stepper import rate_of
 from onnxcustom.training import BaseLearningRate, Constant
@@ -36,7 +37,7 @@ def review(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> Iterat
             if monitor.records[-1]["val_loss"] < run.start["val_loss"]
             else f"Unless this data has nothing to teach the model, {_cause(run, settings, rows)}"
         )
-    for pattern, schedule in settings.schedules.items():
+    for pattern, schedule in settings.learning_rate.items():
         is_zero = monitor.records[-1].get(rate_of(pattern)) == 0
         if is_zero and (step := _first_idle_step(schedule, run.state)) is not None:
             name = "learning_rate" + (f"[{pattern!r}]" if pattern != ONE_RATE else "")
@@ -60,7 +61,7 @@ def _cause(run: Run, settings: Settings, rows: Rows) -> str:
         )
     operators = {node.op_type for node in run.bundle.structure().graph.node}
     is_folded = "Conv" in operators and not any(k.endswith("Normalization") for k in operators)
-    if is_folded and settings.filter_size is None:
+    if is_folded and settings.relative_steps is None:
         cause += (
             " The model has convolutions and no normalisation. If that was folded into the "
             "filters, as PyTorch's export does, set relative_steps=True."

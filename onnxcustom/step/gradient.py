@@ -113,7 +113,7 @@ def differentiate(
     rows = {tables[name]: row for name, row in choice.verdicts.padding.items() if name in tables}
     forward = with_idle_padding(forward, rows)
     loss, scale = objective.total(forward.outputs), placeholder(np.float32)
-    gradients = _gradients(loss, by, scale if settings.mixed_precision else None)
+    gradients = _gradients(loss, by, scale if settings.precision == "mixed" else None)
     # An exporter may store a class token once for each row. Each copy then has a share of the
     # token's gradient, and is to move by all of it. A line search needs the share.
     copies = {} if settings.lbfgs else network.copies
@@ -122,7 +122,7 @@ def differentiate(
         warnings.warn(warning, stacklevel=2)
 
     outputs = forward.outputs | {LOSS: loss} | {Key(k, GRADIENT): g for k, g in gradients.items()}
-    inputs = forward.inputs | ({LOSS_SCALE: scale} if settings.mixed_precision else {})
+    inputs = forward.inputs | ({LOSS_SCALE: scale} if settings.precision == "mixed" else {})
     outputs = dict(zip(outputs, without_given_gradients(outputs.values())))
     if unreached := {key: value for key, value in weights.items() if key.weight not in gradients}:
         outputs = Function(inputs, outputs)(unreached)  # they become constants again

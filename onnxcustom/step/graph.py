@@ -93,7 +93,7 @@ class StepGraph:
             yield transforms.Accumulate(self._weights, mass, self._flags[IS_LAST])
         if penalty is not None:
             yield transforms.Penalise(self._pulls(penalty), self._starts)
-        if settings.mixed_precision:
+        if settings.precision == "mixed":
             yield transforms.OverflowGuard()
         if scales := {key: s for update in self.updates for key, s in update.scales.items()}:
             yield transforms.Rescale(scales)

@@ -10,7 +10,7 @@ from itertools import product
 from onnxcustom.analysis.weights import Weight
 from onnxcustom.messages import few, hint
 from onnxcustom.step.gradient import Gradient
-from onnxcustom.step.settings import ONE_RATE
+from onnxcustom.step.parameters import ONE_RATE
 from onnxcustom.step.state import Key
 from onnxcustom.training import AdamW, BaseLearningRate, BaseLearningUpdate
 
@@ -30,7 +30,7 @@ class WeightGroup:
 
 def weight_groups(gradient: Gradient, earlier: Mapping[str, int]) -> list[WeightGroup]:
     """The groups, in the order of their patterns."""
-    schedules = gradient.settings.schedules
+    schedules = gradient.settings.learning_rate
     by_rate, by_update = _by_rate(gradient), _by_update(gradient)
     counts = sorted({0, *earlier.values()})
     groups = []
@@ -43,7 +43,7 @@ def weight_groups(gradient: Gradient, earlier: Mapping[str, int]) -> list[Weight
 
 def _by_rate(gradient: Gradient) -> dict[str, set[str]]:
     """The weights that each pattern is the first to match, frozen ones too."""
-    known, patterns = gradient.candidates, gradient.settings.schedules
+    known, patterns = gradient.candidates, gradient.settings.learning_rate
     if ONE_RATE in patterns:
         return {ONE_RATE: set(known)}
     left, found = set(known), {}

@@ -30,7 +30,7 @@ def channel_scales(gradient: Gradient) -> State:
 
     They come from the weights in the file, so a run has the same ones whenever it is taken up.
     """
-    if (common := gradient.settings.filter_size) is None:
+    if (common := gradient.settings.relative_steps) is None:
         return {}
     network = gradient.objective.network
     outputs = network.originals(term.prediction for term in gradient.objective.terms.values())

@@ -25,8 +25,8 @@ from onnxcustom.step.buffers import Buffer
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import IS_LAST, StepGraph
 from onnxcustom.step.objective import LOSS, mass_of, mean_of
+from onnxcustom.step.parameters import ONE_RATE
 from onnxcustom.step.reducer import Reducer, Summation, split
-from onnxcustom.step.settings import ONE_RATE
 from onnxcustom.step.state import FIT_ORIGIN, UPDATES, Key, State
 from onnxcustom.step.tables import Reach, Tables
 

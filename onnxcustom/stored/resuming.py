@@ -17,7 +17,7 @@ from onnxcustom.fitting.defaults import as_parameters
 from onnxcustom.fitting.monitor import Monitor, Observer, Outcome
 from onnxcustom.fitting.run import Choices, Patience, Run
 from onnxcustom.graph.types import widened
-from onnxcustom.step.settings import is_auto
+from onnxcustom.step.parameters import TABLE, is_auto
 from onnxcustom.step.state import Key
 from onnxcustom.stored import fingerprint, pickling
 from onnxcustom.stored.folder import Document, Folder
@@ -28,11 +28,7 @@ from onnxcustom.training.base import check_format
 logger = logging.getLogger("onnxcustom")
 _START = {"epoch": int, "val_loss": float}
 _DAMAGED_CHOICES = "the checkpoint's record of its settings is damaged."
-_LEFT_OUT = (
-    "max_iter", "verbose", "device", "n_threads", "recompute", "checkpoint", "random_state",
-    "student",
-)  # fmt: skip
-"""Of a run's identity. A random state counts by its seed, and a student by its own parameters."""
+_LEFT_OUT = ["student", *(name for name, row in TABLE.items() if not row.identifies_run)]
 
 
 @dataclass(frozen=True)
