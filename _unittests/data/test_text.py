@@ -19,7 +19,9 @@ from sklearn.pipeline import make_pipeline
 from onnxcustom import DistilledClassifier, Head, OnnxClassifier, OnnxLearner, OnnxRegressor
 from onnxcustom.data.columns import Ragged
 from onnxcustom.data.rows import Rows, fields_of
+from onnxcustom.estimators.prediction import Predictor
 from onnxcustom.exceptions import CheckpointError
+from onnxcustom.processors.text.tagging import WordProcessor
 from onnxcustom.processors.text.tokenizer import Tokenizer
 
 from support import normal, parse, run
@@ -278,7 +280,7 @@ def test_a_long_row_is_tagged_in_windows_for_which_each_word_is_tokenized_thrice
     monkeypatch.setattr(Tokenizer, "encodings", counting)
     _, found = tagger.predict_proba([["in"], words])
     assert sum(counts) <= 3 * len(words) and len(found) == len(words)
-    first = len(tagger._reader().of_words([words]).words.values)
+    first = len(Predictor(tagger).reader.get(WordProcessor).of_words([words]).words.values)
     assert_allclose(found[first:], tagger.predict_proba([words[first:]])[0], atol=1e-6)
 
 

@@ -18,7 +18,8 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
 from onnxcustom import Head, LoRA, OnnxLanguageModel
-from onnxcustom.processors.text.examples import Examples
+from onnxcustom.estimators.prediction import Predictor
+from onnxcustom.processors.text.examples import ChatProcessor
 from onnxcustom.processors.text.tokenizer import Tokenizer
 from onnxcustom.runtime import Session
 
@@ -162,7 +163,7 @@ def test_a_long_conversation_is_tokenized_a_few_times_and_only_up_to_the_limit(
 ):
     lengths, split = [], Tokenizer.ids
     monkeypatch.setattr(Tokenizer, "ids", lambda *a: lengths.append(len(a[1])) or split(*a))
-    examples, chat = Examples(untuned._reader()), turns("w7 w8", "w20 w21") * 60
+    examples, chat = Predictor(untuned).reader.get(ChatProcessor), turns("w7 w8", "w20 w21") * 60
     examples.read([chat], None)
     assert len(lengths) < 60
     lengths.clear()

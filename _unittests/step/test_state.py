@@ -9,7 +9,7 @@ from onnxcustom import OnnxRegressor
 from onnxcustom.step import graph
 from onnxcustom.step.groups import WeightGroup
 from onnxcustom.step.state import Key
-from onnxcustom.stored.migrations import state_of
+from onnxcustom.stored.migrations import upgraded_state
 from onnxcustom.training import EMA, SGD, Constant, ReduceOnPlateau
 
 from support import normal, parse, run
@@ -60,7 +60,7 @@ def test_only_the_name_that_clashes_is_changed():
 
 def test_the_joined_names_of_format_1_are_taken_apart():
     stored = {"a.b": W, "a.b.sum": W, "a.sum": W, "optimizer.sum": W, "optimizer.step": np.array(1)}
-    assert list(state_of(stored, {"a", "a.b", "optimizer"})) == [
+    assert list(upgraded_state(stored, {"a", "a.b", "optimizer"})) == [
         *(Key("a.b"), Key("a.b", "sum"), Key("a", "sum")),
         *(Key("optimizer", "sum"), Key("", "optimizer.step")),
     ]

@@ -50,7 +50,8 @@ def test_a_run_without_verdicts_keeps_its_weights_until_the_user_chooses(form, t
     assert (fitted.weights_["words"][0] != row).all()
     again = OnnxRegressor(**fitted.get_params()).load_state(fitted.training_step(IDS, Y), IDS, Y)
     assert trained(again) == THEN
-    assert trained(fitted.set_params(frozen="v")) == THEN - {"v"} | {"token"}
+    assert trained(fitted.set_params(frozen="v")) == THEN - {"v"}
+    assert trained(fitted.set_params(trainable=["token", "words"])) == {"token", "words"}
 
 
 def test_a_run_without_verdicts_that_was_stored_with_other_patterns_follows_those():
@@ -79,7 +80,7 @@ def test_a_change_of_the_rules_changes_no_stored_run(model, tmp_path, monkeypatc
 
 def test_damaged_verdicts_are_refused():
     step = learner().training_step(IDS, Y)
-    (entry,) = (entry for entry in step.model.metadata_props if "only_under" in entry.value)
-    entry.value = '{"reasons": 3, "padding": {}, "only_under": null}'
+    (entry,) = (entry for entry in step.model.metadata_props if "reasons" in entry.value)
+    entry.value = '{"reasons": 3, "padding": {}}'
     with pytest.raises(CheckpointError, match="damaged"):
         learner().load_state(step, IDS, Y)

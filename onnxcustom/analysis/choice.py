@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxcustom.analysis.padding import find_padding
 from onnxcustom.analysis.roles import is_quantized
-from onnxcustom.analysis.verdicts import Verdicts, patterns_text
+from onnxcustom.analysis.verdicts import Verdicts
 from onnxcustom.analysis.weights import Patterns, Weight, find_weights, select
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
@@ -100,13 +100,7 @@ def choose(
     names = select(weights, trainable, frozen)
     if trainable is None:
         names = [name for name in names if name not in bundle.frozen]
-    patterns = patterns_text(trainable, frozen)
-    if verdicts.excludes_others(patterns, [weights[name] for name in names]):
-        names = [name for name in names if name in verdicts.reasons]
-        verdicts = replace(verdicts, only_under=patterns)
-    else:
-        padding = find_padding(graph.stored, outputs, bundle)
-        verdicts = verdicts.extended(weights, padding, graph.stored)
+    verdicts = verdicts.extended(weights, find_padding(graph.stored, outputs, bundle))
     sizes = _sizes(graph, outputs)
     reasons = {
         name: weights[name].reason if name in weights else _reason(graph.stored[name])

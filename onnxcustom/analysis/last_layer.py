@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.uses import ARITHMETIC, QUANTIZERS, RESHAPES
 from onnxcustom.bundle.bundle import factors
@@ -52,11 +50,9 @@ def last_layer(graph: Graph, output: str) -> Node | None:
     return layers[0] if len(layers) == 1 else None
 
 
-def adapter_matrices(graph: Graph, output: Value, kept: Container[str] = ()) -> set[Value]:
-    """Find the factors of the adapters that are not `kept`, as their branches multiply by them."""
-    halves = [
-        x for name, x in graph.stored.items() if name.endswith(factors("")) and name not in kept
-    ]
+def adapter_matrices(graph: Graph, output: Value) -> set[Value]:
+    """Find the factors of the adapters, as their branches multiply by them."""
+    halves = [x for name, x in graph.stored.items() if name.endswith(factors(""))]
     return dependents([output], halves) - dependents([output], graph.inputs.values())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,13 +102,8 @@ def check_cast(
     With the names of a matrix's `columns`, the error says which of them is at fault.
     """
     if isinstance(array, Deferred):
-        return (
-            sum(
-                check_cast(part, dtype, name, allow_nan=allow_nan, columns=columns)
-                for part in blocks(array)
-            )
-            > 0
-        )
+        check = partial(check_cast, dtype=dtype, name=name, allow_nan=allow_nan, columns=columns)
+        return sum(map(check, blocks(array))) > 0
     try:
         return _check_cast(array, dtype, name, allow_nan)
     except ValueError as error:
@@ -181,7 +177,6 @@ def read_sample_weight(sample_weight: Any, count: int) -> np.ndarray | None:
     return np.asarray(weights, float)
 
 
-def require_target(estimator: object, y: Any) -> None:
+def require_target(owner: str, y: Any) -> None:
     if y is None:
-        name = type(estimator).__name__
-        raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        raise ValueError(f"{owner} requires y to be passed, but the target y is None.")

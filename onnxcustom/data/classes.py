@@ -14,18 +14,12 @@ from onnxcustom.bundle.classifiers import class_labels
 from onnxcustom.messages import few
 
 
-class Settled(np.ndarray):
-    """The class of each column as a stored run has it, which nothing overrules."""
-
-
 def classes_of(bundle: Bundle, count: int, seen: np.ndarray, declared: Any) -> np.ndarray:
     """The class of each of a model's `count` columns. `seen` holds the sorted labels.
 
     The first of these that tells decides: the labels in the graph, the order of the `declared`
     classes, and ``id2label`` in config.json. Failing those, the labels are in sorted order.
     """
-    if isinstance(declared, Settled) and len(declared) == count:
-        return np.asarray(declared)
     named = named_classes(bundle)
     if named is not None and len(named) == count:
         return match_classes(seen, named, count)
@@ -60,24 +54,6 @@ def named_classes(bundle: Bundle) -> np.ndarray | None:
     """The class of each column, by the graph; or by the classifier that it was taken from."""
     named = class_labels(bundle.structure(), bundle.arrays)
     return bundle.classes if named is None else named
-
-
-def reordered(own: Any, stored: Any) -> Any:
-    """What to declare so that the columns mean what they did in a stored run; None if they do.
-
-    Each argument has the class of each column, or is a dict of those by output.
-    """
-    if isinstance(own, dict) and isinstance(stored, dict):
-        found = {name: reordered(classes, stored.get(name)) for name, classes in own.items()}
-        if all(order is None for order in found.values()):
-            return None
-        return {k: own[k].view(Settled) if order is None else order for k, order in found.items()}
-    if not isinstance(own, np.ndarray) or not isinstance(stored, np.ndarray | list):
-        return None
-    ours, theirs = own.tolist(), stored if isinstance(stored, list) else stored.ravel().tolist()
-    if ours == theirs or sorted(map(repr, ours)) != sorted(map(repr, theirs)):
-        return None
-    return np.array(theirs, own.dtype).view(Settled)
 
 
 def declared_order(declared: Any, seen: np.ndarray) -> np.ndarray | None:

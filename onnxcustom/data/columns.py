@@ -101,7 +101,7 @@ class Deferred(Column):
     Examples
     --------
     >>> import numpy as np
-    >>> from onnxcustom.data.columns import Deferred
+    >>> from onnxcustom.extending import Deferred
     >>> squares = Deferred(lambda picks: np.arange(1000)[picks] ** 2, (1000, 1), np.float32)
     >>> squares.take(np.array([2, 30])).tolist()
     [[4.0], [900.0]]

@@ -10,6 +10,9 @@ import numpy as np
 
 from onnxcustom.data.batches import Reader, Stream
 
+Batch = tuple[Any, Any, Any]
+"""X, y and sample_weight."""
+
 
 def is_batches(X: Any, y: Any = None) -> bool:
     """Whether X is an iterable of batches. A list is one if it has no y, and starts with one."""
@@ -55,8 +58,7 @@ def _has_rows(X: Any, batch: Any) -> bool:
     return len(getattr(X, "shape", ())) > 0
 
 
-def parts(batch: Any) -> tuple[Any, Any, Any]:
-    """X, y and sample_weight."""
+def parts(batch: Any) -> Batch:
     is_tuple = isinstance(batch, list | tuple)
     if not is_tuple or len(batch) not in (2, 3):
         found = f"{len(batch)} item(s)" if is_tuple else f"a {type(batch).__name__}"

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from sklearn import get_config
 
 from onnxcustom.fitting.monitor import Monitor, Observer
-from onnxcustom.fitting.run import Record, Run
+from onnxcustom.fitting.run import Record
+from onnxcustom.fitting.sessions import SessionCache
 
 
 def callbacks_of(estimator: Any) -> list[Any]:
-    """What ``set_callbacks`` was given. scikit-learn has no getter."""
+    """Return what ``set_callbacks`` was given. scikit-learn has no getter."""
     return list(vars(estimator).get("_skl_callbacks", ()))
 
 
@@ -31,15 +33,12 @@ class Callbacks(Observer):
     all the data after each batch as soon as some other callback wanted steps.
     """
 
-    def __init__(
-        self,
-        estimator: Any,
-        context: Any,
-        data: Mapping[str, Any],
-        attributes_at: Callable[[Run | None], dict[str, Any]],
-    ) -> None:
-        """`attributes_at` makes a copy of the estimator fitted: with a run, or with its own."""
-        self._estimator, self._fit, self._attributes_at = estimator, context, attributes_at
+    def __init__(self, estimator: Any, method: str, data: Mapping[str, Any], epochs: int) -> None:
+        self._estimator = estimator
+        self._fit = estimator._init_callback_context(task_name=method, max_subtasks=epochs)
+        self._sessions = (
+            SessionCache()
+        )  # the callbacks' copies share it, and leave training's alone
         given = {"estimator": estimator, "X": data["X"], "y": data["y"]}
         self._at_begin = given | {"metadata": _metadata(estimator, data, "on_fit_task_begin")}
         self._at_end = given | {"metadata": _metadata(estimator, data, "on_fit_task_end")}
@@ -52,7 +51,11 @@ class Callbacks(Observer):
 
     def _fitted(self, monitor: Monitor | None) -> dict[str, Any]:
         def fitted() -> dict[str, Any]:
-            return self._attributes_at(monitor.snapshot() if monitor else None)
+            estimator, trainer = self._estimator, self._estimator._trainer
+            run = (
+                monitor.snapshot() if monitor else replace(trainer.run, history=estimator.history_)
+            )
+            return {"_trainer": replace(trainer, run=run, sessions=self._sessions)}
 
         return {"reconstruction_attributes": fitted}
 

@@ -2,36 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from copy import copy
-from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from onnxcustom.bundle.bundle import Bundle
-from onnxcustom.data import class_weights, labels
-from onnxcustom.data.arrays import require_target
-from onnxcustom.data.batches import Stream
-from onnxcustom.data.nested import as_rows, is_uneven
-from onnxcustom.data.rows import Arrays, Rows, target_key
-from onnxcustom.data.soft import SoftLabels, read_soft
+from onnxcustom.data.labels import IGNORED
 from onnxcustom.estimators.base import OnnxEstimator, arguments
-from onnxcustom.estimators.batches import parts
-from onnxcustom.estimators.conversion import label_outputs
-from onnxcustom.graph import Value
 from onnxcustom.messages import few
-from onnxcustom.models.recipe import LastLayer
-from onnxcustom.processors.text.reader import TextReader
-from onnxcustom.processors.text.tagging import Tags, by_word, in_one_column, read_tags, read_words
-from onnxcustom.step.network import Network
 from onnxcustom.step.parameters import with_parameters
-from onnxcustom.step.reducer import Reducer
-from onnxcustom.tasks.accuracy import hits
+from onnxcustom.tasks.base import Task
 from onnxcustom.tasks.classification import Classification
-from onnxcustom.training import BaseLearningLoss, Poisson
-from onnxcustom.training.names import choose_loss
 
 
 @with_parameters
@@ -164,18 +145,12 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     True
     """
 
+    task: ClassVar[type[Task]] = Classification
     class_weight: Any = None
 
     @property
     def classes_(self) -> np.ndarray:
         return np.sort(self._task.classes)
-
-    def _column_classes(self) -> np.ndarray:
-        return np.asarray(self._task.classes)
-
-    def _as_bundle(self) -> Bundle:
-        bundle = super()._as_bundle()
-        return bundle if self._task.multilabel else replace(bundle, classes=self._column_classes())
 
     def fit(
         self,
@@ -211,9 +186,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         """
         if classes is not None and self._options.warm_start and self.__sklearn_is_fitted__():
             self._check_same_classes(classes)
-        return self._fit(arguments(X, y, sample_weight, X_val, y_val, classes))
+        return self._train("fit", arguments(X, y, sample_weight, X_val, y_val, classes))
 
-    def partial_fit(
+    def partial_fit(  # type: ignore[override]  # scikit-learn's order of arguments
         self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
     ) -> Self:
         """Train for one more epoch, on these rows. The optimizer and the schedule carry on.
@@ -231,141 +206,41 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         """
         if classes is not None and self.__sklearn_is_fitted__():
             self._check_same_classes(classes)
-        return self._partial_fit(arguments(X, y, sample_weight, classes=classes))
+        return self._train("partial_fit", arguments(X, y, sample_weight, classes=classes))
 
     def _check_same_classes(self, classes: Any) -> None:
         strangers = {*np.ravel(list(classes)).tolist()} - {*self._task.classes.tolist()}
-        if strangers - {labels.IGNORED} and not self._task.multilabel:
+        if strangers - {IGNORED} and not self._task.multilabel:
             raise ValueError(
                 f"classes={few(classes)} is not the same as before: {few(self.classes_)}."
             )
 
     def predict(self, X: Any) -> Any:
-        """The likeliest class of each row or token; or, if multilabel, a 0 or 1 for each label.
+        """Predict the class of each row or token; or, if multilabel, a 0 or 1 for each label.
 
         For rows of words, a list of labels for each.
         """
-        decisions = self._predict(X, "decisions")["decisions"]
+        decisions = self.outputs(X, "decisions")["decisions"]
         if decisions.dtype == object:
             return [self._task.labels_of(row).tolist() for row in decisions]
         return np.asarray(self._task.labels_of(decisions))
 
-    def _predict_rows(self, X: Any, name: str | None) -> Arrays:
-        whole = super()._predict_rows
-        if name is None or not self._task.per_item:
-            return whole(X, name)
-        return {name: by_word(self._reader(), X, lambda tokens: whole(tokens, name)[name])}
-
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each of `classes_`, along the last axis.
+        """Predict the probability of each of `classes_`, along the last axis.
 
         For rows of words, a matrix for each. They are only calibrated if the loss is the log loss.
         """
-        return self._predict(X, "probabilities")["probabilities"]
+        return self.outputs(X, "probabilities")["probabilities"]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithm of `predict_proba`, which stays finite where that rounds to 0."""
-        return self._predict(X, "log_probabilities")["log_probabilities"]
+        """Predict the logarithm of `predict_proba`, which stays finite where that rounds to 0."""
+        return self.outputs(X, "log_probabilities")["log_probabilities"]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The accuracy; over the tokens that have a label, if each has its own."""
-        with self._scored(X, y, sample_weight) as batches:
-            right, total = np.sum([self._hits(*batch) for batch in batches], axis=0)
-        if not total:
-            raise ValueError("there is nothing to score: no label has any weight.")
-        return float(right / total)
-
-    def _hits(self, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
-        y = self._labels_to_score(X, y)
-        decisions = self._predict(X, "decisions")["decisions"]
-        return hits(self._task, decisions, y, sample_weight)
-
-    def _labels_to_score(self, X: Any, y: Any) -> Any:
-        y = OnnxClassifier._target_for(self, X, y)
-        if isinstance(y, SoftLabels):
-            return self._task.labels_of(self._task.encode(y)[target_key()].argmax(axis=1))
-        return y
-
-    def _target_for(self, X: Any, y: Any) -> Any:
-        task = self._task if self.__sklearn_is_fitted__() else None
-        is_tagger = task is not None and task.per_item
-        chooses_one = task is not None and not (task.per_item or task.multilabel)
-        return (
-            read_soft(y, may_be_certain=chooses_one)
-            or read_tags(X, y, is_tagger=is_tagger)
-            or self._read_target(y)
-        )
-
-    def _read_target(self, y: Any) -> np.ndarray:
-        require_target(self, y)
-        return labels.read_labels(y)
-
-    def _tokenized(self, X: Any, reader: TextReader, y: Any = None) -> Any:
-        is_tagger = self._task.per_item if y is None else isinstance(y, Tags)
-        return read_words(reader, X) if is_tagger else reader.read(X)
-
-    def _loss(self) -> BaseLearningLoss:
-        given = self._options.loss
-        loss = choose_loss("loss", "log_loss" if given == "auto" else given)
-        if isinstance(loss, Poisson):
-            raise ValueError("the Poisson loss is for counts. Use it with OnnxRegressor.")
-        return copy(loss)
-
-    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
-        if isinstance(y, Tags):
-            y, rank = y.labels, 3
-        y = y.classes if isinstance(y, SoftLabels) else y
-        if rank == 2 and labels.is_multilabel(y, rank):
-            return LastLayer(y.shape[-1], "multilabel")
-        seen = labels.seen_classes(y.ravel() if rank == 2 else y, classes)
-        return (
-            LastLayer(1, "sigmoid", seen)
-            if len(seen) == 2
-            else LastLayer(len(seen), "softmax", seen)
-        )
-
-    def _new_task(self, network: Network, y: np.ndarray, classes: Any) -> Classification:
-        return Classification.of(network, self._options.output, self._loss(), y, classes)
-
-    def _classes_in(self, stream: Stream[Any] | None, y: Any, reducer: Reducer) -> Any:
-        if stream is not None and read_soft(parts(stream.first())[1]):
-            return None  # every batch has a column for each class
-        if stream is None or not stream.reader.is_repeatable or parts(stream.first())[1] is None:
-            return super()._classes_in(stream, y if reducer.is_alone else _as_labels(y), reducer)
-        targets = (labels.read_labels(_as_labels(parts(batch)[1])) for batch in stream)
-        return labels.union(
-            reducer.gather(labels.union(labels.seen_classes(y, None) for y in targets))
-        )
-
-    def _class_weights(
-        self, targets: Arrays, weights: np.ndarray | None, reducer: Reducer
-    ) -> np.ndarray | None:
-        if (class_weight := self._options.class_weight) is None:
-            return None
-        if self._task.multilabel or targets[target_key()].dtype.kind == "f":
-            kind = "multilabel y" if self._task.multilabel else "soft labels"
-            raise ValueError(f"class_weight cannot be combined with {kind}. Use sample_weight.")
-        classes, y = self._task.classes, targets[target_key()]
-        if isinstance(class_weight, dict):
-            return class_weights.from_dict(class_weight, classes)
-        own = class_weights.totals(y, weights, len(classes))
-        return class_weights.from_totals(class_weight, np.sum(reducer.gather(own), 0), classes)
-
-    def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
-        return label_outputs(predictions, None if self._task.multilabel else self._task.classes)
-
-    def _strata(self, rows: Rows) -> np.ndarray | None:
-        y = rows.columns[target_key()]
-        return y[:] if y.ndim == 1 else None
+        """Compute the accuracy; over the tokens that have a label, if each has its own."""
+        return OnnxEstimator.score(self, X, y, sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
-
-
-def _as_labels(y: Any) -> Any:
-    """An array that has the same classes as y."""
-    if is_uneven(y):
-        return in_one_column(as_rows(y))
-    return soft.classes if (soft := read_soft(y)) else y

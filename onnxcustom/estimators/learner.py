@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -13,25 +12,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.rows import Arrays
 from onnxcustom.estimators.base import OnnxEstimator, arguments
-from onnxcustom.estimators.classifier import OnnxClassifier
-from onnxcustom.estimators.regressor import OnnxRegressor
-from onnxcustom.graph import Value
-from onnxcustom.graph.tensors import reshape
 from onnxcustom.messages import few
-from onnxcustom.models.recipe import LastLayer
-from onnxcustom.step.network import Network
-from onnxcustom.tasks.classification import Classification
-from onnxcustom.tasks.planning import NO_TARGET, plan
-from onnxcustom.tasks.several import (
-    AUTO,
-    Losses,
-    SeveralTasks,
-    holds_names,
-    loss_of,
-    named_targets,
-    read_losses,
-)
-from onnxcustom.training.portable import TrainingStep
+from onnxcustom.tasks.several import SeveralTasks
 
 
 class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimator):
@@ -76,6 +58,8 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
     (15.0, 'plus')
     """
 
+    task = SeveralTasks
+
     def partial_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, classes: Any = None
     ) -> Self:
@@ -92,26 +76,22 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         -------
         self
         """
-        return self._partial_fit(arguments(X, y, sample_weight, classes=classes))
-
-    def training_step(self, X: Any, y: Any = None, *, target: str = "cpu") -> TrainingStep:
-        """One whole step as a plain ONNX model. Several targets are called ``target.<output>``."""
-        return super().training_step(X, y, target=target)
+        return self._train("partial_fit", arguments(X, y, sample_weight, classes=classes))
 
     def predict(self, X: Any) -> Arrays:
-        """The model's outputs by name, but for losses. Inputs that only those read are optional."""
+        """Predict the outputs by name, but for losses. Inputs that only those read are optional."""
         if not self._task.outputs:
             raise ValueError("the model has no output to predict, only losses. Use score.")
-        return self._predict(X)
+        return self.outputs(X)
 
     def transform(self, X: Any) -> np.ndarray:
-        """One float output, as a matrix with a row for each of X.
+        """Compute one float output, as a matrix with a row for each of X.
 
         It is the only one; else the only one that the trained tensors are computed from; else
         the only trained one.
         """
         name = self._encoding()
-        encoded = self._predict(X, name)[name]
+        encoded = self.outputs(X, name)[name]
         if encoded.ndim > 2 and self._may_be_padded(X):
             warnings.warn(
                 f"transform joins the vectors of all {encoded.shape[1]} positions of {name!r}, "
@@ -122,20 +102,17 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         return encoded.reshape(len(encoded), -1)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Minus the weighted sum of the losses, without the penalty. Greater is better."""
-        with self._scored(X, y, sample_weight) as batches:
-            self._configure(self._checked_settings())
-            return -self._trainer.loss(self._read_batches(batches))
+        """Compute minus the weighted sum of the losses, without the penalty. Greater is better."""
+        return super().score(X, y, sample_weight)
 
     @property
     def classes_(self) -> Arrays:
         """For each output that is trained on labels, the class of each of its columns."""
-        tasks = self._task.supervised.items()
-        return {name: t.classes.copy() for name, t in tasks if isinstance(t, Classification)}
+        return dict(self._task.column_classes)
 
     def _may_be_padded(self, X: Any) -> bool:
-        """Whether the rows are sequences of tokens, with no mask to show that all are real."""
-        types = self._trainer.inputs.types
+        """Tell whether the rows are tokens, with no mask to show that all are real."""
+        types = self._trainer.processors.inputs.types
         masks = [name for name in types if "mask" in name.lower()]
         if masks and is_by_name(X) and all(name in X for name in masks):
             return any(np.ptp(np.asarray(X[name], float)) for name in masks)
@@ -155,53 +132,3 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         if self._task.encoding is None:
             raise AttributeError("transform has no output")
         return math.prod(self._task.outputs[self._task.encoding])
-
-    def _completed(self, X: Any) -> Any:
-        """X in a form that may lack the inputs that only a loss reads."""
-        absent = self._task.loss_inputs
-        if not absent or is_by_name(X):
-            return X
-        if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
-            names = self.feature_names_in_.tolist()
-            lacks_them = list(X.columns) == [name for name in names if name not in absent]
-            return X.reindex(columns=names, fill_value=0) if lacks_them else X
-        needed = [name for name in self._input_ranks() if name not in absent]
-        if len(needed) > 1 or np.shape(X)[1:] == (vars(self).get("n_features_in_"),):
-            return X
-        return dict.fromkeys(needed, X)
-
-    def _read_target(self, y: Any) -> Any:
-        return y  # only the task knows which of its parts are labels
-
-    def _loss(self) -> Losses:
-        return read_losses(self.loss)
-
-    def _last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
-        single, y = self._for_recipe(y)
-        declared = next(iter(classes.values())) if isinstance(classes, Mapping) else classes
-        return single._last_layer(y, declared, rank)
-
-    def _quantities(self, X: Any, y: Any) -> tuple[Any, Any]:
-        single, y = self._for_recipe(y)
-        return single._quantities(X, y)
-
-    def _for_recipe(self, y: Any) -> tuple[OnnxEstimator, Any]:
-        """The plain estimator for the one output that a recipe makes, and its target."""
-        if y is None:
-            raise ValueError(NO_TARGET)
-        losses, targets = self._loss(), named_targets(y, ()) or {"": y}
-        names = list(losses if isinstance(losses, dict) else targets)
-        if max(len(names), len(targets)) > 1:
-            raise ValueError("a recipe makes one output. For several, pass a model of your own.")
-        (y,), (loss, _) = targets.values(), loss_of(losses, names[0])
-        is_for_labels = holds_names(y) if loss in (AUTO, None) else loss.takes_labels
-        single = (OnnxClassifier if is_for_labels else OnnxRegressor)(loss=loss)
-        return single, single._read_target(y)
-
-    def _new_task(self, network: Network, y: Any, classes: Any) -> SeveralTasks:
-        return plan(network, self.output, self._loss(), y, classes)
-
-    def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
-        if self._task.encoding is None:
-            return dict(predictions)
-        return {"variable": reshape(predictions[self._task.encoding], -1, self._n_features_out)}

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.batches import Batches, InMemory
-from onnxcustom.data.rows import Arrays, input_key, joined
+from onnxcustom.data.rows import Arrays, Rows, joined
 from onnxcustom.estimators.batches import (
     features_of,
     is_batches_to_predict,
@@ -16,47 +13,47 @@ from onnxcustom.estimators.batches import (
     streamed,
     streams_of,
 )
-from onnxcustom.estimators.resolving import Resolving
+from onnxcustom.estimators.route import Route
+from onnxcustom.processors.reader import Reader
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.settings import target_of
 
 
-class Prediction(Resolving):
-    """The part of an estimator behind ``predict``, ``transform`` and ``score``."""
+class Predictor:
+    """One call of ``predict``, ``transform`` or ``score``."""
 
-    def _completed(self, X: Any) -> Any:
-        """X with whatever the model needs that a prediction does not."""
-        return X
+    def __init__(self, estimator: Any) -> None:
+        self.run, self.trainer = estimator._require_fit(), estimator._trainer
+        self._estimator, self.params = estimator, estimator._params()
+        self.task = self.run.task.plain
+        self.reader = Reader.of(self.trainer.processors, self.params, estimator)
+        self.reader.fields = self.run.fields
 
-    def _input_ranks(self) -> dict[str, int | None]:
-        """The inputs that X filled in training. A loaded checkpoint has only the model to go by."""
-        fields, inputs = self._require_fit().fields, self._trainer.inputs
-        seen = {name: fields[key] for name in inputs.types if (key := input_key(name)) in fields}
-        if seen:
-            return {name: 1 + len(field.shape) for name, field in seen.items()}
-        return inputs.required_ranks(self._options.constants or ())
+    def outputs(self, X: Any, name: str | None = None) -> Arrays:
+        """Compute the task's predictions, or just the one with this name."""
+        target = target_of(self.params)
 
-    def _predict(self, X: Any, name: str | None = None) -> Arrays:
-        """The task's predictions, or just the one with this name."""
-        if not is_batches_to_predict(X, self._input_ranks().values()):
-            return self._predict_rows(X, name)
+        def run(rows: Rows) -> Arrays:
+            self.trainer.check_imputed(self.reader)
+            found: Arrays = self.trainer.sessions.predict(self.run, rows, name, target)
+            return found if name is None else {name: found[name]}
+
+        def predict(X: Any) -> Arrays:
+            with memory_advice():
+                return dict(self.task.predict(self.reader, X, run))
+
+        if not is_batches_to_predict(X := self.task.as_rows(X), self.reader.ranks().values()):
+            return predict(X)
         with streams_of({"X": X}, ["X"]) as streams:
-            return joined([self._predict_rows(features_of(b), name) for b in streams["X"]])
+            return joined([predict(features_of(batch)) for batch in streams["X"]])
 
-    def _predict_rows(self, X: Any, name: str | None) -> Arrays:
-        target = self._target()
-        with memory_advice():
-            found = self._trainer.predict(self._read(self._completed(X)), name, target)
-        return found if name is None else {name: found[name]}
+    def loss(self, batches: Batches[Any]) -> float:
+        """Compute the mean loss over batches of ``(X, y, sample_weight)``."""
+        (route := Route(self._estimator, self.params)).configure()
+        return route.trainer.loss(route.batches(batches))
 
-    @contextmanager
-    def _scored(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Batches[Any]]:
-        """The arguments of ``score`` as batches of ``(X, y, sample_weight)``."""
-        self._require_fit()
-        data = {"X": X, "y": y, "sample_weight": sample_weight}
+    def score(self, X: Any, y: Any, sample_weight: Any) -> float:
+        data = {"X": (X := self.task.as_rows(X)), "y": y, "sample_weight": sample_weight}
         with streams_of(data, streamed(data, 1)) as streams:
-            yield streams["X"].map(parts) if streams else InMemory((X, y, sample_weight), 0)
-
-    def _target(self) -> Target:
-        """Where to predict. The parameters may have been set since the fit."""
-        return target_of(self._params())
+            batches = streams["X"].map(parts) if streams else InMemory((X, y, sample_weight), 0)
+            return float(self.task.score(self, batches))

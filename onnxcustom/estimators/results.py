@@ -26,10 +26,9 @@ class ResultsMixin:
     """The fitted attributes. They are views of the run, so they cannot fall out of step with it."""
 
     _trainer: Trainer
-    _chosen: dict[str, Any]
 
     def to_onnx(self, adapters: str = "auto") -> onnx.ModelProto:
-        """The inference model with the trained weights.
+        """Return the inference model with the trained weights.
 
         A model that you gave comes back with the same nodes, names, opsets and metadata.
 
@@ -65,18 +64,21 @@ class ResultsMixin:
         exporting.export(self.to_onnx(adapters), self._described(), place)
 
     def _described(self) -> Bundle:
-        """The bundle, with the files that go beside an export."""
-        return self._require_fit().bundle
+        """Return the bundle, with the files that go beside an export."""
+        bundle: Bundle = self._task.described_in(self._trainer.run.bundle)
+        return bundle
 
     def _as_bundle(self) -> Bundle:
-        """What it stands for where a model is wanted: its export as a folder."""
+        """Return what it stands for where a model is wanted: its export as a folder."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(
                 f"the {type(self).__name__} that is given as a model is not fitted. A search "
                 "resets those in its grid: list their to_onnx(), or wrap each in FrozenEstimator."
             )
         own = self._described()
-        beside: Any = {name: getattr(own, name) for name in ("path", "data_path", "companions")}
+        beside: Any = {
+            name: getattr(own, name) for name in ("path", "data_path", "companions", "classes")
+        }
         return replace(Bundle.load(self.to_onnx()), **beside)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
@@ -122,13 +124,13 @@ class ResultsMixin:
 
     @property
     def _task(self) -> Any:
-        return self._require_fit().task
+        return self._require_fit().task.plain
 
     @property
     def settings_(self) -> dict[str, Any]:
         """What each parameter that may be "auto" was in the last call. They repeat that call."""
         self._require_fit()
-        return deepcopy(self._chosen)
+        return deepcopy(self._trainer.chosen)
 
     def _html_repr(self) -> str:
         """Add the settings to the notebook view, where scikit-learn would cut them short."""

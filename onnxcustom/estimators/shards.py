@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import joblib
 import numpy as np
 
-from onnxcustom.data.labels import read_labels, seen_classes
 from onnxcustom.fitting.run import Run
 from onnxcustom.step.parameters import TABLE
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.stored import fingerprint, pickling
-from onnxcustom.tasks.several import named_targets
 
 _MAY_DIFFER = [name for name, row in TABLE.items() if not row.same_on_ranks]
 
@@ -26,30 +23,15 @@ def agree_on_call(reducer: Reducer, learner: Any, data: Mapping[str, Any]) -> No
 
 
 def digests(reducer: Reducer, data: Mapping[str, Any]) -> dict[str, list[str]]:
-    """What stands for the data in a checkpoint's identity: a digest of each process's."""
+    """Digest each process's data, which stands for all of it in a checkpoint's identity."""
     return {k: reducer.gather(fingerprint.of_data(a)) for k, a in data.items() if a is not None}
 
 
-def all_classes(reducer: Reducer, y: Any) -> Any:
-    """The labels of all the processes, for each target that could be labels."""
-    targets, seen = named_targets(y, getattr(y, "columns", ())), {}
-    for name, target in (targets or {"": y}).items():
-        with suppress(ValueError):
-            seen[name] = seen_classes(read_labels(target), None)
-    shards = reducer.gather(seen)
-    classes = {
-        name: np.unique(np.concatenate([shard[name] for shard in shards]))
-        for name in seen
-        if all(name in shard for shard in shards)
-    }
-    return classes.get("") if targets is None else classes or None
-
-
 def common_start(reducer: Reducer, learner: Any, run: Run, epochs: int) -> tuple[Run, int]:
-    """The run of rank 0, which may have resumed a checkpoint, and the epochs that it has left."""
+    """Share the run of rank 0, which may have resumed a checkpoint, and the epochs left."""
     _agree(reducer, {
         "model": joblib.hash([run.bundle.skeleton, dict(run.bundle.arrays)]),
-        "classes": repr(np.asarray(learner._column_classes()).tolist()),
+        "classes": repr(np.asarray(run.task.column_classes).tolist()),
         "columns": list(getattr(learner, "feature_names_in_", ())),
     })  # fmt: skip
     progress = {name: getattr(run, name) for name in (*pickling.PROGRESS, "patience")}

@@ -18,7 +18,7 @@ from onnxcustom.frontend.defaults import is_cache
 from onnxcustom.frontend.tracing import declared_inputs, trace
 from onnxcustom.graph import Value
 from onnxcustom.graph.types import Type
-from onnxcustom.processors.text.reader import TextReader
+from onnxcustom.processors.text.reader import TextProcessor
 from onnxcustom.runtime import Session, available_threads
 
 _LARGE = 1 << 20
@@ -42,7 +42,7 @@ class Generator:
         self,
         prompt: Sequence[int],
         choose: Callable[[np.ndarray], int],
-        reader: TextReader,
+        reader: TextProcessor,
         constants: Arrays,
     ) -> Iterator[int]:
         """Each next token, without end. `choose` picks it by its logits."""
@@ -55,7 +55,7 @@ class Generator:
                 cache, seen = {k: outputs[name] for k, name in self._presents.items()}, len(ids) - 1
             yield ids[-1]
 
-    def _feeds(self, ids: list[int], seen: int, reader: TextReader) -> Arrays:
+    def _feeds(self, ids: list[int], seen: int, reader: TextProcessor) -> Arrays:
         """The inputs for the tokens after those that the cache has `seen`."""
         total = reader.width or len(ids)
         feeds = {

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxcustom.analysis.choice import Choice
-from onnxcustom.analysis.constants import X_STD, Y_STD
+from onnxcustom.analysis.constants import X_STD
 from onnxcustom.analysis.uses import RESHAPES
 from onnxcustom.bundle.bundle import Bundle, factors
-from onnxcustom.data.rows import BATCH, Rows, target_key
+from onnxcustom.data.rows import BATCH, Rows
 from onnxcustom.fitting.run import Run
 from onnxcustom.graph.builder import Node, nodes_of
 from onnxcustom.graph.cost import elements, is_product
@@ -75,15 +75,10 @@ class Misfit(NamedTuple):
 
 def misfit_of(run: Run, rows: Rows, loss_of: Callable[[Rows], float], reducer: Reducer) -> Misfit:
     """Measure the log loss over that of even odds, or the error over the spread of y."""
-    task: Any = run.task
-    loss, picks = getattr(task, "loss", None), sampled(rows, _MISFIT_ROWS)
-    if hasattr(task, "multilabel") and isinstance(loss, LogLoss):
-        guess, power = math.log(2 if task.multilabel else max(len(task.classes), 2)), 1.0
-    elif isinstance(loss, SquaredError) and target_key() in (sample := rows.take(picks)):
-        is_relative = Y_STD in run.bundle.arrays
-        guess, power = 1 if is_relative else sample[target_key()].var(0, dtype=float).mean(), 0.5
-    else:
+    picks = sampled(rows, _MISFIT_ROWS)
+    if (baseline := run.task.plain.baseline(run.bundle, rows.select(picks))) is None:
         return Misfit()
+    guess, power = baseline
     own = [loss_of(rows.select(pick)) / (guess or math.inf) for pick in picks[:, None]]
     ratios = np.concatenate(reducer.gather(own))
     mean, typical = (float(x**power) for x in (np.mean(ratios), np.quantile(ratios, 0.6)))
@@ -116,10 +111,10 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
         is_new=new >= bundle.arrays.keys(),
         is_standardized=X_STD in bundle.arrays,
         is_linear=is_table and is_by_row and is_one_layer and not bundle.adapted,
-        is_smooth=isinstance(getattr(task, "loss", None), _SMOOTH),
+        is_smooth=isinstance(task.loss, _SMOOTH),
         is_vision_transformer=any(len(field.shape) > 2 for field in fields)
         and any(map(_is_attention, nodes)),
-        is_language_model=hasattr(task, "head_size"),
+        is_language_model=task.is_generative,
         trains_only_a_head=trained == {NEW} and is_by_row and not bundle.augment,
         compares_rows=objective.compares_rows,
     )

@@ -19,7 +19,6 @@ from onnxcustom.frontend.copies import rounded_back
 from onnxcustom.passes.modes import switch_to_inference
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import StepGraph
-from onnxcustom.step.objective import Task
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, SENSITIVITY, START, Key, State
 
@@ -59,7 +58,8 @@ class Run:
     """A moment in a training run. Its arrays are never written to."""
 
     bundle: Bundle
-    task: Task
+    task: Any
+    """A ``tasks.base.Task``."""
     seed: int
     fields: dict[str, Field]
     state: State = field(default_factory=dict)

@@ -88,7 +88,8 @@ class SessionCache:
 
         Those that it lists as ``on_demand`` are built by its methods of their names, and run apart.
         """
-        kind = name if name and name in getattr(run.task, "on_demand", ()) else "predictions"
+        task = run.task.plain
+        kind = name if name and name in task.on_demand else "predictions"
         fields, deployed = self._fields(kind, rows), run.deployed
         run = deployed or run
 
@@ -96,7 +97,7 @@ class SessionCache:
             network = (
                 Network(run.bundle, fields, rows) if deployed else self._network(run, fields, rows)
             )
-            outputs = getattr(run.task, kind)(network)
+            outputs = getattr(task, kind)(network)
             return _evaluator(network, run, outputs, target, network.group_size(outputs.values()))
 
         key = fields, rows.constants, run.task, run.identity if deployed else len(run.raw), target
@@ -106,7 +107,7 @@ class SessionCache:
 
     def generator(self, run: Run, target: Target) -> Generator:
         """For a run whose task is that of a language model."""
-        task: Any = run.task
+        task = run.task
 
         def build() -> tuple[Run, Generator]:  # the run is kept, so that no other gets its id
             return run, Generator(run.to_onnx(), task.output, task.head_size, target)

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.analysis.choice import Choice, choose
-from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.batches import Batches, InMemory
-from onnxcustom.data.rows import Arrays, Rows
+from onnxcustom.data.rows import Rows
 from onnxcustom.fitting.job import Job, Misfit, job_of, misfit_of
 from onnxcustom.fitting.lbfgs import Lbfgs
 from onnxcustom.fitting.loop import Loop
@@ -24,10 +23,10 @@ from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.validation import Validation
 from onnxcustom.fitting.warnings import review
 from onnxcustom.frontend.copies import numbers_of
-from onnxcustom.processors.table import Inputs
+from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.runtime import available_threads
 from onnxcustom.step.lengths import blaming_long_rows
-from onnxcustom.step.objective import Objective, Task
+from onnxcustom.step.objective import Objective
 from onnxcustom.step.preconditioning import is_measured, measured
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import Settings
@@ -36,45 +35,33 @@ from onnxcustom.step.state import Key
 
 @dataclass(eq=False, repr=False)
 class Trainer:
-    """Trains a run further, and predicts with it. Only its own methods replace the run."""
+    """Trains a run further, and predicts with it."""
 
     run: Run
-    inputs: Inputs
+    processors: Processors
     origin: Any = None
     """A snapshot of the parameters that the model was made from, which training cannot change."""
-    snapshot: Any = None
-    """A snapshot of the parameters that `settings` were read from."""
     sessions: SessionCache = field(default_factory=SessionCache)
-    resolved_for: tuple[Any, ...] | None = None
-    """The kind of call that `settings` were chosen for. None while they have stand-ins."""
-    _given: Settings | None = None
-    _settings: Settings | None = None
+    snapshot: Any = None
+    """A snapshot of the parameters that `given` was read from."""
+    given: Settings = field(default_factory=Settings)
+    """The settings with a stand-in for each "auto"."""
+    settings: Settings = field(default_factory=Settings)
+    """The settings in which each "auto" is resolved; until then, the `given` ones."""
+    resolved_for: Any = None
+    """The kind of call that they were resolved for."""
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """What the parameters that may be "auto" were in the last call."""
     _measured_for: Settings | None = None
 
-    @property
-    def given(self) -> Settings:
-        """The settings with a stand-in for each "auto"."""
-        assert self._given is not None, "configure comes first"
-        return self._given
-
-    @property
-    def settings(self) -> Settings:
-        assert self._settings is not None, "configure comes first"
-        return self._settings
-
-    def configure(self, settings: Settings, snapshot: Any, task: Task) -> None:
+    def configure(self, settings: Settings, snapshot: Any, task: Any) -> None:
         """Take other settings, and the task with the loss that goes with them."""
-        self.run = replace(self.run, task=task)
-        self._given = self._settings = settings
+        self.run, self.given, self.settings = replace(self.run, task=task), settings, settings
         self.snapshot, self.resolved_for = snapshot, None
-
-    def resolve(self, settings: Settings, task: Task) -> None:
-        """Take the settings in which each "auto" has become a value."""
-        self.run, self._settings = replace(self.run, task=task), settings
 
     def job(self, rows: Rows, new: frozenset[str]) -> Job:
         """Measure what the defaults go by. `new` names the weights that are still random."""
-        return job_of(*self._objective_and_choice(rows), rows, self.run.task, new)
+        return job_of(*self._objective_and_choice(rows), rows, self.run.task.plain, new)
 
     def misfit(self, rows: Rows, reducer: Reducer) -> Misfit:
         """Measure how the model does on some of these rows, against a guess."""
@@ -122,12 +109,10 @@ class Trainer:
             del self.run.history[epochs:]  # the one part of a run that grows in place
             raise
 
-    def read(self, X: Any, constants: Any) -> Rows:
-        """X as rows for the model's inputs, checked."""
-        rows, has_nan = self.inputs.read(X, constants)
-        if has_nan:
-            self.sessions.check_imputed(self.run, rows)
-        return rows
+    def check_imputed(self, reader: Reader) -> None:
+        """Raise unless the model imputes each NaN that the reader has met since the last check."""
+        while reader.with_nan:
+            self.sessions.check_imputed(self.run, reader.with_nan.pop())
 
     def train(
         self,
@@ -191,9 +176,6 @@ class Trainer:
         if not {*weights} <= {*self.run.optimizer.weights, *self.run.raw.keys() - self.run.weights}:
             self.sessions.release_training()  # a weight that has been frozen is a constant there
 
-    def predict(self, rows: Rows, name: str | None, target: Target) -> Arrays:
-        return self.sessions.predict(self.run, rows, name, target)
-
     def loss(self, batches: Batches[Rows]) -> float:
-        """The weighted sum of the task's losses, without the penalty."""
+        """Compute the weighted sum of the task's losses, without the penalty."""
         return self.sessions.losses(self.run, self.settings, batches)[""]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -91,7 +91,6 @@ class Head(Recipe):
     mask: str | Literal[False] | None = None
     replace: bool | str = "auto"
     keep_classes: bool | Sequence[Any] = False
-    _earlier_defaults: ClassVar = {"pooling": None, "replace": False}
 
     def build(self, problem: Problem) -> Bundle:
         if not isinstance(self.output, str | None):
@@ -105,7 +104,7 @@ class Head(Recipe):
         bundle = bundle_of(self.model, dataclasses.replace(problem, is_under_head=True))
         graph, saved = trace(bundle), dict[str, Any]()
         if "weights" in bundle.head:
-            saved = self._earlier_defaults | bundle.head["settings"]
+            saved = {"pooling": None, "replace": False} | bundle.head["settings"]
         chosen = {k: saved[k] for k in ("pooling", "replace") if saved and vars(self)[k] == "auto"}
         head = dataclasses.replace(self, **chosen)
         if head.replace == "auto":
@@ -120,7 +119,7 @@ class Head(Recipe):
             bundle, features = opened
             graph = trace(bundle)
         else:
-            features = self._features(graph, problem.kept)
+            features = self._features(graph)
         joints = {"features": _unzipped(features, bundle)}
         inputs = {"features": Value(_type_of(joints["features"], graph, bundle))}
         x = cast(inputs["features"], widened(inputs["features"].dtype))
@@ -161,12 +160,12 @@ class Head(Recipe):
         bundle = bundle_of(self.model, problem)
         return with_more_classes(bundle, problem, self.output, None if given is True else given)
 
-    def _features(self, graph: Graph, kept: Sequence[str]) -> str:
+    def _features(self, graph: Graph) -> str:
         """The name of the tensor that the layer reads."""
         if self.replace:
             return _replaced_features(graph, float_tensors(graph, self.output))
         if self.output is None:
-            return _default_features(graph, kept)
+            return _default_features(graph)
         return float_tensors(graph, self.output)[0]
 
     def _check_shape(self, x: Value, name: str, known: Type) -> None:
@@ -248,11 +247,11 @@ def _covers(mask: Value, x: Value) -> bool:
     )
 
 
-def _default_features(graph: Graph, kept: Sequence[str]) -> str:
+def _default_features(graph: Graph) -> str:
     names = {value: name for name, value in graph.tensors.items()}
     found: dict[Value, str] = {}
     for name in float_tensors(graph):
-        x = _classified(graph.outputs[name], adapter_matrices(graph, graph.outputs[name], kept))
+        x = _classified(graph.outputs[name], adapter_matrices(graph, graph.outputs[name]))
         while x not in names and x.node is not None:  # it is inside a function or a restated node
             x = x.node.input
         found.setdefault(x, name if x is graph.outputs[name] else names.get(x, name))

@@ -14,7 +14,7 @@ from onnxcustom.adapters.loading import applied
 from onnxcustom.adapters.tying import untied
 from onnxcustom.analysis.padding import find_padding
 from onnxcustom.analysis.weights import Patterns, find_weights
-from onnxcustom.bundle.bundle import Bundle, factors
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.copies import with_copies
@@ -22,7 +22,7 @@ from onnxcustom.frontend.tracing import trace
 from onnxcustom.graph.builder import uncollected
 from onnxcustom.messages import hint
 from onnxcustom.models import head, saved_head
-from onnxcustom.models.recipe import Problem, Recipe, bundle_of
+from onnxcustom.models.recipe import Built, Problem, Recipe, bundle_of
 
 
 @dataclass(repr=False, eq=False)
@@ -83,13 +83,11 @@ class LoRA(Recipe):
         bundle, scale = replace(bundle, frozen=frozen), float(alpha) / int(rank)
         bundle = self._untied(bundle, saved)
         is_open = saved is None or self.targets
-        chosen = self._targets(_vacant(bundle, problem.kept), problem) if is_open else []
+        chosen = self._targets(_vacant(bundle, self._names), problem) if is_open else []
         if saved is not None:
             bundle = applied(bundle, saved)
             loaded = {bundle.place_of(name)[0] for name in bundle.adapted}
             chosen = [a for a in chosen if _is_vacant(a, bundle, loaded)]
-        if problem.only_kept:
-            chosen = [adapter for adapter in chosen if factors(adapter.name)[0] in problem.kept]
         rows = _padding(bundle) if any(a.matrix.kind == "embedding" for a in chosen) else {}
         firsts = {a: a.first(int(rank), problem.rng, rows.get(a.matrix.name)) for a in chosen}
         bundle = attach(bundle, {adapter: (pair, scale) for adapter, pair in firsts.items()})
@@ -98,10 +96,13 @@ class LoRA(Recipe):
     def _untied(self, bundle: Bundle, saved: peft.Saved | None) -> Bundle:
         """Part a tied output layer from its embedding, if it is to have an adapter of its own."""
         loaded = list(saved.updates) if saved else []
-        targets = [self.targets] if isinstance(self.targets, str) else self.targets or ()
         bundle = untied(bundle, loaded) if loaded else bundle
-        names = [target for target in targets if isinstance(target, str)]
-        return untied(bundle, names, loaded) if names else bundle
+        return untied(bundle, self._names, loaded) if self._names else bundle
+
+    @property
+    def _names(self) -> list[str]:
+        targets = [self.targets] if isinstance(self.targets, str) else self.targets or ()
+        return [target for target in targets if isinstance(target, str)]
 
     def _targets(self, vacant: Sequence[Adapter], problem: Problem) -> list[Adapter]:
         if self.targets is None:
@@ -129,14 +130,14 @@ def _padding(bundle: Bundle) -> dict[str, int]:
 
 
 @uncollected()
-def _vacant(bundle: Bundle, kept: Container[str]) -> list[Adapter]:
+def _vacant(bundle: Bundle, targets: Container[str]) -> list[Adapter]:
     """The adapters of frozen parameters, where an inner recipe has not put one already.
 
-    A matrix whose adapter a stored run has `kept` training counts as a parameter.
+    A matrix whose exact name is among the `targets` counts as a parameter.
     """
     graph = trace(bundle)
     weights = find_weights(graph, graph.outputs.values(), bundle.structure().producer_name)
-    allowed = {name for name, w in weights.items() if w.is_parameter or factors(name)[0] in kept}
+    allowed = {name for name, w in weights.items() if w.is_parameter or name in targets}
     allowed = {name for name in bundle.frozen if name in allowed or bundle.is_quantized(name)}
     taken = {bundle.place_of(name)[0] for name in bundle.adapted}
     return [
@@ -152,14 +153,6 @@ def _is_vacant(adapter: Adapter, bundle: Bundle, taken: Container[str]) -> bool:
     return is_new and (adapter.columns is not None or adapter.matrix.name not in taken)
 
 
-@dataclass
-class _Built(Recipe):
-    bundle: Bundle
-
-    def build(self, problem: Problem) -> Bundle:
-        return self.bundle
-
-
 def _with_head(bundle: Bundle, saved: Mapping[str, Any], problem: Problem) -> Bundle:
     """Give a saved head to the `Head` inside or outside, or else make that head again."""
     if bundle.head and not problem.is_under_head:
@@ -168,7 +161,7 @@ def _with_head(bundle: Bundle, saved: Mapping[str, Any], problem: Problem) -> Bu
     if problem.is_under_head:
         return bundle
     problem = replace(problem, last_layer=lambda rank: saved_head.last_layer_of(saved))
-    return head.Head(_Built(bundle), **saved["settings"]).build(problem)
+    return head.Head(Built(bundle), **saved["settings"]).build(problem)
 
 
 def _by_parts(adapters: Sequence[Adapter]) -> list[Adapter]:

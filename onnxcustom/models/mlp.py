@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.moments import Moments
 from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.export import to_model
+from onnxcustom.graph.types import widened
 from onnxcustom.models.recipe import Problem, Recipe, glorot
 
 _ACTIVATIONS = {"relu": op.Relu, "tanh": op.Tanh, "logistic": op.Sigmoid, "identity": op.Identity}
@@ -55,7 +56,6 @@ class MLP(Recipe):
     activation: str = "relu"
     dropout: float = 0
     standardize: bool | str = "auto"
-    _earlier_defaults: ClassVar = {"standardize": False}
 
     def build(self, problem: Problem) -> Bundle:
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
@@ -71,7 +71,8 @@ class MLP(Recipe):
             raise ValueError(
                 f"standardize must be True, False or 'auto', not {self.standardize!r}."
             )
-        (n_features, dtype), last = problem.features(), problem.last_layer(2)
+        table, last = problem.table(), problem.last_layer(2)
+        n_features, dtype = table.shape[1], np.dtype("f" if widened(table.dtype) == "f" else float)
         gain = 2 if self.activation == "logistic" else 6
         z = x = placeholder(dtype, ["N", n_features])
         is_auto = self.standardize == "auto"

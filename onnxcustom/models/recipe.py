@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
-from onnxcustom.configurable import Configurable, with_earlier_defaults
+from onnxcustom.configurable import Configurable
 from onnxcustom.data.moments import Moments
 from onnxcustom.frontend.merged import unmerged
 from onnxcustom.graph import Value, constant, op
@@ -19,15 +19,30 @@ from onnxcustom.graph.tensors import cast
 
 @dataclass(frozen=True)
 class LastLayer:
-    """What the last layer of a new model has to give."""
+    """What the last layer of a new model has to give.
+
+    Parameters
+    ----------
+    width : int
+        The number of its outputs.
+    link : {"identity", "exp", "softmax", "sigmoid", "multilabel"}, default="identity"
+        What follows it. "sigmoid" is for two classes.
+    labels : array, optional
+        The classes, for "softmax" and "sigmoid".
+
+    Examples
+    --------
+    >>> from onnxcustom.extending import LastLayer
+    >>> LastLayer(3).link
+    'identity'
+    """
 
     width: int
     link: str = "identity"
-    """One of "identity", "exp", "softmax", "sigmoid" for two classes, or "multilabel"."""
     labels: np.ndarray | None = None
 
     def outputs(self, z: Value) -> dict[str, Value]:
-        """The model's outputs from its last layer, in operators that every opset has alike."""
+        """Build the outputs from the last layer, in operators that every opset has alike."""
         if self.labels is not None and len(self.labels) < 2:
             raise ValueError(
                 f"y has only one class, {self.labels.tolist()}, and a classifier needs two. With "
@@ -53,8 +68,8 @@ class LastLayer:
 class Problem:
     """What a recipe may ask about the data. Asking checks it, so only what is needed is asked."""
 
-    features: Callable[[], tuple[int, np.dtype[Any]]]
-    """The width and the float type of X, as a matrix."""
+    table: Callable[[], Any]
+    """X as a matrix of numbers."""
     last_layer: Callable[[int], LastLayer]
     """The last layer that y calls for, if its output has this rank."""
     rng: np.random.Generator
@@ -62,14 +77,6 @@ class Problem:
     """Whether `LoRA` adapts the output layer when it has no targets. Not so in a language model."""
     is_under_head: bool = False
     """Whether a `Head` will be put on the model, so that an adapter need not bring its own."""
-    kept: tuple[str, ...] = ()
-    """The weights of a stored run that is taken up again. A recipe gives it those once more."""
-    only_kept: bool = False
-    """Whether `LoRA` adapts no other matrices than that run did."""
-    is_merged: bool = False
-    """Whether that run has trained the tensors that an exporter merged as one."""
-    has_earlier_defaults: bool = False
-    """Whether that run began in version 0.1, where no recipe had an "auto"."""
     standardizes: Callable[[], tuple[bool, bool]] = lambda: (False, False)
     """Whether X, and y, suit ``standardize="auto"``."""
     has_positions: Callable[[tuple[Any, ...]], bool] = lambda sizes: True
@@ -85,18 +92,24 @@ class Recipe(Configurable):
         raise NotImplementedError
 
 
+@dataclass
+class Built(Recipe):
+    """A model that is taken just as it is."""
+
+    bundle: Bundle
+
+    def build(self, problem: Problem) -> Bundle:
+        return self.bundle
+
+
 def bundle_of(model: Recipe | ModelLike, problem: Problem) -> Bundle:
-    if isinstance(model, Recipe):
-        recipe: Recipe = with_earlier_defaults(model) if problem.has_earlier_defaults else model
-        return recipe.build(problem)
-    bundle = Bundle.load(model)
-    return bundle if problem.is_merged else unmerged(bundle)
+    return model.build(problem) if isinstance(model, Recipe) else unmerged(Bundle.load(model))
 
 
 def glorot(
     rng: np.random.Generator, fan_in: int, fan_out: int, dtype: Any, gain: float = 6
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first weight and bias of a dense layer, drawn as scikit-learn's MLP draws them."""
+    """Draw the first weight and bias of a dense layer, as scikit-learn's MLP does."""
     bound = np.sqrt(gain / (fan_in + fan_out))
     weight, bias = (rng.uniform(-bound, bound, shape) for shape in ((fan_in, fan_out), fan_out))
     return weight.astype(dtype), bias.astype(dtype)

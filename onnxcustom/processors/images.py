@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,33 @@ import numpy as np
 
 from onnxcustom.bundle.pictures import Resizing
 from onnxcustom.data.arrays import as_numbers, check_cast
-from onnxcustom.data.columns import Deferred, Picks
+from onnxcustom.data.columns import Deferred, Picks, as_column
 from onnxcustom.data.frames import column_names, to_array
+from onnxcustom.frontend.pictures import resizing_of
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief
+from onnxcustom.processors.base import Processor
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _BYTE = np.dtype(np.uint8)
 
 
-def read_pictures(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
-    """A uint8 column with the channels last. A stack that the model can take is not copied."""
+class ImageProcessor(Processor):
+    """Takes the part of X for the input of `Images`, if the model has that."""
+
+    @cached_property
+    def resizing(self) -> Resizing | None:
+        return resizing_of(self.bundle)
+
+    def read(self, X: Any, y: Any = None) -> Mapping[str, Any] | None:
+        if self.resizing is None or (name := self.resizing.input) not in X:
+            return None
+        label = f"X[{name!r}]" if len(X) > 1 else "X"
+        return {**X, name: as_column(_read(X[name], self.resizing, self.types[name], label))}
+
+
+def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
+    """Return uint8 rows with the channels last. A stack that the model can take is not copied."""
     if isinstance(data, str | os.PathLike) or _is_of_pillow(data):
         raise ValueError(
             f"{name} must be a list of pictures or paths, not {brief(repr(data), 200)} alone. Pass "

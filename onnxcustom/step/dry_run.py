@@ -30,7 +30,7 @@ from onnxcustom.graph import Function, Value, constant
 from onnxcustom.graph.types import widened
 from onnxcustom.passes.modes import running_statistics
 from onnxcustom.passes.precision import widen
-from onnxcustom.processors.table import Inputs
+from onnxcustom.processors.inputs import Inputs
 from onnxcustom.step.gradient import weight_gradients
 from onnxcustom.step.network import Network
 from onnxcustom.step.state import Key
@@ -112,7 +112,7 @@ def _check_outputs(
     try:
         name = only_output(result.outputs)
         if (blank := _blank_row(inputs, constants)) is not None:
-            rows, _ = inputs.read(blank, constants)
+            rows, _ = inputs.rows(blank, blank, constants)
             network = Network(bundle, rows.fields, rows)
             is_for_a_learner = network.is_for_whole_batch(value := network.tensor(name))
             network.by_row(value, name)

@@ -21,7 +21,7 @@ from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import Size, assume, cast, size, sizes, transpose, vector
 from onnxcustom.graph.types import Dim, Shape, Symbol, widened
 from onnxcustom.passes.lifting import squeezed
-from onnxcustom.processors.table import lacking
+from onnxcustom.processors.inputs import lacking
 from onnxcustom.step.batching import Batching
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.probing import Sample

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, Protocol
+from typing import Any
 
 from onnxcustom.data.rows import BATCH, WEIGHT, Field, target_key
 from onnxcustom.graph import Function, Value, Values, op
@@ -16,27 +16,33 @@ from onnxcustom.training.base_loss import weighted_mean
 
 @dataclass(frozen=True)
 class Term:
-    """One named loss."""
+    """One named loss of a `Task`. The weights of the rows, the mean and the gradient follow.
+
+    Parameters
+    ----------
+    prediction : value
+        The tensor of the model that it judges.
+    losses : value
+        One or more for each row, or a scalar for the whole batch.
+    share : float, default=1.0
+        What it is multiplied by in the sum of the terms.
+    mask : value, optional
+        Ones and zeros on the first axes of `losses`, where some elements are to be ignored.
+    compares_rows : bool, default=False
+        Whether the losses depend on which rows share a batch, as with in-batch negatives.
+
+    Examples
+    --------
+    >>> from onnxcustom.extending import Term
+    >>> def squared_error(z, y):
+    ...     return Term(z, (z - y) * (z - y))
+    """
 
     prediction: Value
-    """The tensor of the model that it judges."""
     losses: Value
-    """One or more for each row, or a scalar for the whole batch."""
     share: float = 1.0
     mask: Value | None = None
-    """Ones and zeros on the first axes of `losses`, where some elements are to be ignored."""
     compares_rows: bool = False
-    """Whether the losses depend on which rows share a batch, as with in-batch negatives."""
-
-
-class Task(Protocol):
-    """What an estimator wants of a model. It is stored in pickles, so it holds only plain data."""
-
-    def predictions(self, network: Network) -> dict[str, Value]:
-        """What is computed for the user, each with the rows as its first axis."""
-
-    def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
-        """The losses, from the model and the columns of the data."""
 
 
 LOSS = "loss"
@@ -63,7 +69,7 @@ class Objective:
     """From the columns to the mean and the mass of each term."""
 
     @classmethod
-    def of(cls, network: Network, task: Task, fields: Mapping[str, Field]) -> Objective:
+    def of(cls, network: Network, task: Any, fields: Mapping[str, Field]) -> Objective:
         data = {key: field.placeholder() for key, field in fields.items()} | network.data
         if network.bundle.augment:
             _check_whole_picture_targets(fields)

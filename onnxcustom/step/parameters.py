@@ -60,8 +60,7 @@ def with_parameters(cls: Class) -> Class:
 
     Examples
     --------
-    >>> from onnxcustom.estimators.base import OnnxEstimator
-    >>> from onnxcustom.step.parameters import with_parameters
+    >>> from onnxcustom.extending import OnnxEstimator, with_parameters
     >>> @with_parameters
     ... class Ranker(OnnxEstimator):
     ...     margin: float = 1.0

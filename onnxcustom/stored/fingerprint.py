@@ -25,7 +25,7 @@ from scipy import sparse
 from onnxcustom.adapters import peft
 from onnxcustom.bundle import storage
 from onnxcustom.bundle.loading import load
-from onnxcustom.configurable import MODELS, is_learner
+from onnxcustom.configurable import MODELS, Defaults, defaults_of, is_learner
 from onnxcustom.data.deferred import deferred
 from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.data.nested import as_rows, is_nested, is_uneven
@@ -39,26 +39,26 @@ _CHUNK_ELEMENTS = 1 << 20
 def of_parameters(
     owner: Any,
     ignored: Collection[str] = (),
-    earlier: bool = False,
+    changed: Defaults = {},  # noqa: B006
     overrides: Mapping[str, Any] = {},
 ) -> dict[str, str]:
-    """A digest of each parameter that is not at its default, so that new ones can be added.
+    """Digest each parameter that is not at its default, so that new ones can be added.
 
-    With `earlier`, the defaults are those of version 0.1.
+    `changed` has the defaults that a stored run began with, where today's are others.
     """
     defaults = {k: p.default for k, p in inspect.signature(type(owner)).parameters.items()}
-    defaults |= getattr(owner, "_earlier_defaults", {}) if earlier else {}
+    defaults |= defaults_of(owner, changed)
     digests = {}
     for name, value in owner.get_params(deep=False).items():
         if name not in ignored:
-            plain, default = _plain(overrides.get(name, value), name, earlier), defaults[name]
-            if default is inspect.Parameter.empty or plain != _plain(default, name, earlier):
+            plain, default = _plain(overrides.get(name, value), name, changed), defaults[name]
+            if default is inspect.Parameter.empty or plain != _plain(default, name, changed):
                 digests[name] = _digest(plain)
     return digests
 
 
 def of_data(data: Any) -> str:
-    """A digest of an array, sparse matrix, DataFrame or dict of those, whatever its layout."""
+    """Digest an array, sparse matrix, DataFrame or dict of those, whatever its layout."""
     if isinstance(data, Mapping):
         return _digest({str(key): of_data(item) for key, item in data.items()})
     if sparse.issparse(data):
@@ -107,8 +107,8 @@ def _of_array(array: Any) -> str:
     return digest.hexdigest()
 
 
-def _plain(value: Any, name: str, earlier: bool) -> Any:
-    """The value of the parameter with this name, as JSON."""
+def _plain(value: Any, name: str, changed: Defaults) -> Any:
+    """Write the value of the parameter with this name as JSON."""
     if name == "tokenizer" and value is not None:
         return {k: hashlib.sha256(file).hexdigest() for k, file in tokenizer_files(value).items()}
     if name == "adapter" and value is not None:
@@ -125,19 +125,19 @@ def _plain(value: Any, name: str, earlier: bool) -> Any:
     if isinstance(value, Real | np.bool_):
         return float(value).hex()
     if isinstance(value, Mapping) and name == "learning_rate":  # whose order counts
-        return _plain(list(value.items()), name, earlier)
+        return _plain(list(value.items()), name, changed)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, name, earlier) for key, item in value.items()}
+        return {str(key): _plain(item, name, changed) for key, item in value.items()}
     if isinstance(value, set | frozenset):
-        return _plain(sorted(value), name, earlier)
+        return _plain(sorted(value), name, changed)
     if isinstance(value, list | tuple):
-        return [_plain(item, name, earlier) for item in value]
+        return [_plain(item, name, changed) for item in value]
     if isinstance(value, np.ndarray):
-        return _plain(value.tolist(), name, earlier)
+        return _plain(value.tolist(), name, changed)
     if hasattr(value, "fit"):
         return "estimator"  # a teacher, which only its answers can describe
     if hasattr(value, "get_params"):
-        return [type(value).__name__, of_parameters(value, (), earlier)]
+        return [type(value).__name__, of_parameters(value, (), changed)]
     return getattr(value, "__qualname__", None) or joblib.hash(value)
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
-from onnxcustom.analysis.verdicts import patterns_text
-from onnxcustom.configurable import with_earlier_defaults
+from onnxcustom.configurable import Defaults, defaults_of, with_defaults
 from onnxcustom.data.rows import SOFT, Rows
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.fitting.defaults import as_parameters
@@ -19,69 +19,61 @@ from onnxcustom.fitting.run import Choices, Patience, Run
 from onnxcustom.graph.types import widened
 from onnxcustom.step.parameters import TABLE, is_auto
 from onnxcustom.step.state import Key
-from onnxcustom.stored import fingerprint, pickling
+from onnxcustom.stored import fingerprint, migrations, pickling
 from onnxcustom.stored.folder import Document, Folder
-from onnxcustom.stored.migrations import earlier_choices, state_of
 from onnxcustom.stored.schema import conforms
-from onnxcustom.training.base import check_format
 
 logger = logging.getLogger("onnxcustom")
-_START = {"epoch": int, "val_loss": float}
-_DAMAGED_CHOICES = "the checkpoint's record of its settings is damaged."
-_LEFT_OUT = ["student", *(name for name, row in TABLE.items() if not row.identifies_run)]
+_NOT_IDENTIFYING = ["student", *(name for name, row in TABLE.items() if not row.identifies_run)]
+"""A student counts by its own parameters."""
+_FORM = {
+    "defaults": Defaults,
+    "choices": {"values": dict[str, Any], "purpose": str},
+    "patience": {"best_epoch": int | None, "best_parts": np.ndarray | None},
+}
 
 
 @dataclass(frozen=True)
-class Origin:
-    """How a saved run began. The same script begins it so again, whatever has changed since."""
+class Beginning:
+    """How a saved run began, as plain data. It begins so again, whatever has changed since."""
 
-    weights: tuple[str, ...] = ()
-    is_merged: bool = False
-    """Whether it has trained merged tensors as one, as the first release did."""
-    has_earlier_defaults: bool = False
-    choices: Choices | None = None
-    rates: dict[str, Any] = field(default_factory=dict)
-    """``learning_rate`` as the run had it, if a default inside that has changed."""
+    seed: int
+    choices: Choices
+    model: Document | None
+    """The estimator before its first epoch; None if that file is lost."""
+    shapes: dict[str, tuple[int, ...]]
+    """Those of the weights that it has trained."""
+    defaults: Defaults
+    """The defaults that it began with, where today's are others."""
+    ties_equal_tensors: bool
+    rates: Defaults
+    """Those of the `defaults` that its learning rate went by."""
 
 
-def _identity(estimator: Any, earlier: bool, overrides: Mapping[str, Any]) -> dict[str, str]:
+def _identity(estimator: Any, defaults: Defaults, rates: Defaults) -> dict[str, str]:
     """Digest the parameters that make a run the one it is."""
-    identity = {"estimator": type(estimator).__name__}
-    for owner in dict.fromkeys([estimator._options, estimator]):
-        identity |= fingerprint.of_parameters(owner, _LEFT_OUT, earlier, overrides)
+    options, identity = estimator._options, {"estimator": type(estimator).__name__}
+    then = {k: x for k, x in defaults_of(options, defaults).items() if is_auto(vars(options)[k])}
+    then["model"] = with_defaults(options.model, defaults)
+    then.setdefault("learning_rate", with_defaults(options.learning_rate, rates))
+    for owner in dict.fromkeys([options, estimator]):
+        identity |= fingerprint.of_parameters(owner, _NOT_IDENTIFYING, defaults, then)
     return identity
 
 
-def _as_it_began(estimator: Any, saved: Document | None) -> tuple[dict[str, str], Origin]:
-    """Work out the identity of an estimator by the defaults that a saved run began with."""
-    if saved is None:
-        return _identity(estimator, False, {}), Origin()
-    options, earlier = estimator._options, saved.get("earlier_defaults", True)
-    origin = Origin(tuple(saved["weights"]), _is_merged(saved), earlier, _choices(saved, options))
-    if not earlier:
-        return _identity(estimator, False, {}), origin
-    given = {"model": options.model, "learning_rate": options.learning_rate}
-    autos = {k: x for k, x in options._earlier_defaults.items() if is_auto(getattr(options, k))}
-    old = with_earlier_defaults(given) | autos
-    identity = _identity(estimator, True, old)
-    if "learning_rate" in autos:
-        return identity, origin
-    if identity.get("learning_rate") == saved["identity"].get("learning_rate"):
-        return identity, replace(origin, rates={"learning_rate": old["learning_rate"]})
-    del old["learning_rate"]  # a schedule may have asked for "auto" before that was the default
-    return _identity(estimator, True, old), origin
-
-
-def _choices(saved: Document, options: Any) -> Choices:
-    if "choices" not in saved:
-        return earlier_choices(options)
-    if not conforms(saved["choices"], {"values": dict[str, Any], "purpose": str}):
-        raise CheckpointError(_DAMAGED_CHOICES)
-    try:
+def _upgraded(saved: Document, estimator: Any) -> Document:
+    """Bring an epoch's checkpoint to today's format, and check what the folder has not."""
+    saved = migrations.upgraded_epoch(saved, estimator)
+    start = saved["patience"]["start"]
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
         as_parameters(saved["choices"]["values"])
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise CheckpointError(_DAMAGED_CHOICES) from error
-    return Choices(saved["choices"]["values"], saved["choices"]["purpose"])
+        if conforms(saved, _FORM) and (
+            start is None or conforms(start, {"epoch": int, "val_loss": float})
+        ):
+            return saved
+    raise CheckpointError(
+        "the checkpoint's record of its settings or of early stopping is damaged."
+    )
 
 
 class Checkpointer(Observer):
@@ -90,17 +82,32 @@ class Checkpointer(Observer):
     def __init__(
         self, folder: Folder, estimator: Any, data: Mapping[str, Any], *, has_callbacks: bool
     ) -> None:
-        self._folder, self._has_callbacks, self._saved = folder, has_callbacks, folder.latest()
-        identity, self.origin = _as_it_began(estimator, self._saved)
-        identity |= {k: fingerprint.of_data(a) for k, a in data.items() if a is not None}
-        self._identity = identity
-        self.seed: int | None = None
-        """That of the saved run, to use in place of a random one."""
+        self._folder, self._has_callbacks, self._estimator = folder, has_callbacks, estimator
+        self._saved = saved = (latest := folder.latest()) and _upgraded(latest, estimator)
         self.stopped = False
         """Whether a callback has ended the run, and would presumably do so again."""
-        if self._saved is not None:
-            theirs, self.seed = self._saved["identity"], self._saved["seed"]
+        self.beginning: Beginning | None = None
+        rates = defaults = saved["defaults"] if saved else {}
+        identity, theirs = _identity(estimator, defaults, rates), saved["identity"] if saved else {}
+        if defaults and identity.get("learning_rate") != theirs.get("learning_rate"):
+            # A schedule may have asked for "auto" before that was the default.
+            identity = _identity(estimator, defaults, rates := {})
+        identity |= {k: fingerprint.of_data(a) for k, a in data.items() if a is not None}
+        self._identity = identity
+        self._origin = {"defaults": defaults, "ties_equal_tensors": False}
+        if saved:
             self._refuse([k for k in identity | theirs if identity.get(k) != theirs.get(k)])
+            self._origin["ties_equal_tensors"] = ties = saved["ties_equal_tensors"]
+            state = migrations.upgraded_state(saved["state"], saved["weights"])
+            shapes = {k: state[Key(k)].shape for k in saved["weights"] if Key(k) in state}
+            known = saved["seed"], _choices(saved), self._whole_model(saved), shapes
+            self.beginning = Beginning(*known, defaults, ties, rates)
+
+    def _whole_model(self, saved: Document) -> Document | None:
+        with suppress(CheckpointError):
+            read_model(model := _model_of(saved, self._folder), self._estimator, self._folder.path)
+            return model
+        return None
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:
@@ -109,46 +116,26 @@ class Checkpointer(Observer):
                 f"{', '.join(differences)}. Choose another folder, or empty it to start again."
             )
 
-    def classes(self) -> Any:
-        """The class of each column in the saved run, if it has any; by output if it has several."""
-        if self._saved is None:
-            return None
-        try:
-            _, task = _model_of(self._saved, self._folder)["fitted"]["run"]["task"]
-            heads = {k: head.get("classes") for k, head in task.get("heads", {}).items() if head}
-        except (CheckpointError, LookupError, TypeError, ValueError, AttributeError):
-            return None  # the model's file is lost, and is about to be written again
-        return task.get("classes", heads)
-
-    def resume(
-        self, run: Run, rows: Rows, attributes: Mapping[str, Any], max_iter: int
-    ) -> tuple[Run, int]:
-        """A new run, brought as far as the folder has it; and the epochs that are left.
-
-        `attributes` are those of the estimator, of which the fitted ones are saved.
-        """
+    def resume(self, run: Run, rows: Rows, max_iter: int) -> tuple[Run, int]:
+        """Bring a new run as far as the folder has it. Return it with the epochs that are left."""
         saved, self._saved = self._saved, None
+        has_model, self.beginning = self.beginning and self.beginning.model, None
         self._answers, self._files = _some_answers(rows), rows.digest_of_files()
         if saved is not None:
             self._refuse(["random_state"] * (saved["seed"] != run.seed))
             self._refuse(["the files of X"] * (saved.get("files") != self._files))
             self._refuse(["teachers"] * (not _agree(saved["answers"], self._answers)))
-        if saved is None or not self._has_model(saved):
-            self._folder.write_model(self._label(run) | {"fitted": _fitted(attributes, run)})
+        if not has_model:  # without the parameters and the loss, which may be objects of any kind
+            fitted = {k: value for k, value in vars(self._estimator).items() if k.endswith("_")}
+            state = pickling.to_state(fitted, run, without=["loss"])
+            self._folder.write_model(self._label(run) | {"fitted": state})
         if saved is not None:
             saved = self._within(saved, max_iter)
             self.stopped = saved["stopped"] and self._has_callbacks
-            run = _continued(run, saved)
+            run = _continued(run, saved, self._estimator)
             logger.info("resuming from epoch %d in %s", saved["epoch"], self._folder.path)
         self._last_saved = len(run.history)
         return run, 0 if self.stopped else max_iter - self._last_saved
-
-    def _has_model(self, saved: Document) -> bool:
-        try:
-            _model_of(saved, self._folder)
-        except CheckpointError:
-            return False
-        return True
 
     def _within(self, saved: Document, limit: int) -> Document:
         if saved["epoch"] <= limit:
@@ -158,7 +145,7 @@ class Checkpointer(Observer):
                 f"the run in {self._folder.path} is at epoch {saved['epoch']}, which is past "
                 f"max_iter={limit}. Raise max_iter, or choose another folder."
             )
-        return self._folder.read(limit)
+        return _upgraded(self._folder.read(limit), self._estimator)
 
     def _label(self, run: Run) -> Document:
         label = {"identity": self._identity, "seed": run.seed, "answers": self._answers}
@@ -179,9 +166,7 @@ class Checkpointer(Observer):
             best = run.patience.best_state
             patience = vars(run.patience) | {"best_state": best and pickling.plain_state(best)}
             status = {"epoch": epoch, "patience": patience, "stopped": stopped}
-            status |= {"kept": run.weights} if self.origin.is_merged else {}
-            status["choices"] = vars(run.choices)
-            status["earlier_defaults"] = self.origin.has_earlier_defaults
+            status |= self._origin | {"choices": vars(run.choices)}
             self._folder.write(epoch, self._label(run) | status | pickling.plain_progress(run))
             self._last_saved = epoch
 
@@ -194,40 +179,36 @@ def _some_answers(rows: Rows) -> np.ndarray | None:
 
 
 def _agree(theirs: Any, ours: Any) -> bool:
-    """Whether answers are equal but for rounding."""
+    """Tell whether answers are equal but for rounding."""
     if theirs is None or ours is None or theirs.shape != ours.shape:
         return theirs is ours
     return bool(np.abs(theirs - ours).max() <= 1e-4 * np.abs(ours).max())
 
 
 def load(folder: Folder, epoch: int | None, estimator: Any) -> tuple[dict[str, Any], Run]:
-    """The fitted attributes and the run at an epoch, or as they would be if fit ended now."""
-    owner, loss = type(estimator).__name__, estimator._loss()
+    """Load the fitted attributes and the run at an epoch, or as they would be if fit ended now."""
     saved = folder.latest() if epoch is None else folder.read(epoch)
     if saved is None:
         raise CheckpointError(f"there is no checkpoint in {folder.path}.")
-    if (kind := saved["identity"].get("estimator")) != owner:
+    if (kind := saved["identity"].get("estimator")) != type(estimator).__name__:
         raise CheckpointError(f"{folder.path} was written by {kind}. Load it with one of those.")
-    state = _model_of(saved, folder)["fitted"]
-    try:
-        check_format(kind, state["format"], pickling.FORMAT)
-        pickling.check_state(state)
-        state["run"]["task"][1]["loss"] = loss
-        attributes, run = pickling.from_state(state, kind)
-        assert run is not None
-        pickling.check_task(run.task, run.bundle)
-    except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
-        raise CheckpointError(f"the model in {folder.path} cannot be loaded: {error}") from error
-    run = replace(_continued(run, saved), choices=_choices(saved, estimator._options))
+    saved = _upgraded(saved, estimator)
+    attributes, run = read_model(_model_of(saved, folder), estimator, folder.path)
+    run = replace(_continued(run, saved, estimator), choices=_choices(saved))
     return attributes, run.ended(run.patience, restore_best=epoch is None)
 
 
-def _fitted(attributes: Mapping[str, Any], run: Run) -> Document:
-    """The stored form of the estimator, less its parameters: they may be objects of any kind."""
-    learned = {name: value for name, value in attributes.items() if name.endswith("_")}
-    state = pickling.to_state(learned, run)
-    del state["run"]["task"][1]["loss"]
-    return state
+def read_model(model: Document, estimator: Any, where: Any) -> tuple[dict[str, Any], Run]:
+    """Read the fitted attributes and the run before its first epoch, with the estimator's loss."""
+    try:
+        attributes, run = pickling.from_file(model, estimator)
+        return attributes, replace(run, task=run.task.with_loss(estimator._options.loss))
+    except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
+        raise CheckpointError(f"the model in {where} cannot be loaded: {error}") from error
+
+
+def _choices(saved: Document) -> Choices:
+    return Choices(saved["choices"]["values"], saved["choices"]["purpose"])
 
 
 def _model_of(saved: Document, folder: Folder) -> Document:
@@ -237,16 +218,18 @@ def _model_of(saved: Document, folder: Folder) -> Document:
             raise CheckpointError(f"the model in {folder.path} is that of another run.")
     except CheckpointError as error:
         raise CheckpointError(f"{error} Resuming the run with fit writes it again.") from None
-    return model
+    return dict(model["fitted"])
 
 
-def _continued(run: Run, saved: Document) -> Run:
-    is_default = saved["identity"].keys().isdisjoint(["trainable", "frozen"])
-    patterns = patterns_text(None, None) if is_default else ""
-    arrays, progress = run.bundle.arrays, pickling.read_progress(saved, run.bundle, patterns)
-    patience = _patience_of(saved)
+def _continued(run: Run, saved: Document, estimator: Any) -> Run:
+    params = {k: value for k, value in vars(estimator._options).items() if k in saved["identity"]}
+    arrays, progress = run.bundle.arrays, pickling.read_progress(saved, run.bundle, params)
+    known = {field.name: saved["patience"].get(field.name) for field in fields(Patience)}
+    patience = Patience(**known | {"epochs": saved["epoch"]})
     if patience.best_state is not None:
-        patience = replace(patience, best_state=state_of(patience.best_state, arrays))
+        patience = replace(
+            patience, best_state=migrations.upgraded_state(patience.best_state, arrays)
+        )
     misfits = [Key(name) for name in saved["weights"] if Key(name) not in progress["state"]]
     for key, array in (*progress["state"].items(), *(patience.best_state or {}).items()):
         misfits += [key] * (not _fits(key, array, arrays))
@@ -255,22 +238,6 @@ def _continued(run: Run, saved: Document) -> Run:
             f"the checkpoint's tensor {str(misfits[0])!r} does not fit the model."
         )
     return replace(run, patience=patience, **progress)
-
-
-def _patience_of(saved: Document) -> Patience:
-    stored = saved["patience"]
-    best_epoch, start = stored.get("best_epoch"), stored.get("start")  # release 0.1 had neither
-    parts = stored.get("best_parts")
-    is_whole = conforms(best_epoch, int | None) and conforms(parts, np.ndarray | None)
-    if not (is_whole and (start is None or conforms(start, _START))):
-        raise CheckpointError("the checkpoint's state of early stopping is damaged.")
-    progress = stored["best_loss"], stored["stale_epochs"], stored["best_state"], saved["epoch"]
-    return Patience(*progress, best_epoch, start, parts)
-
-
-def _is_merged(saved: Document) -> bool:
-    """Whether release 0.1 began the run. Its state had plain names for keys."""
-    return "kept" in saved or any(isinstance(key, str) for key in saved["state"])
 
 
 def _fits(key: Key, array: np.ndarray, arrays: Mapping[str, np.ndarray]) -> bool:

@@ -10,13 +10,10 @@ from sklearn.metrics import accuracy_score
 
 from onnxcustom.data import labels
 from onnxcustom.processors.text.tagging import Tags
-from onnxcustom.tasks.classification import Classification
 
 
-def hits(
-    task: Classification, decisions: np.ndarray, y: Any, sample_weight: Any
-) -> tuple[float, float]:
-    """The weight of the labels that are predicted, and that of all."""
+def hits(task: Any, decisions: np.ndarray, y: Any, sample_weight: Any) -> tuple[float, float]:
+    """Add up the weight of the labels that a `Classification` has right, and that of all."""
     if isinstance(y, Tags):  # each label counts as a row
         padded = [
             np.pad(row[:n], (0, max(n - len(row), 0))) for row, n in zip(decisions, y.lengths)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -13,21 +13,36 @@ from scipy import sparse
 from onnxcustom.analysis.logits import Scores, find_scores, from_probabilities
 from onnxcustom.analysis.outputs import feature_axis
 from onnxcustom.analysis.scores import are_distances, layer_width
-from onnxcustom.data import labels
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.data import class_weights, labels
+from onnxcustom.data.arrays import require_target
+from onnxcustom.data.batches import Batches
 from onnxcustom.data.classes import classes_of, named_classes
 from onnxcustom.data.deferred import as_type
-from onnxcustom.data.rows import target_key
-from onnxcustom.data.soft import SoftLabels, refuse_unsorted
+from onnxcustom.data.nested import as_rows, is_uneven
+from onnxcustom.data.rows import Arrays, Rows, target_key
+from onnxcustom.data.soft import SoftLabels, read_soft, refuse_unsorted
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value, op
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.tensors import assume, cast, mask, mean, reshape, softplus, total, transpose
 from onnxcustom.graph.types import Symbol, Type
-from onnxcustom.processors.text.tagging import Tags
+from onnxcustom.models.recipe import LastLayer
+from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.text.reader import TextProcessor
+from onnxcustom.processors.text.tagging import (
+    Tags,
+    WordProcessor,
+    by_word,
+    in_one_column,
+    read_tags,
+)
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
-from onnxcustom.stored.pickling import stored_task
-from onnxcustom.training import BaseLearningLoss, LogLoss
+from onnxcustom.step.reducer import Reducer
+from onnxcustom.tasks.accuracy import hits
+from onnxcustom.tasks.base import Predictor, Task
+from onnxcustom.training import BaseLearningLoss, LogLoss, Poisson
 from onnxcustom.training.losses import one_hot, two_columns
 
 _CANNOT_IGNORE = (
@@ -35,12 +50,9 @@ _CANNOT_IGNORE = (
 )
 
 
-@stored_task
 @dataclass(frozen=True, eq=False)
-class Classification:
-    output: str
-    loss: BaseLearningLoss
-    classes: np.ndarray
+class Classification(Task):
+    classes: np.ndarray = field(default_factory=lambda: np.empty(0))
     """The class of each of the model's columns."""
     multilabel: bool = False
     per_item: bool = False
@@ -49,31 +61,61 @@ class Classification:
     """The axis of the output along which the classes lie."""
     log: bool = False
     """Whether the output holds probabilities that have no logits behind them."""
-    on_demand = ("log_probabilities",)
-    """The predictions that are only computed for those who ask."""
 
-    @classmethod
-    def of(
-        cls, network: Network, chosen: Any, loss: BaseLearningLoss, y: Any, classes: Any
-    ) -> Classification:
-        by_logits = {
-            find_scores(network.graph.tensors[k]).logits: k for k in network.outputs(chosen)
-        }
-        output = network.only_output(list(by_logits.values()))
+    default_loss = "log_loss"
+    on_demand = ("log_probabilities",)
+
+    def with_loss(self, loss: Any) -> Self:
+        if isinstance((task := super().with_loss(loss)).loss, Poisson):
+            raise ValueError("the Poisson loss is for counts. Use it with OnnxRegressor.")
+        return task
+
+    def read_target(self, X: Any, y: Any) -> Any:
+        require_target("OnnxClassifier", y)
+        chooses_one = len(self.classes) > 0 and not (self.per_item or self.multilabel)
+        return (
+            read_soft(y, may_be_certain=chooses_one)
+            or read_tags(X, y, is_tagger=self.per_item)
+            or labels.read_labels(y)
+        )
+
+    def classes_in(self, first: Any, targets: Iterable[Any], reducer: Reducer) -> Any:
+        if first is None or read_soft(first):  # soft labels have a column for each class
+            return None
+        columns = (in_one_column(as_rows(y)) if is_uneven(y) else y for y in targets)
+        own = labels.union(labels.seen_classes(labels.read_labels(y), None) for y in columns)
+        return labels.union(reducer.gather(own))
+
+    def has_positions(self, X: Any, y: Any, sizes: tuple[Any, ...]) -> bool:
+        return not isinstance(y, SoftLabels) and super().has_positions(X, y, sizes)
+
+    def last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        if isinstance(y, Tags):
+            y, rank = y.labels, 3
+        y = y.classes if isinstance(y, SoftLabels) else y
+        if rank == 2 and labels.is_multilabel(y, rank):
+            return LastLayer(y.shape[-1], "multilabel")
+        seen = labels.seen_classes(y.ravel() if rank == 2 else y, classes)
+        if len(seen) == 2:
+            return LastLayer(1, "sigmoid", seen)
+        return LastLayer(len(seen), "softmax", seen)
+
+    def fitted(self, network: Network, y: Any, classes: Any) -> Self:
+        output = network.only_output(distinct_scores(network, self.output))
         refuse_distances(network, output)
-        task = cls(output, loss, np.empty(0), log=_holds_probabilities(network, output))
+        task = replace(self, output=output, log=_holds_probabilities(network, output))
         if isinstance(y, SoftLabels):
             return task._for_soft_labels(network, y, classes)
         if isinstance(y, Tags):
             task, y = replace(task, per_item=True), y.labels
-            if task._scores(network).logits.rank != 3:
+            if task.scores(network).logits.rank != 3:
                 raise ValueError(
                     f"y has a label for each word, but the model's {output!r} has no scores for "
                     "each token. Use Head(model) without pooling."
                 )
         elif (axis := task._axis_of_items(network, y)) is not None:
             task = replace(task, per_item=True, axis=axis)
-        scores = task._scores(network)
+        scores = task.scores(network)
         row = network.row_shape(scores.logits)
         if len(row) > 1 and not task.per_item:
             raise _unpooled(output, row, y)
@@ -94,8 +136,8 @@ class Classification:
             labels.warn_of_ignored_rows(seen)
         return replace(task, classes=classes_of(network.bundle, max(count, 2), seen, classes))
 
-    def _for_soft_labels(self, network: Network, y: SoftLabels, declared: Any) -> Classification:
-        row = network.row_shape(self._scores(network).logits)
+    def _for_soft_labels(self, network: Network, y: SoftLabels, declared: Any) -> Self:
+        row = network.row_shape(self.scores(network).logits)
         if len(row) > 1:
             raise _unpooled(self.output, row, y.probabilities)
         seen = labels.seen_classes(y.classes, declared)
@@ -142,7 +184,11 @@ class Classification:
             return 1 if scores.axis % (len(row) + 1) == 1 else -1
         return 1 if first and (not last or feature_axis(scores.logits) == 1) else -1
 
-    def encode(self, y: Any) -> dict[str, Any]:
+    def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
+        is_tagger = self.per_item or isinstance(y, Tags)
+        return reader.read(X, WordProcessor if is_tagger else TextProcessor)
+
+    def encode(self, y: Any, rows: Rows) -> dict[str, Any]:
         if isinstance(y, SoftLabels | Tags):
             is_soft = isinstance(y, SoftLabels)
             if self.multilabel or self.per_item == is_soft:
@@ -162,11 +208,69 @@ class Classification:
         labels.check_indicators(y)
         return {target_key(): y.astype(np.int64) if sparse.issparse(y) else as_type(y, np.int64)}
 
+    def class_weights(
+        self, rule: Any, targets: Arrays, weights: np.ndarray | None, reducer: Reducer
+    ) -> np.ndarray:
+        if (y := targets.get(target_key())) is None:
+            raise ValueError("class_weight cannot be combined with y=None. Use sample_weight.")
+        if self.multilabel or y.dtype.kind == "f":
+            kind = "multilabel y" if self.multilabel else "soft labels"
+            raise ValueError(f"class_weight cannot be combined with {kind}. Use sample_weight.")
+        if isinstance(rule, dict):
+            return class_weights.from_dict(rule, self.classes)
+        own = class_weights.totals(y, weights, len(self.classes))
+        return class_weights.from_totals(rule, np.sum(reducer.gather(own), 0), self.classes)
+
+    def strata(self, rows: Rows) -> np.ndarray | None:
+        y = rows.columns.get(target_key())
+        return y[:] if y is not None and y.ndim == 1 else None
+
+    def baseline(self, bundle: Bundle, sample: Rows) -> tuple[float, float] | None:
+        odds = 2 if self.multilabel else max(len(self.classes), 2)
+        return (math.log(odds), 1.0) if isinstance(self.loss, LogLoss) else None
+
+    @property
+    def column_classes(self) -> np.ndarray:
+        return self.classes
+
+    def reordered(self, classes: Any) -> Self:
+        ours = self.classes.tolist()
+        if not isinstance(classes, list) or sorted(map(repr, ours)) != sorted(map(repr, classes)):
+            return self
+        return replace(self, classes=np.array(classes, self.classes.dtype))
+
+    def described_in(self, bundle: Bundle) -> Bundle:
+        return replace(bundle, classes=None if self.multilabel else self.classes)
+
+    def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
+        if not self.per_item:
+            return super().predict(reader, X, run)
+        return by_word(reader.get(WordProcessor), X, lambda tokens: run(reader.read(tokens)))
+
+    def score(self, model: Predictor, batches: Batches[Any]) -> float:
+        """Compute the accuracy."""
+        right, total = np.sum([self._hits(model, *batch) for batch in batches], axis=0)
+        if not total:
+            raise ValueError("there is nothing to score: no label has any weight.")
+        return float(right / total)
+
+    def _hits(self, model: Predictor, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
+        if isinstance(y := self.read_target(X, y), SoftLabels):
+            y = self.classes[y.for_columns(self.classes).argmax(axis=1)]
+        return hits(self, model.outputs(X, "decisions")["decisions"], y, sample_weight)
+
+    def converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
+        label = cast(predictions["decisions"], np.int64)
+        if not self.multilabel:
+            are_words = self.classes.dtype.kind in "OU"
+            label = op.Gather(self.classes.astype(object if are_words else np.int64), label)
+        return {"label": label, "probabilities": predictions["probabilities"]}
+
     def labels_of(self, decisions: np.ndarray) -> np.ndarray:
         """What ``predict`` gives for the prediction called "decisions"."""
         return decisions.astype(int) if self.multilabel else self.classes[decisions]
 
-    def _scores(self, network: Network) -> Scores:
+    def scores(self, network: Network) -> Scores:
         """The output's scores, with the rows first and the classes last."""
         value = network.tensor(self.output)
         scores = from_probabilities(value) if self.log else find_scores(value)
@@ -191,7 +295,7 @@ class Classification:
 
     def predictions(self, network: Network) -> dict[str, Value]:
         """The logits, the probabilities of the sorted classes, and the column that is chosen."""
-        scores = self._scores(network)
+        scores = self.scores(network)
         z, own = scores.logits, scores.probabilities
         if self.multilabel:
             probabilities = op.Sigmoid(z)
@@ -213,7 +317,7 @@ class Classification:
 
     def log_probabilities(self, network: Network) -> dict[str, Value]:
         """From the logits, where the probabilities themselves would round to 0 or 1."""
-        scores = self._scores(network)
+        scores = self.scores(network)
         z, own = scores.logits, scores.probabilities
         if not self.multilabel and own is not None and _is_clipped(network.tensor(self.output)):
             return {"log_probabilities": op.Log(self.predictions(network)["probabilities"])}
@@ -231,7 +335,7 @@ class Classification:
         return op.Gather(by_column, order, axis=-1) if (np.diff(order) != 1).any() else by_column
 
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
-        scores, target = self._scores(network), data[target_key()]
+        scores, target = self.scores(network), data[target_key()]
         z = scores.logits
         if target.type.is_float:
             return {self.output: Term(z, _soft_loss(self.loss, scores, cast(target, z.dtype)))}
@@ -248,6 +352,13 @@ class Classification:
 
         term = item_term(losses, z, target) if self.per_item else Term(z, losses(z, target))
         return {self.output: term}
+
+
+def distinct_scores(network: Network, chosen: Any = None) -> list[str]:
+    """Name the float outputs, with one for all those that have the same logits."""
+    return list(
+        {find_scores(network.tensor(k)).logits: k for k in network.outputs(chosen)}.values()
+    )
 
 
 def item_term(losses: Callable[[Value, Value], Value], z: Value, target: Value) -> Term:

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from numbers import Integral
+from typing import Any, Self
 
 import numpy as np
 
 from onnxcustom.analysis.outputs import feature_axis
 from onnxcustom.bundle.bundle import Bundle
-from onnxcustom.data.arrays import as_numbers, check_cast
+from onnxcustom.data.arrays import as_numbers, check_cast, check_length, read_sample_weight
+from onnxcustom.data.batches import Batches
 from onnxcustom.data.labels import dense, read_labels
-from onnxcustom.data.rows import BATCH, Rows, input_key, target_key
+from onnxcustom.data.rows import BATCH, Arrays, Rows, input_key, joined, target_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Function, Value, Values, op
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.tensors import arange, assume, reshape, size, swap_axes, vector
+from onnxcustom.models.recipe import LastLayer
+from onnxcustom.processors import items
 from onnxcustom.processors.items import IDENTITIES, count_items, item_key
-from onnxcustom.processors.text.reader import TextReader
+from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.text.reader import TextProcessor
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
-from onnxcustom.stored.pickling import stored_task
-from onnxcustom.tasks.pooling import Pooling
+from onnxcustom.step.parameters import is_auto
+from onnxcustom.tasks import retrieval
+from onnxcustom.tasks.base import Predictor, Task
+from onnxcustom.tasks.pooling import Pooling, check_pooling
+from onnxcustom.training import BaseLearningLoss
+from onnxcustom.training.base import check_number
 from onnxcustom.training.contrastive import (
     CoSENT,
     EmbeddingLoss,
@@ -30,6 +40,7 @@ from onnxcustom.training.contrastive import (
     SupervisedContrastive,
     Supervision,
 )
+from onnxcustom.training.names import choose
 
 EMBEDDING = "embedding"
 _POOLED_OUTPUT, _TOKEN_OUTPUTS = "sentence_embedding", ("last_hidden_state", "token_embeddings")
@@ -41,15 +52,14 @@ _FORMS = {
 }
 
 
-@stored_task
 @dataclass(frozen=True, eq=False)
-class Embedding:
-    output: str
-    loss: EmbeddingLoss | None
-    """None is the one that suits the rows."""
-    pooling: str
-    normalize: bool | str
-    at_once: int | None
+class Embedding(Task):
+    """Its loss is None for the one that suits the rows."""
+
+    pooling: str = "auto"
+    normalize: bool | str = "auto"
+    n_components: int = 0
+    at_once: int | None = None
     """The most rows of a batch that go through the model at a time."""
     features: int = 0
     """The size of the output's axis of features."""
@@ -58,12 +68,98 @@ class Embedding:
     is_pooled: bool = False
     """Whether the output is one vector for each row already."""
 
-    @classmethod
-    def of(cls, network: Network, output: str | None, **settings: Any) -> Embedding:
-        task = cls(_output(network, output, settings["pooling"]), **settings)
+    def configured(self, params: Mapping[str, Any]) -> Self:
+        check_pooling(params["pooling"], normalize := params["normalize"])
+        check_number("n_components", params["n_components"], "[1, inf)", Integral)
+        task, size = super().configured(params), params["batch_size"]
+        is_split = params["accumulate"] > 1 and task.compares_rows and not is_auto(size)
+        return replace(
+            task,
+            pooling=params["pooling"],
+            normalize=normalize if is_auto(normalize) else bool(normalize),
+            n_components=int(params["n_components"]),
+            at_once=size if is_split else None,
+        )
+
+    def with_loss(self, loss: Any) -> Self:
+        if is_auto(loss):
+            return replace(self, loss=None)
+        if not isinstance(loss := choose("loss", loss, BaseLearningLoss), EmbeddingLoss):
+            raise ValueError(
+                f"loss must be InfoNCE, CoSENT, Triplet or SupervisedContrastive, not {loss!r}."
+            )
+        return replace(self, loss=copy(loss))
+
+    @property
+    def compares_rows(self) -> bool:
+        return self.loss is None or self.loss.compares_rows
+
+    def table_of(self, X: Any) -> Any:
+        return items.first_vectors(X)
+
+    def has_positions(self, X: Any, y: Any, sizes: tuple[Any, ...]) -> bool:
+        return True  # it pools for itself
+
+    def last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        return LastLayer(self.n_components)
+
+    def fitted(self, network: Network, y: Any, classes: Any) -> Self:
+        task = replace(self, output=_output(network, self.output, self.pooling))
         x = task._features(network)
         task = replace(task, features=network.row_shape(x)[-1], is_pooled=x.rank == 2)
         return replace(task, width=network.row_shape(task.predictions(network)[EMBEDDING])[0])
+
+    @staticmethod
+    def as_rows(X: Any) -> Any:
+        return items.as_table(X)
+
+    def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
+        given = items.split(X, reader.types)
+        rows = items.joined_items(list(map(reader.read, given)), given)
+        if not self.width:  # these are the first rows
+            items.check_orientation(len(rows), len(given))
+        return rows
+
+    def encode(self, y: Any, rows: Rows) -> dict[str, Any]:
+        """Only the number of items in a row tells labels from similarities."""
+        if y is None:
+            return {}
+        self.loss_for(count := count_items(rows), has_target=True)
+        target = _read_target(y, count)
+        return {target_key(): _numbered(target) if count == 1 else target}
+
+    def strata(self, rows: Rows) -> np.ndarray | None:
+        labels = rows.columns.get(target_key())
+        return labels[:] if labels is not None and count_items(rows) == 1 else None
+
+    def has_loss(self, rows: Rows) -> bool:
+        return not rows.fields.keys().isdisjoint([target_key(), IDENTITIES])
+
+    def check(self, rows: Rows, batch_size: int) -> None:
+        self.loss_for(count_items(rows), has_target=target_key() in rows.fields)
+        if self.compares_rows:
+            _check_contrast(rows, batch_size)
+
+    def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
+        """Give the vectors, with the `IDENTITIES` where a row has several items."""
+        parts = list(map(reader.read, given := items.split(X, reader.types)))
+        vectors = [run(rows)[EMBEDDING] for rows in parts]
+        if len(vectors) == 1:
+            return {EMBEDDING: vectors[0]}
+        identities = items.joined_items(parts, given).columns[IDENTITIES][:]
+        return {EMBEDDING: np.stack(vectors, axis=1), IDENTITIES: identities}
+
+    def score(self, model: Predictor, batches: Batches[Any]) -> float:
+        whole = joined([_beside_truth(model.outputs(X), *rest) for X, *rest in batches])
+        vectors, truth, weights = whole[EMBEDDING], whole["truth"], whole["weight"]
+        if vectors.ndim == 2:
+            return retrieval.score_labels(vectors, _numbered(truth), weights)
+        items.check_orientation(*vectors.shape[:2])
+        measure = retrieval.score_matches if truth.ndim == 2 else retrieval.score_similarities
+        return measure(vectors, truth, weights)
+
+    def converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
+        return {"variable": predictions[EMBEDDING]}
 
     def predictions(self, network: Network) -> dict[str, Value]:
         x, pooling = self._features(network), self._pooling(network.bundle)
@@ -89,14 +185,14 @@ class Embedding:
         term = Term(encoder.outputs[EMBEDDING], losses, compares_rows=loss.compares_rows)
         return {self.output: term}
 
-    def loss_for(self, items: int, *, has_target: bool) -> EmbeddingLoss:
+    def loss_for(self, count: int, *, has_target: bool) -> EmbeddingLoss:
         """The loss on rows of this many items, seen to suit them."""
-        kind = supervision(items, has_target=has_target)
+        kind = supervision(count, has_target=has_target)
         loss = self.loss or _DEFAULT_LOSSES[kind]()
-        if loss.supervision != kind or not loss.takes(items):
+        if loss.supervision != kind or not loss.takes(count):
             least = ", with at least one negative" if loss.least_items > 2 else ""
             raise ValueError(
-                f"{loss!r} needs {_FORMS[loss.supervision]}{least}, but X has {items} item(s) in a "
+                f"{loss!r} needs {_FORMS[loss.supervision]}{least}, but X has {count} item(s) in a "
                 f"row, and y is {'given' if has_target else 'None'}. loss='auto' takes "
                 f"{_DEFAULT_LOSSES[kind].__name__} for those."
             )
@@ -104,6 +200,7 @@ class Embedding:
 
     def described_in(self, bundle: Bundle) -> Bundle:
         """The bundle, with a configuration that makes other libraries pool as this does."""
+        bundle = super().described_in(bundle)
         if (self.pooling, self.normalize) == ("auto", "auto"):
             return bundle
         is_chosen = self.pooling != "auto"
@@ -145,23 +242,38 @@ class Embedding:
         return assume(vectors, (BATCH, *encoder.outputs[EMBEDDING].shape[1:]))
 
 
-def supervision(items: int, *, has_target: bool) -> Supervision:
+def supervision(count: int, *, has_target: bool) -> Supervision:
     """What rows of this many items say, with or without a y."""
-    if has_target and items <= 2:
-        return "labels" if items == 1 else "similarities"
-    if not has_target and items >= 2:
+    if has_target and count <= 2:
+        return "labels" if count == 1 else "similarities"
+    if not has_target and count >= 2:
         return "matches"
     raise ValueError(
         f"OnnxEmbedder requires y to be passed, but the target y is None, and X has single items. "
         f"It takes {'; or '.join(_FORMS.values())}."
-        if items == 1
-        else f"y was given, but X has {items} items in a row. Pass {'; or '.join(_FORMS.values())}."
+        if count == 1
+        else f"y was given, but X has {count} items in a row. Pass {'; or '.join(_FORMS.values())}."
     )
 
 
-def read_target(y: Any, items: int) -> np.ndarray:
+def _beside_truth(found: Arrays, y: Any, sample_weight: Any) -> Arrays:
+    vectors = found[EMBEDDING]
+    count = 1 if vectors.ndim == 2 else vectors.shape[1]
+    is_matches = supervision(count, has_target=y is not None) == "matches"
+    truth = found[IDENTITIES] if is_matches else _read_target(y, count)
+    check_length(truth, len(vectors), "y")
+    weights = read_sample_weight(sample_weight, len(vectors))
+    weights = np.ones(len(vectors)) if weights is None else weights
+    return {EMBEDDING: vectors, "truth": truth, "weight": weights}
+
+
+def _numbered(labels: np.ndarray) -> np.ndarray:
+    return np.unique(labels, return_inverse=True)[1].astype(np.int64)
+
+
+def _read_target(y: Any, count: int) -> np.ndarray:
     """The labels of single items, or the similarities of pairs."""
-    if supervision(items, has_target=True) == "labels":
+    if supervision(count, has_target=True) == "labels":
         target = dense(read_labels(y))
     else:
         try:
@@ -174,11 +286,11 @@ def read_target(y: Any, items: int) -> np.ndarray:
     return np.ravel(target)
 
 
-def check_contrast(rows: Rows, batch_size: int) -> None:
+def _check_contrast(rows: Rows, batch_size: int) -> None:
     """Raise if a loss that compares these rows could only be 0."""
     count, target = count_items(rows), rows.columns.get(target_key())
     if target is not None:
-        target = target if rows.subset is None else target[rows.subset]
+        target = target.take(slice(None) if rows.subset is None else rows.subset)
         values = len(np.unique(target))
         if values == 1:
             raise ValueError(
@@ -203,7 +315,7 @@ def _output(network: Network, chosen: str | None, pooling: str) -> str:
 
 def _mask(network: Network) -> Value | None:
     """The input that is 1 at tokens and 0 at padding, if the model has one."""
-    name = TextReader(network.bundle, None).mask
+    name = TextProcessor(network.bundle).mask
     if name is not None and input_key(name) in network.data:
         return network.data[input_key(name)]
     if doubtful := [name for name in network.graph.inputs if "mask" in name.lower()]:

@@ -3,33 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from onnxcustom.data.rows import Arrays, target_key
+from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value
+from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.text.examples import ChatProcessor
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
-from onnxcustom.stored.pickling import stored_task
+from onnxcustom.tasks.base import Task
 from onnxcustom.tasks.classification import item_term, label_loss
-from onnxcustom.training import BaseLearningLoss
 
 PRESENT = "present"
 """How the names of the outputs begin that hold the keys and values of the tokens so far."""
 
 
-@stored_task
 @dataclass(frozen=True, eq=False)
-class Language:
-    output: str
-    loss: BaseLearningLoss
+class Language(Task):
     head_size: int = 0
     """The last size of the cache, which some files leave open, though their kernels need it."""
 
-    @classmethod
-    def of(cls, network: Network, chosen: Any, loss: BaseLearningLoss) -> Language:
+    default_loss = "log_loss"
+    is_generative = True
+
+    def with_loss(self, loss: Any) -> Self:
+        if not (task := super().with_loss(loss)).loss.takes_labels:
+            raise ValueError(f"{task.loss!r} is no loss for tokens. Leave loss at 'auto'.")
+        return task
+
+    def table_of(self, X: Any) -> Any:
+        raise ValueError("OnnxLanguageModel needs a model: the folder of an exported decoder.")
+
+    def fitted(self, network: Network, y: Any, classes: Any) -> Self:
         kinds = network.bundle.config.architectures
         if masked := [kind for kind in kinds if kind.endswith("ForMaskedLM")]:
             raise UnsupportedModelError(
@@ -37,12 +45,16 @@ class Language:
                 "be trained to predict that. Use a decoder."
             )
         outputs = network.graph.outputs
-        names = [name for name in network.outputs(chosen) if not name.startswith(PRESENT)]
+        names = [name for name in network.outputs(self.output) if not name.startswith(PRESENT)]
         output = "logits" if "logits" in names else network.only_output(names)
         sizes = [x.shape[-1] for k, x in outputs.items() if k.startswith(PRESENT) and x.type.shape]
-        return cls(output, loss, next((n for n in sizes if isinstance(n, int)), 0))
+        head_size = next((n for n in sizes if isinstance(n, int)), 0)
+        return replace(self, output=output, head_size=head_size)
 
-    def encode(self, y: Any) -> Arrays:
+    def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
+        return reader.read(X, ChatProcessor, y)
+
+    def encode(self, y: Any, rows: Rows) -> Arrays:
         return {}  # the targets are tokens, which were read together with X
 
     def predictions(self, network: Network) -> dict[str, Value]:

@@ -2,29 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
+import numpy as np
+from scipy import sparse
+
+from onnxcustom.analysis.logits import find_scores
+from onnxcustom.data.frames import column_names, is_by_name
+from onnxcustom.data.labels import dense, read_labels
 from onnxcustom.data.rows import input_key
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph import Value
 from onnxcustom.graph.builder import values_of
 from onnxcustom.messages import few
 from onnxcustom.step.network import Network
-from onnxcustom.tasks.several import (
-    AUTO,
-    Losses,
-    SeveralTasks,
-    by_row,
-    loss_of,
-    named_targets,
-    new_head,
-)
+from onnxcustom.tasks.base import Task
+from onnxcustom.tasks.classification import Classification
+from onnxcustom.tasks.regression import Regression, read_numbers
+from onnxcustom.training.base import check_number
+from onnxcustom.training.names import choose_loss
 
 NO_TARGET = "OnnxLearner requires y to be passed, but the target y is None."
+AUTO = "auto"
+Weighted = tuple[Any, float]
+"""A loss and its weight. The loss may be `AUTO`, or None for a tensor that is a loss itself."""
+Losses = Weighted | dict[str, Weighted]
 
 
-def plan(network: Network, output: Any, losses: Losses, y: Any, classes: Any) -> SeveralTasks:
-    """The task that the ``output`` and ``loss`` parameters and the first y describe."""
+def read_losses(loss: Any) -> Losses:
+    """Check the ``loss`` parameter, and take private copies of its components."""
+    if not isinstance(loss, Mapping):
+        return _weighted("loss", loss)
+    if not loss:
+        raise ValueError("loss is an empty dict. Give a loss for at least one output.")
+    losses = {name: _weighted(f"loss[{name!r}]", item) for name, item in loss.items()}
+    if not any(weight for _, weight in losses.values()):
+        raise ValueError("every weight in loss is zero, so there is nothing to learn from.")
+    return losses
+
+
+def _weighted(setting: str, item: Any) -> Weighted:
+    loss, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, 1.0)
+    check_number(f"the weight in {setting}", weight, "[0, inf)")
+    if loss is not None and loss != AUTO:
+        loss = copy(choose_loss(setting, loss))
+    return loss, float(weight)
+
+
+def loss_of(losses: Losses, name: str) -> Weighted:
+    return losses[name] if isinstance(losses, dict) else losses
+
+
+def named_targets(y: Any, names: Any) -> dict[str, Any] | None:
+    """Return y by name, if it is a dict, a structured array, or a frame of columns in `names`."""
+    if is_by_name(y):
+        return dict(y)
+    if isinstance(y, np.ndarray) and y.dtype.names:
+        return {name: y[name] for name in y.dtype.names}
+    if (columns := column_names(y)) is not None and all(column in names for column in columns):
+        return {name: y[name] for name in columns}
+    return None
+
+
+def holds_names(y: Any) -> bool:
+    """Tell whether a target holds strings or booleans, which can only be classes."""
+    array = y if hasattr(y, "toarray") else np.asarray(y)
+    if array.dtype == object:
+        return any(isinstance(item, str) for item in array.flat)
+    return array.dtype.kind in "TUb"
+
+
+def plan(network: Network, output: Any, losses: Losses, y: Any, classes: Any) -> dict[str, Any]:
+    """Work out the fields of `SeveralTasks` from ``output``, ``loss`` and the first y."""
     targets = named_targets(y, network.graph.tensors)
     names = _trained(network, output, losses, targets, y)
     if targets is None:
@@ -36,7 +89,7 @@ def plan(network: Network, output: Any, losses: Losses, y: Any, classes: Any) ->
             raise ValueError(f"y has a target for {name!r}, which loss says is a loss itself.")
         if name in targets:
             declared = classes.get(name) if isinstance(classes, Mapping) else classes
-            heads[name] = new_head(network, name, loss, targets[name], declared)
+            heads[name] = _new_head(network, name, loss, targets[name], declared)
         elif _is_own_loss(network, name, loss) or (loss == AUTO and y is None):
             heads[name] = None
         else:
@@ -46,7 +99,8 @@ def plan(network: Network, output: Any, losses: Losses, y: Any, classes: Any) ->
     read = set(values_of(network.graph.tensors[name] for name in outputs))
     given = {k: x for k, x in network.graph.inputs.items() if input_key(k) in network.data}
     unread = tuple(name for name, value in given.items() if value not in read)
-    return SeveralTasks(losses, heads, outputs, _encoding(network, heads, outputs), unread)
+    encoding = _encoding(network, heads, outputs)
+    return {"heads": heads, "outputs": outputs, "encoding": encoding, "loss_inputs": unread}
 
 
 def _trained(
@@ -135,3 +189,40 @@ def _encoding(network: Network, heads: Mapping[str, Any], outputs: Mapping[str, 
     codes = [name for name in floats if name not in heads and tensors[name] in behind]
     trained = [name for name in floats if name in heads]
     return next((names[0] for names in (floats, codes, trained) if len(names) == 1), None)
+
+
+def _new_head(network: Network, name: str, loss: Any, y: Any, classes: Any) -> dict[str, Any]:
+    with about(name):
+        if _are_labels(network, name, y) if loss == AUTO else loss.takes_labels:
+            task = Classification(name).with_loss(loss)
+            return head_of(task.fitted(network, read_labels(y), classes))
+        return head_of(Regression(name).with_loss(loss).fitted(network, read_numbers(y), None))
+
+
+def head_of(task: Task) -> dict[str, Any]:
+    """Return the entry of `SeveralTasks.heads` for a tensor with a target."""
+    return {key: value for key, value in vars(task).items() if key != "loss"}
+
+
+def _are_labels(network: Network, name: str, y: Any) -> bool:
+    if holds_names(y):
+        return True
+    numbers = y if sparse.issparse(y) else read_numbers(y)
+    row = network.row_shape(by_row(network, name))
+    if numbers.dtype.kind != "f" and find_scores(network.tensor(name)).link is not None:
+        return True
+    return math.prod(numbers.shape[1:]) < math.prod(row) and not (dense(numbers) % 1).any()
+
+
+def by_row(network: Network, name: str) -> Value:
+    return network.by_row(network.tensor(name), name)
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Say which target an error is about."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (f"for {name!r}: {error}",)
+        raise

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+from sklearn.metrics import r2_score
 
 from onnxcustom.analysis.constants import Y_MEAN, Y_STD
-from onnxcustom.data.arrays import as_numbers, check_cast
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.data.arrays import as_numbers, check_cast, check_length, require_target
+from onnxcustom.data.batches import Batches
 from onnxcustom.data.deferred import LARGE, as_type, blocks
-from onnxcustom.data.rows import Arrays, target_key
+from onnxcustom.data.rows import Arrays, Rows, joined, target_key
 from onnxcustom.graph import Value
 from onnxcustom.graph.tensors import reshape
+from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
-from onnxcustom.stored.pickling import stored_task
-from onnxcustom.training import BaseLearningLoss, losses
+from onnxcustom.tasks.base import Predictor, Task
+from onnxcustom.training import losses
 
 _OF_ANY_UNIT = (
     losses.SquaredError,
@@ -32,30 +36,43 @@ _OF_ANY_UNIT = (
 """The losses that keep their meaning when y is scaled. A user's own may not."""
 
 
-@stored_task
 @dataclass(frozen=True, eq=False)
-class Regression:
-    output: str
-    loss: BaseLearningLoss
-    dtype: str
-    row: tuple[int, ...]
+class Regression(Task):
+    dtype: str = "<f4"
+    row: tuple[int, ...] = ()
     """The shape of a row of the target, on the first X."""
-    given: tuple[int, ...]
+    given: tuple[int, ...] = ()
     """The shape of a row of the first y, which predictions are given back in."""
 
-    @classmethod
-    def of(cls, network: Network, output: str, loss: BaseLearningLoss, y: np.ndarray) -> Regression:
+    def with_loss(self, loss: Any) -> Self:
+        if (task := super().with_loss(loss)).loss.takes_labels:
+            raise ValueError(f"{task.loss!r} is a loss for classes. Use it with OnnxClassifier.")
+        return task
+
+    def read_target(self, X: Any, y: Any) -> Any:
+        require_target("OnnxRegressor", y)
+        return read_numbers(y)
+
+    def last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        link = "exp" if isinstance(self.loss, losses.Poisson) else "identity"
+        return LastLayer(math.prod(y.shape[rank - 1 :]), link)
+
+    def quantities(self, y: Any) -> Any:
+        return None if isinstance(self.loss, losses.KLDivergence) else y  # that takes logits
+
+    def fitted(self, network: Network, y: Any, classes: Any) -> Self:
+        output = super().fitted(network, y, classes).output
         prediction = _prediction(network, output)
-        row: Any = loss.target_shape((len(y), *network.row_shape(prediction)))[1:]
+        row = self.loss.target_shape((len(y), *network.row_shape(prediction)))[1:]
         if len(row) > 1 and math.prod(y.shape[1:]) < math.prod(row[:-1]):
             raise ValueError(
                 f"y has the shape {y.shape}, but {output!r} needs one of shape {(len(y), *row)}, "
                 "as it predicts at each position. Give y a target for each, or pool the positions "
                 "with Head(model, pooling='mean')."
             )
-        return cls(output, loss, prediction.dtype.str, row, y.shape[1:])
+        return replace(self, output=output, dtype=prediction.dtype.str, row=row, given=y.shape[1:])
 
-    def encode(self, y: np.ndarray) -> Arrays:
+    def encode(self, y: Any, rows: Rows) -> Arrays:
         # Axes of size 1 may come and go. Nothing else may, or y would be broadcast or scrambled.
         sizes, wanted = ([n for n in shape if n != 1] for shape in (y.shape[1:], self.row))
         if y.ndim - 1 != len(self.row) and len(sizes) == len(wanted):
@@ -69,6 +86,27 @@ class Regression:
         if prediction.ndim - 1 == len(self.given) or prediction[0].size != math.prod(self.given):
             return prediction
         return prediction.reshape(len(prediction), *self.given)
+
+    def baseline(self, bundle: Bundle, sample: Rows) -> tuple[float, float] | None:
+        if not isinstance(self.loss, losses.SquaredError) or target_key() not in sample.fields:
+            return None
+        variance = sample.take(slice(None))[target_key()].var(0, dtype=float).mean()
+        return 1 if Y_STD in bundle.arrays else variance, 0.5
+
+    def score(self, model: Predictor, batches: Batches[Any]) -> float:
+        """Compute R², averaged over the outputs."""
+        whole = joined([self._beside_truth(model, *batch) for batch in batches])
+        return float(r2_score(whole["y"], whole["prediction"], sample_weight=whole["weight"]))
+
+    def _beside_truth(self, model: Predictor, X: Any, y: Any, sample_weight: Any) -> Arrays:
+        both = self.read_target(X, y), model.outputs(X)["prediction"]
+        truth, found = (np.reshape(array, (len(array), -1)) for array in both)
+        check_length(truth, len(found), "y")
+        weights = np.ones(len(found), found.dtype) if sample_weight is None else sample_weight
+        return {"y": truth, "prediction": found, "weight": np.asarray(weights)}
+
+    def converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
+        return {"variable": predictions["prediction"]}
 
     def predictions(self, network: Network) -> dict[str, Value]:
         return {"prediction": _prediction(network, self.output)}
@@ -84,7 +122,7 @@ class Regression:
 
 
 def _unit(network: Network, output: str) -> np.ndarray | None:
-    """What an output of ``MLP(standardize=True)`` was scaled by, to have the size of y."""
+    """Return what an output of ``MLP(standardize=True)`` was scaled by, to have the size of y."""
     stored, value = network.graph.stored, network.tensor(output)
     if (shift := value.made_by("Add")) and shift.inputs[1] is stored.get(Y_MEAN):
         value = shift.input

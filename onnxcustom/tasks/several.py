@@ -3,97 +3,59 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 
-from onnxcustom.analysis.logits import find_scores
-from onnxcustom.data.frames import column_names, is_by_name
-from onnxcustom.data.labels import dense, read_labels
-from onnxcustom.data.rows import Arrays, target_key
+from onnxcustom.data.frames import is_by_name
+from onnxcustom.data.labels import read_labels, seen_classes, union
+from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.graph import Value
+from onnxcustom.graph.tensors import reshape
 from onnxcustom.messages import few
+from onnxcustom.models.recipe import LastLayer
+from onnxcustom.processors.reader import Reader
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
-from onnxcustom.stored.pickling import stored_task
+from onnxcustom.step.reducer import Reducer
+from onnxcustom.tasks.base import Task
 from onnxcustom.tasks.classification import Classification
+from onnxcustom.tasks.planning import (
+    AUTO,
+    NO_TARGET,
+    Losses,
+    about,
+    by_row,
+    head_of,
+    holds_names,
+    loss_of,
+    named_targets,
+    plan,
+    read_losses,
+)
 from onnxcustom.tasks.regression import Regression, read_numbers
-from onnxcustom.training import LogLoss, SquaredError
-from onnxcustom.training.base import check_number
-from onnxcustom.training.names import choose_loss
-
-AUTO = "auto"
-Weighted = tuple[Any, float]
-"""A loss and its weight. The loss may be `AUTO`, or None for a tensor that is a loss itself."""
-Losses = Weighted | dict[str, Weighted]
 
 
-def read_losses(loss: Any) -> Losses:
-    """The ``loss`` parameter, checked, with private copies of its components."""
-    if not isinstance(loss, Mapping):
-        return _weighted("loss", loss)
-    if not loss:
-        raise ValueError("loss is an empty dict. Give a loss for at least one output.")
-    losses = {name: _weighted(f"loss[{name!r}]", item) for name, item in loss.items()}
-    if not any(weight for _, weight in losses.values()):
-        raise ValueError("every weight in loss is zero, so there is nothing to learn from.")
-    return losses
-
-
-def _weighted(setting: str, item: Any) -> Weighted:
-    loss, weight = item if isinstance(item, tuple | list) and len(item) == 2 else (item, 1.0)
-    check_number(f"the weight in {setting}", weight, "[0, inf)")
-    if loss is not None and loss != AUTO:
-        loss = copy(choose_loss(setting, loss))
-    return loss, float(weight)
-
-
-def loss_of(losses: Losses, name: str) -> Weighted:
-    return losses[name] if isinstance(losses, dict) else losses
-
-
-def named_targets(y: Any, names: Any) -> dict[str, Any] | None:
-    """y by name, if it is a dict, a structured array, or a DataFrame of columns among `names`."""
-    if is_by_name(y):
-        return dict(y)
-    if isinstance(y, np.ndarray) and y.dtype.names:
-        return {name: y[name] for name in y.dtype.names}
-    if (columns := column_names(y)) is not None and all(column in names for column in columns):
-        return {name: y[name] for name in columns}
-    return None
-
-
-def holds_names(y: Any) -> bool:
-    """Whether a target holds strings or booleans, which can only be classes."""
-    array = y if hasattr(y, "toarray") else np.asarray(y)
-    if array.dtype == object:
-        return any(isinstance(item, str) for item in array.flat)
-    return array.dtype.kind in "TUb"
-
-
-@stored_task
 @dataclass(frozen=True, eq=False)
-class SeveralTasks:
-    loss: Losses
-    heads: dict[str, dict[str, Any] | None]
+class SeveralTasks(Task):
+    loss: Losses = (AUTO, 1.0)
+    heads: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     """For each trained tensor, the fields of its `Classification` or `Regression` but the loss.
 
     None where the tensor is a loss itself.
     """
-    outputs: dict[str, tuple[int, ...]]
+    outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The tensors that are predicted, with the shape of a row of each."""
-    encoding: str | None
+    encoding: str | None = None
     """The one among them that ``transform`` gives."""
-    loss_inputs: tuple[str, ...]
+    loss_inputs: tuple[str, ...] = ()
     """The model's inputs that no prediction reads."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.loss, dict) and self.loss.keys() != self.heads.keys():
+        if self.heads and isinstance(self.loss, dict) and self.loss.keys() != self.heads.keys():
             raise ValueError(
                 f"loss names {few(self.loss)}, but training so far was on "
                 f"{few(self.heads)}. "
@@ -108,18 +70,93 @@ class SeveralTasks:
                     "target. Call fit with warm_start=False."
                 )
 
+    def with_loss(self, loss: Any) -> Self:
+        return replace(self, loss=read_losses(loss))
+
+    def classes_in(self, first: Any, targets: Iterable[Any], reducer: Reducer) -> Any:
+        """Gather the labels of all the processes, for each target that could be labels."""
+        if reducer.is_alone:
+            return None
+        named, seen = named_targets(first, getattr(first, "columns", ())), {}
+        for name, target in (named or {"": first}).items():
+            with suppress(ValueError):
+                seen[name] = seen_classes(read_labels(target), None)
+        shards = reducer.gather(seen)
+        common = [name for name in seen if all(name in shard for shard in shards)]
+        classes = {name: union(shard[name] for shard in shards) for name in common}
+        return classes.get("") if named is None else classes or None
+
+    def last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        single, y = self._for_recipe(y)
+        declared = next(iter(classes.values())) if isinstance(classes, Mapping) else classes
+        return single.last_layer(y, declared, rank)
+
+    def quantities(self, y: Any) -> Any:
+        single, y = self._for_recipe(y)
+        return single.quantities(y)
+
+    def _for_recipe(self, y: Any) -> tuple[Task, Any]:
+        """Return the task of the one output that a recipe makes, and its target."""
+        if y is None:
+            raise ValueError(NO_TARGET)
+        targets = named_targets(y, ()) or {"": y}
+        names = list(self.loss if isinstance(self.loss, dict) else targets)
+        if max(len(names), len(targets)) > 1:
+            raise ValueError("a recipe makes one output. For several, pass a model of your own.")
+        (y,), (loss, _) = targets.values(), loss_of(self.loss, names[0])
+        if holds_names(y) if loss in (AUTO, None) else loss.takes_labels:
+            return Classification().with_loss(loss), read_labels(y)
+        return Regression().with_loss(loss), read_numbers(y)
+
+    def fitted(self, network: Network, y: Any, classes: Any) -> Self:
+        return replace(self, output=None, **plan(network, self.output, self.loss, y, classes))
+
     @property
     def supervised(self) -> dict[str, Classification | Regression]:
         """The tasks of the tensors that have a target."""
-        tasks: dict[str, Classification | Regression] = {}
-        for name, head in self.heads.items():
-            if head is not None:
-                loss, _ = loss_of(self.loss, name)
-                kind: Any = Classification if "classes" in head else Regression
-                tasks[name] = kind(**head, loss=_resolved(loss, kind))
-        return tasks
+        kinds = {k: Classification if "classes" in h else Regression for k, h in self._heads()}
+        return {k: kinds[k](**h).with_loss(loss_of(self.loss, k)[0]) for k, h in self._heads()}
 
-    def encode(self, y: Any) -> Arrays:
+    def _heads(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(name, head) for name, head in self.heads.items() if head is not None]
+
+    @property
+    def tensors(self) -> list[str]:
+        return [*self.heads, *self.outputs, *(task.output for task in self.supervised.values())]
+
+    @property
+    def column_classes(self) -> Arrays:
+        return {name: head["classes"].copy() for name, head in self._heads() if "classes" in head}
+
+    def reordered(self, classes: Any) -> Self:
+        tasks = self.supervised.items()
+        heads = {name: head_of(task.reordered(classes.get(name))) for name, task in tasks}
+        return replace(self, heads=self.heads | heads)
+
+    def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
+        return run(reader.read(self._completed(X, reader)))
+
+    def _completed(self, X: Any, reader: Reader) -> Any:
+        """Put X in a form that may lack the inputs that only a loss reads."""
+        absent, fitted = self.loss_inputs, vars(reader.estimator)
+        if not absent or is_by_name(X):
+            return X
+        if hasattr(X, "columns") and "feature_names_in_" in fitted:
+            names = fitted["feature_names_in_"].tolist()
+            lacks_them = list(X.columns) == [name for name in names if name not in absent]
+            return X.reindex(columns=names, fill_value=0) if lacks_them else X
+        needed = [name for name in reader.ranks() if name not in absent]
+        if len(needed) > 1 or np.shape(X)[1:] == (fitted.get("n_features_in_"),):
+            return X
+        return dict.fromkeys(needed, X)
+
+    def converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
+        if self.encoding is None:
+            return dict(predictions)
+        width = math.prod(self.outputs[self.encoding])
+        return {"variable": reshape(predictions[self.encoding], -1, width)}
+
+    def encode(self, y: Any, rows: Rows) -> dict[str, Any]:
         tasks, given = self.supervised, named_targets(y, self.heads)
         if given is None:
             if not tasks:  # a Pipeline gives its y to every step
@@ -132,13 +169,12 @@ class SeveralTasks:
         columns = {}
         for name, task in tasks.items():
             read = read_labels if isinstance(task, Classification) else read_numbers
-            with _about(name):
-                columns[self._key(name)] = task.encode(read(given[name]))[target_key()]
+            with about(name):
+                columns[self._key(name)] = task.encode(read(given[name]), rows)[target_key()]
         return columns
 
     def _key(self, name: str) -> str:
-        is_alone = sum(head is not None for head in self.heads.values()) == 1
-        return target_key("" if is_alone else name)
+        return target_key("" if len(self._heads()) == 1 else name)
 
     def predictions(self, network: Network) -> dict[str, Value]:
         return {name: by_row(network, name) for name in self.outputs}
@@ -155,46 +191,3 @@ class SeveralTasks:
                 term = Term(value, value)
             terms[name] = replace(term, share=loss_of(self.loss, name)[1])
         return terms
-
-
-def new_head(network: Network, name: str, loss: Any, y: Any, classes: Any) -> dict[str, Any]:
-    """The entry of `SeveralTasks.heads` for a tensor with a target."""
-    task: Classification | Regression
-    with _about(name):
-        if _are_labels(network, name, y) if loss == AUTO else loss.takes_labels:
-            loss = _resolved(loss, Classification)
-            task = Classification.of(network, name, loss, read_labels(y), classes)
-        else:
-            task = Regression.of(network, name, _resolved(loss, Regression), read_numbers(y))
-    return {key: value for key, value in vars(task).items() if key != "loss"}
-
-
-def _resolved(loss: Any, kind: type) -> Any:
-    """The loss itself, or what `AUTO` stands for in this kind of task."""
-    if loss != AUTO:
-        return loss
-    return LogLoss() if kind is Classification else SquaredError()
-
-
-def _are_labels(network: Network, name: str, y: Any) -> bool:
-    if holds_names(y):
-        return True
-    numbers = y if sparse.issparse(y) else read_numbers(y)
-    row = network.row_shape(by_row(network, name))
-    if numbers.dtype.kind != "f" and find_scores(network.tensor(name)).link is not None:
-        return True
-    return math.prod(numbers.shape[1:]) < math.prod(row) and not (dense(numbers) % 1).any()
-
-
-def by_row(network: Network, name: str) -> Value:
-    return network.by_row(network.tensor(name), name)
-
-
-@contextmanager
-def _about(name: str) -> Iterator[None]:
-    """Say which target an error is about."""
-    try:
-        yield
-    except ValueError as error:
-        error.args = (f"for {name!r}: {error}",)
-        raise

@@ -23,10 +23,11 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.graph import Value
 from onnxcustom.messages import few
-from onnxcustom.processors.table import Inputs
+from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.step.network import Network
-from onnxcustom.tasks.classification import Classification, refuse_distances
-from onnxcustom.training import LogLoss
+from onnxcustom.step.settings import target_of
+from onnxcustom.tasks.base import Task
+from onnxcustom.tasks.classification import Classification, distinct_scores, refuse_distances
 
 _USUAL_OUTPUTS = ("logits", "probabilities", "output_probability", "prediction", "variable")
 _NO_REGRESSOR = "{} is not a regressor. For classes, use DistilledClassifier."
@@ -96,7 +97,7 @@ class ModelTeacher:
         self.bundle, self.name = Bundle.load(model), name
         self._constants = constants if isinstance(constants, Mapping) else {}
         self.classes = class_labels(self.bundle.structure(), self.bundle.arrays)
-        self._inputs = Inputs(self.bundle, name)
+        self._processors = Processors(self.bundle, name)
         self._started: tuple[SessionCache, Run] | None = None
 
     def opinion(self, X: Any, target: Target) -> Opinion:
@@ -131,20 +132,20 @@ class ModelTeacher:
         return self._run(X, target, classifies=False)["numbers"].astype(float)
 
     def _run(self, X: Any, target: Target, *, classifies: bool) -> dict[str, np.ndarray]:
+        types = self._processors.inputs.types
         if is_by_name(X := _unnamed(X)):  # it may need fewer inputs than the student
-            X = {name: X[name] for name in self._inputs.types if name in X}
-        constants = {k: value for k, value in self._constants.items() if k in self._inputs.types}
-        rows, _ = self._inputs.read(self._inputs.text(None).read(X), constants)
+            X = {name: X[name] for name in types if name in X}
+        constants = {name: value for name, value in self._constants.items() if name in types}
+        rows = Reader(self._processors, constants=constants).read(X)
         if self._started is None:
             network = Network(self.bundle, rows.fields, rows)
-            reading: Any = _Reading(self._output(network), classifies)
+            reading = _Reading(self._output(network), classifies=classifies)
             self._started = SessionCache(network), Run(self.bundle, reading, 0, {})
         sessions, run = self._started
         return sessions.predict(run, rows, None, target)
 
     def _output(self, network: Network) -> str:
-        tensors = network.graph.tensors
-        names = list({find_scores(tensors[k]).logits: k for k in network.outputs()}.values())
+        names = distinct_scores(network)
         usual = [name for name in names if name in _USUAL_OUTPUTS]
         if len(names) != 1 and len(usual) != 1:
             raise ValueError(
@@ -154,19 +155,18 @@ class ModelTeacher:
         return (usual or names)[0]
 
 
-@dataclass(frozen=True)
-class _Reading:
+@dataclass(frozen=True, eq=False)
+class _Reading(Task):
     """What is read from a teacher. It has "probabilities" only if it is known to end in them."""
 
-    output: str
-    classifies: bool
+    classifies: bool = False
 
     def predictions(self, network: Network) -> dict[str, Value]:
         value = network.tensor(self.output)
         if not self.classifies:
             return {"numbers": network.by_row(value, self.output)}
         refuse_distances(network, self.output)
-        found = Classification(self.output, LogLoss(), np.empty(0)).predictions(network)
+        found = Classification(self.output).predictions(network)
         if find_scores(value).link is not None:
             return found
         names = [name for name in network.graph.outputs if name.endswith("label")]
@@ -174,11 +174,44 @@ class _Reading:
         return dict(zip(("logits", "label"), (found["logits"], *labels)))
 
 
-Teacher = EstimatorTeacher | ModelTeacher
+class Teachers:
+    """The ``teachers`` parameter, loaded on first use, so that `partial_fit` keeps the sessions."""
+
+    def __init__(self) -> None:
+        self._given: list[Any] = []
+        self._loaded: list[EstimatorTeacher | ModelTeacher] = []
+
+    def following(self, teachers: Any, params: Mapping[str, Any]) -> Teachers:
+        """Take the present parameters. Models share the student's constants and its device."""
+        given = [*(teachers if isinstance(teachers, list | tuple) else [teachers])]
+        given.append(params["constants"])
+        if [*map(id, given)] != [*map(id, self._given)]:
+            self.forget()
+        self._given, self._teachers, self._params = given, teachers, params
+        return self
+
+    def forget(self) -> None:
+        self._loaded = []
+
+    def _each(self) -> list[tuple[EstimatorTeacher | ModelTeacher, Target]]:
+        self._loaded = self._loaded or _load(self._teachers, self._params["constants"])
+        return [(teacher, target_of(self._params)) for teacher in self._loaded]
+
+    def opinions(self, X: Any) -> list[Opinion]:
+        return [teacher.opinion(X, target) for teacher, target in self._each()]
+
+    def mean(self, X: Any) -> np.ndarray:
+        """Average the numbers that the teachers predict."""
+        answers = [teacher.numbers(X, target) for teacher, target in self._each()]
+        answers = [a.ravel() if a.size == len(a) else a for a in answers]
+        if len(shapes := {a.shape for a in answers}) > 1:
+            raise ValueError(f"the teachers' predictions differ in shape: {sorted(shapes)}.")
+        if not np.isfinite(mean := np.mean(answers, axis=0)).all():
+            raise ValueError("a teacher predicts NaN or infinity for some rows of X.")
+        return np.asarray(mean)
 
 
-def read_teachers(teachers: Any, constants: Any = None) -> list[Teacher]:
-    """The ``teachers`` parameter: one, or a list. Models share the student's `constants`."""
+def _load(teachers: Any, constants: Any) -> list[EstimatorTeacher | ModelTeacher]:
     named = {"the teacher": teachers}
     if isinstance(teachers, list | tuple):
         named = {f"teachers[{i}]": teacher for i, teacher in enumerate(teachers)}
@@ -200,7 +233,7 @@ def _predicts_itself(teacher: Any) -> bool:
 
 
 def _unnamed(X: Any) -> Any:
-    """The student's only input without its name, which a teacher need not share."""
+    """Return the student's only input without its name, which a teacher need not share."""
     return next(iter(X.values())) if is_by_name(X) and len(X) == 1 else X
 
 

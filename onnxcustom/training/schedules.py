@@ -284,7 +284,6 @@ class CosineDecay(BaseLearningRate):
     rate: float = 1e-3
     steps: int | str = "auto"
     final_rate: float = 0.0
-    _earlier_defaults: ClassVar = {"steps": 1000}
     limits: ClassVar = _RATE | {"final_rate": "[0, inf)"}
 
     @property

@@ -14,6 +14,7 @@ from onnxcustom.analysis.sizes import InputSizes
 from onnxcustom.autodiff.rules import indexing
 from onnxcustom.compiler import feeding, logits, pipeline
 from onnxcustom.data.batches import InMemory
+from onnxcustom.estimators.route import Route
 from onnxcustom.graph.builder import nodes_of, with_bodies
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.passes.memory import attention, output_layer, unpacking
@@ -133,10 +134,14 @@ def check_steps(result, *, may_be_zero=False):
 
 def _ties_copies(learner, X, y):
     """Lifting makes one weight of a token that is stored once for each row, so it must stay."""
-    rows = learner._read_batches(InMemory((_first_batch(X), y[:BATCH]), 0))
+    rows = _route(learner).batches(InMemory((_first_batch(X), y[:BATCH]), 0))
     trainer = learner._trainer
     copies = trainer.sessions.network(trainer.run, next(iter(rows))).copies
     return not copies.keys().isdisjoint(learner.weights_)
+
+
+def _route(learner):
+    return Route(learner, learner._params())
 
 
 def _first_batch(X):
@@ -147,7 +152,7 @@ def _fitted(learner, X, y):
     learner = clone(learner).fit(X, y)
     state, rows = learner._trainer.run.state, _first_batch(X)
     gradients = {name: state[Key(name, *learner.optimizer.slots)] for name in learner.weights_}
-    validation = learner._trainer.loss(learner._read_batches(InMemory((rows, y[:BATCH]), 0)))
+    validation = learner._trainer.loss(_route(learner).batches(InMemory((rows, y[:BATCH]), 0)))
     losses = np.array([*learner.loss_curve_, validation])
     return Result(learner, losses, gradients, _predicted(learner, rows))
 

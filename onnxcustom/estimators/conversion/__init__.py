@@ -1,5 +1,5 @@
 """Putting a fitted estimator into the graph that skl2onnx makes of a pipeline."""
 
-from onnxcustom.estimators.conversion.mixin import ConvertibleMixin, label_outputs
+from onnxcustom.estimators.conversion.mixin import ConvertibleMixin
 
-__all__ = ["ConvertibleMixin", "label_outputs"]
+__all__ = ["ConvertibleMixin"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,8 @@ from onnxcustom.data.constants import Constants
 from onnxcustom.data.rows import BATCH, Rows, input_key
 from onnxcustom.estimators.conversion.registration import register
 from onnxcustom.estimators.conversion.splicing import dtype_of, splice, tensor_type
-from onnxcustom.fitting.run import Run
 from onnxcustom.frontend.copies import with_weights
-from onnxcustom.graph import Value, op, placeholder
+from onnxcustom.graph import Value, placeholder
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.tensors import cast, reshape
 from onnxcustom.passes.modes import for_inference
@@ -26,16 +24,6 @@ class ConvertibleMixin:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         register(cls)
-
-    def _require_fit(self) -> Run:
-        raise NotImplementedError
-
-    def _constants(self) -> Constants:
-        raise NotImplementedError
-
-    def _converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
-        """The outputs that skl2onnx's own estimators of this kind have."""
-        return dict(predictions)
 
     def onnx_parser(self) -> Any:
         """For skl2onnx: declares the outputs."""
@@ -75,7 +63,7 @@ class ConvertibleMixin:
             for value, dtype in zip(outputs.values(), wanted)
         ]
 
-    def _as_values(self, dtypes: list[Any]) -> tuple[list[Value], dict[str, Value]]:
+    def _as_values(self: Any, dtypes: list[Any]) -> tuple[list[Value], dict[str, Value]]:
         """The trained model, on matrices of the types that the step before it gives."""
         run = self._require_fit()
         fields = {key: field for key, field in run.fields.items() if key.startswith(input_key(""))}
@@ -86,19 +74,12 @@ class ConvertibleMixin:
         }
         blank = {key: np.zeros((1, *shapes[key]), field.dtype) for key, field in fields.items()}
         bundle = with_weights(run.bundle, run.learned)
-        network = Network(bundle, fields, Rows(blank, fields, constants=self._constants()))
-        outputs = self._converted(run.task.predictions(network))
+        constants = self._trainer.processors.inputs.constants(self._params()["constants"])
+        network = Network(bundle, fields, Rows(blank, fields, constants=Constants(constants)))
+        outputs = run.task.plain.converted(run.task.predictions(network))
         inputs = [placeholder(dtype, [BATCH, None]) for dtype in dtypes]
         fed = {
             own: cast(reshape(given, -1, *shapes[key]), own.dtype)
             for given, (key, own) in zip(inputs, network.data.items())
         }
         return inputs, dict(zip(outputs, substitute(for_inference(outputs.values()), fed)))
-
-
-def label_outputs(predictions: Mapping[str, Value], classes: np.ndarray | None) -> dict[str, Value]:
-    """A classifier's outputs, from the class of each column; with none, a multilabel one's."""
-    label = cast(predictions["decisions"], np.int64)
-    if classes is not None:
-        label = op.Gather(classes.astype(object if classes.dtype.kind in "OU" else np.int64), label)
-    return {"label": label, "probabilities": predictions["probabilities"]}

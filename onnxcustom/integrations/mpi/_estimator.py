@@ -8,7 +8,7 @@ from typing import Any, Self
 from sklearn.base import clone
 
 from onnxcustom.configurable import Configurable
-from onnxcustom.estimators.base import OnnxEstimator, arguments, fit_together
+from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.callbacks import callbacks_of
 from onnxcustom.integrations.mpi._ranks import Ranks
 
@@ -74,7 +74,7 @@ class DataParallel(Configurable):
         with Ranks(self.comm).together() as ranks:
             learner = self._fresh()
             learner.set_callbacks(*callbacks_of(self.learner) if ranks.rank == 0 else ())
-            fit_together(learner, ranks, arguments(X, y, sample_weight, X_val, y_val))
+            learner._train("fit", arguments(X, y, sample_weight, X_val, y_val), ranks)
         self.estimator_ = learner
         return self
 

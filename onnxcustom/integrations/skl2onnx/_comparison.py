@@ -16,7 +16,7 @@ from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.rows import input_key
 from onnxcustom.integrations.skl2onnx._parts import parts_of
 from onnxcustom.messages import brief
-from onnxcustom.processors.table import Inputs
+from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.runtime import Session
 
 _TOLERANCE = 1e-3
@@ -26,7 +26,7 @@ _TOLERANCE = 1e-3
 def difference(estimator: Any, model: onnx.ModelProto, session: Session, sample: Any) -> str | None:
     """How the model differs from the estimator, as the end of a sentence; None if it does not."""
     try:
-        rows, _ = Inputs(Bundle.load(model), "the converted model").read(sample)
+        rows = Reader(Processors(Bundle.load(model), "the converted model")).read(sample)
         columns = rows.take(slice(None))
         first, *others = session.run(
             {k: columns[input_key(k)] for k in session.input_names}

@@ -13,6 +13,7 @@ import numpy as np
 from onnxcustom.data.labels import IGNORED
 from onnxcustom.data.nested import SEQUENCES, as_ids, as_rows, check_text
 from onnxcustom.messages import few
+from onnxcustom.processors.base import Processor
 from onnxcustom.processors.text.chat import (
     ASSISTANT,
     ChatTemplate,
@@ -20,7 +21,7 @@ from onnxcustom.processors.text.chat import (
     read_conversation,
     shared,
 )
-from onnxcustom.processors.text.reader import TextReader, Tokens
+from onnxcustom.processors.text.reader import TextProcessor, Tokens
 
 logger = logging.getLogger("onnxcustom")
 _USUAL_ENDS = (
@@ -39,18 +40,19 @@ class _Example(NamedTuple):
     is_learned: Sequence[bool]
 
 
-class Examples:
-    """Reads the rows of a language model. Strings are taken as they are, with no template."""
+class ChatProcessor(Processor):
+    """Takes the rows of a language model. Strings are taken as they are, with no template."""
 
-    def __init__(self, reader: TextReader) -> None:
-        if reader.ids is None:
+    @cached_property
+    def reader(self) -> TextProcessor:
+        if (reader := TextProcessor(self.bundle, self.max_length)).ids is None:
             raise ValueError("a language model takes input_ids, which this model does not.")
-        self.reader = reader
+        return reader
 
     @cached_property
     def ends(self) -> list[int]:
         """The tokens that end an answer. The first is the one that is put after a text."""
-        config, to_id = self.reader.bundle.config, self.reader.tokenizer.id_of
+        config, to_id = self.bundle.config, self.reader.tokenizer.id_of
         own = config.special_tokens.get("eos_token")
         stated = [x for x in (own and to_id(own), *config.generation_end_ids) if isinstance(x, int)]
         if ends := list(dict.fromkeys(stated or config.end_ids)):
@@ -67,13 +69,13 @@ class Examples:
     @cached_property
     def _template(self) -> ChatTemplate:
         ends = filter(None, map(self.reader.tokenizer.token_of, self.ends))
-        return ChatTemplate(self.reader.bundle, list(ends))
+        return ChatTemplate(self.bundle, list(ends))
 
     def _ids(self, text: str) -> list[int]:
         return self.reader.tokenizer.ids(text)
 
     def _begun(self, text: str) -> list[int]:
-        """With the tokens that the tokenizer puts before a text. A chat template has its own."""
+        """Tokenize a text with the tokens that come before one. A chat template has its own."""
         ids, (before, _) = self._ids(text), self.reader.tokenizer.frame
         return ids if ids[: len(before)] == before else before + ids
 
@@ -81,7 +83,7 @@ class Examples:
         return ids if ids[-1:] and ids[-1] in self.ends else [*ids, self.ends[0]]
 
     def prompts(self, X: Any) -> list[list[int]]:
-        """The ids that each answer is to follow. An empty prompt is the end of a text."""
+        """Return the ids that each answer is to follow. An empty prompt is the end of a text."""
         prompts = []
         for number, row in enumerate(_rows_of(X, "prompts")):
             if _is_conversation(row):
@@ -93,8 +95,8 @@ class Examples:
                 prompts.append(self._begun(check_text(row, number, "prompts")))
         return [ids or self.ends[:1] for ids in prompts]
 
-    def read(self, X: Any, y: Any) -> Tokens:
-        """The tokens, with the next one as the target of each where that is to be learned."""
+    def read(self, X: Any, y: Any = None) -> Tokens:
+        """Tokenize the rows, with the next token as the target wherever that is learned."""
         rows = _rows_of(X, "X")
         if y is None:
             examples = [self._whole(row, number) for number, row in enumerate(rows)]

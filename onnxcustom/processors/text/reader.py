@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain, islice, repeat
@@ -25,9 +25,10 @@ from onnxcustom.data.nested import (
     is_nested,
     is_uneven,
 )
-from onnxcustom.frontend.tracing import declared_inputs
+from onnxcustom.data.rows import WORDS, Rows, target_key
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief
+from onnxcustom.processors.base import Processor
 from onnxcustom.processors.text.tokenizer import Tokenizer
 from onnxcustom.processors.text.tokenizing import TOKENIZER, longest_input, padding_id
 
@@ -56,16 +57,27 @@ class Tokens(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self.inputs)
 
+    def with_columns(self, rows: Rows) -> Rows:
+        """Add the target and the words to the rows of the inputs."""
+        if self.words is not None:
+            rows = replace(rows, columns={**rows.columns, WORDS: self.words})
+        return rows if self.target is None else rows | {target_key(): self.target}
 
-class TextReader:
-    """Reads X for the inputs of a model's tokens, if it has those and X is not arrays already."""
 
-    def __init__(self, bundle: Bundle, max_length: int | None) -> None:
+class TextProcessor(Processor):
+    """Takes X for the inputs of a model's tokens, if it has those and X is not arrays already."""
+
+    has_words = False
+    """Whether a row of several strings is the words of one text, and not a pair."""
+
+    def __init__(
+        self, bundle: Bundle, max_length: int | None = None, constants: Collection[str] = ()
+    ) -> None:
         is_count = isinstance(max_length, Integral) and not isinstance(max_length, bool)
         if max_length is not None and not (is_count and max_length > 0):
             raise ValueError(f"max_length must be a number of tokens or None, not {max_length!r}.")
-        self.bundle, self.max_length = bundle, max_length
-        self._types = types = declared_inputs(bundle.structure())
+        super().__init__(bundle, max_length, constants)
+        types = self.types
         self.mask, self.segments = _named(types, _MASKS), _named(types, _SEGMENTS)
         self.ids = _named(types, _IDS)
         """The input of the tokens' ids, if there is one."""
@@ -102,40 +114,36 @@ class TextReader:
     def _padding_id(self) -> int:
         return padding_id(self.bundle)
 
-    def read(self, X: Any, *, words: bool = False) -> Any:
-        """X as `Tokens`; or as it is, if it is neither text nor lists of ids.
-
-        With `words`, a row of several strings is the words of one text, and not a pair.
-        """
+    def read(self, X: Any, y: Any = None) -> Tokens | None:
         if self.ids is None or isinstance(X, Tokens):
-            return X
+            return None
         if is_by_name(X):
-            return self._by_name(X, words)
+            return self._by_name(X)
         if isinstance(X, str):
             raise ValueError("X is one string, but it has to be a list of them. Pass [text].")
         if isinstance(X, list | tuple) and not X:
             raise ValueError("X has no rows.")
         if holds_text(X):
             rows = as_rows(X)
-            is_split = words and any(isinstance(row, SEQUENCES) for row in rows)
+            is_split = self.has_words and any(isinstance(row, SEQUENCES) for row in rows)
             return self.of_words(rows) if is_split else self.of_texts(rows)
-        return self._of_lists({self.ids: X}) if self._is_unpadded(X) else X
+        return self._of_lists({self.ids: X}) if self._is_unpadded(X) else None
 
-    def _by_name(self, X: Mapping[str, Any], words: bool) -> Any:
+    def _by_name(self, X: Mapping[str, Any]) -> Tokens | None:
         ids = X.get(self.ids or "")
         if holds_text(ids):
             if twice := [name for name in (self.mask, self.segments) if name in X]:
                 raise ValueError(f"X[{self.ids!r}] is text, which gives {twice}. Leave those out.")
-            tokens = self.read(ids, words=words)
+            tokens = self.read(ids)
         elif self._is_unpadded(ids) and (self.mask not in X or is_uneven(ids)):
             names = (self.ids, self.mask, self.segments, "position_ids")
             tokens = self._of_lists({name: X[name] for name in names if name and name in X})
         else:
-            return X
-        return replace(tokens, inputs={**X, **tokens})
+            return None
+        return tokens and replace(tokens, inputs={**X, **tokens})
 
     def _is_unpadded(self, X: Any) -> bool:
-        """Whether X is lists of ids. Even ones may as well be a matrix that fills the inputs."""
+        """Tell whether X is lists of ids. Even ones may as well be a matrix for the inputs."""
         if not is_nested(X) or not (self.mask or self.max_length or self.width):
             return False
         first = next(iter(as_rows(X)))
@@ -143,7 +151,7 @@ class TextReader:
         return np.ndim(first) == 1 and (is_uneven(X) or not (fills or self.mask is None))
 
     def of_texts(self, rows: Sequence[Any], name: str = "X") -> Tokens:
-        """The tokens of texts, or of pairs of texts."""
+        """Tokenize texts, or pairs of texts."""
         texts = [_text_or_pair(row, number, name) for number, row in enumerate(rows)]
         if len(kinds := {isinstance(text, tuple) for text in texts}) > 1:
             raise ValueError(f"{name} has both single texts and pairs. Give one kind.")
@@ -160,7 +168,7 @@ class TextReader:
         return self.of_ids(ids, segments)
 
     def of_words(self, rows: Sequence[Any], *, logs: bool = True) -> Tokens:
-        """The tokens of each row's words, as those of one text with spaces between them.
+        """Tokenize each row's words, as one text with spaces between them.
 
         A word that has no token, as an empty one has not, goes by the next token.
         """
@@ -208,7 +216,7 @@ class TextReader:
             logger.warning("%d of %d rows were cut to %d tokens", cut, total, self.limit)
 
     def _of_lists(self, lists: Mapping[str, Any]) -> Tokens:
-        """Lists of ids, and perhaps of what else a tokenizer gives for each token."""
+        """Read lists of ids, and perhaps of what else a tokenizer gives for each token."""
         given = {
             name: [as_ids(row, number, name) for number, row in enumerate(as_rows(rows))]
             for name, rows in lists.items()
@@ -227,7 +235,7 @@ class TextReader:
     def of_ids(
         self, rows: Sequence[Any], segments: Sequence[Any] = (), *, is_causal: bool = False
     ) -> Tokens:
-        """Rows of ids that are within the limit. An empty one becomes one padding token.
+        """Make columns of rows of ids within the limit. An empty one becomes one padding token.
 
         A model that `is_causal` cannot see padding on the right, even without a mask.
         """

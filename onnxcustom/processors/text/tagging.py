@@ -13,8 +13,8 @@ from onnxcustom.data.columns import Ragged
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.labels import IGNORED, read_labels
 from onnxcustom.data.nested import SEQUENCES, as_rows, holds_text, is_nested, is_uneven
-from onnxcustom.data.rows import WEIGHT, WORDS, Rows
-from onnxcustom.processors.text.reader import TextReader, Tokens
+from onnxcustom.data.rows import WEIGHT, WORDS, Arrays, Rows
+from onnxcustom.processors.text.reader import TextProcessor, Tokens
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Tags:
 
 
 def read_tags(X: Any, y: Any, *, is_tagger: bool) -> Tags | None:
-    """y as tags, or None if it is something else.
+    """Read y as tags, or return None if it is something else.
 
     Two strings with two numbers are a pair with several labels, except to a fitted tagger.
     """
@@ -68,17 +68,20 @@ def in_one_column(tags: Sequence[Any]) -> list[list[Any]]:
     return [[label] for row in tags for label in row] or [[IGNORED]]
 
 
-def read_words(reader: TextReader, X: Any) -> Any:
-    """X for a tagger. In a row that is not split into words, each token stands for one."""
-    tokens = reader.read(X, words=True)
-    if not isinstance(tokens, Tokens) or tokens.words is not None:
-        return tokens
-    lengths = tokens[reader.ids or ""].lengths
-    return replace(tokens, words=Ragged.of([np.arange(n) for n in lengths], np.int64, -1))
+class WordProcessor(TextProcessor):
+    """Takes X for a tagger. In a row that is not split into words, each token stands for one."""
+
+    has_words = True
+
+    def read(self, X: Any, y: Any = None) -> Tokens | None:
+        if (tokens := super().read(X)) is None or tokens.words is not None:
+            return tokens
+        lengths = tokens[self.ids or ""].lengths
+        return replace(tokens, words=Ragged.of([np.arange(n) for n in lengths], np.int64, -1))
 
 
 def aligned(rows: Rows, columns: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Labels and weights for these rows. Those of words are moved to the words' first tokens."""
+    """Fit labels and weights to these rows. Those of words move to the words' first tokens."""
     if (words := rows.columns.get(WORDS)) is None:
         return {key: a[:] if isinstance(a, Ragged) else a for key, a in columns.items()}
     tokens = next(iter(rows.ragged.values()))
@@ -102,27 +105,30 @@ def _at_tokens(by_word: np.ndarray | Ragged, words: Ragged, tokens: Ragged, fill
     return tokens.like(values, fill)
 
 
-def by_word(reader: TextReader, X: Any, run: Callable[[Any], np.ndarray]) -> np.ndarray:
-    """What `run` gives at each word, as an array of rows; or as it is, if X is padded already.
+def by_word(reader: WordProcessor, X: Any, run: Callable[[Any], Arrays]) -> Arrays:
+    """Gather what `run` gives at each word into an array of rows, unless X is padded already.
 
     The words beyond the limit of length are run as further rows, so that none goes without.
     """
     if not (is_nested(X) and holds_text(X)):
-        tokens = read_words(reader, X)
-        return _gathered(tokens, run) if isinstance(tokens, Tokens) else run(X)
+        return run(X) if (tokens := reader.read(X)) is None else _gathered(tokens, run)
     rows = as_rows(X)
-    found = _gathered(reader.of_words(rows, logs=False), run)
-    short = [i for i, row in enumerate(rows) if len(found[i]) < len(row)]
-    if rests := {i: list(reader.windows(rows[i][len(found[i]) :])) for i in short}:
-        more = iter(_gathered(reader.of_words([*chain(*rests.values())], logs=False), run))
-        for i, windows in rests.items():
-            found[i] = np.concatenate([found[i], *islice(more, len(windows))])
+    tokens = reader.of_words(rows, logs=False)
+    assert tokens.words is not None
+    found, known = _gathered(tokens, run), tokens.words.lengths
+    short = [i for i, row in enumerate(rows) if known[i] < len(row)]
+    if rests := {i: list(reader.windows(rows[i][known[i] :])) for i in short}:
+        more = _gathered(reader.of_words([*chain(*rests.values())], logs=False), run)
+        for name, parts in zip(more, map(iter, more.values())):
+            for i, windows in rests.items():
+                found[name][i] = np.concatenate([found[name][i], *islice(parts, len(windows))])
     return found
 
 
-def _gathered(tokens: Tokens, run: Callable[[Any], np.ndarray]) -> np.ndarray:
+def _gathered(tokens: Tokens, run: Callable[[Any], Arrays]) -> Arrays:
     assert tokens.words is not None
-    rows = np.empty(len(tokens.words), object)
-    for i, (row, firsts) in enumerate(zip(run(tokens), tokens.words.unpadded())):
-        rows[i] = row[firsts]
-    return rows
+    firsts = tokens.words.unpadded()
+    return {
+        name: np.fromiter((row[first] for row, first in zip(array, firsts)), object, len(firsts))
+        for name, array in run(tokens).items()
+    }

@@ -18,6 +18,7 @@ from onnxcustom.analysis.verdicts import Verdicts
 from onnxcustom.compiler.gpu.float32 import rounded
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import exported
+from onnxcustom.configurable import Defaults
 from onnxcustom.data.rows import Arrays, Rows, input_key, target_key
 from onnxcustom.exceptions import CheckpointError
 from onnxcustom.fitting.run import Choices, Run
@@ -31,6 +32,7 @@ from onnxcustom.step.graph import StepGraph
 from onnxcustom.step.objective import LOSS
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import Key
+from onnxcustom.stored import migrations
 from onnxcustom.training.portable import TrainingStep
 
 _TARGETS = {"cpu": Device(), "gpu": Device("gpu")}
@@ -41,10 +43,7 @@ _STATISTICS = "onnxcustom.statistics"
 """The keys of a step's metadata: JSON, for the learner that takes the step's state back."""
 
 
-def portable_step(
-    run: Run, settings: Settings, rows: Rows, classes: Any = None, target: str = "cpu"
-) -> TrainingStep:
-    """`classes` has the class of each column, if there are any; by output if it has several."""
+def portable_step(run: Run, settings: Settings, rows: Rows, target: str) -> TrainingStep:
     if target not in list(_TARGETS):
         raise ValueError(f"target must be 'cpu' or 'gpu', not {target!r}.")
     step, device = _step(run, settings, rows), _TARGETS[target]
@@ -67,11 +66,11 @@ def portable_step(
     known = run.prepared_for(step).state
     state = {names[key]: known[key].copy() for key in step.buffers}
     state |= {k: rounded(a) for k, a in state.items() if a.dtype != whole.inputs[k].dtype}
-    return TrainingStep(model, state, _labels(classes, rows), _frozen_digest(run, step))
+    return TrainingStep(model, state, _labels(run, rows), _frozen_digest(run, step))
 
 
 def read_step(given: Any) -> TrainingStep:
-    """A step, or the one that is saved in a folder."""
+    """Return a step, or load the one that is saved in a folder."""
     if isinstance(given, str | os.PathLike):
         return TrainingStep.load(given)
     if not isinstance(given, TrainingStep):
@@ -82,20 +81,12 @@ def read_step(given: Any) -> TrainingStep:
     return given
 
 
-def classes_by_output(step: TrainingStep, like: Any) -> Any:
-    """A step's classes in the form that `portable_step` was given them, which `like` has."""
-    classes = step.classes if isinstance(step.classes, dict) else {}  # the file may be damaged
-    if not isinstance(like, dict):
-        return classes.get("target")
-    return {name: classes.get(f"target.{name}", classes.get("target")) for name in like}
-
-
-def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, classes: Any) -> Run:
-    """The run with the state of a step, once that is seen to fit."""
-    run = replace(run, verdicts=_verdicts_of(given, run))
+def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, params: Any) -> Run:
+    """Give a run the state of a step, once that is seen to fit."""
+    run = replace(run, verdicts=_verdicts_of(given, run, params))
     step = _step(run, settings, rows)
     run, state = run.prepared_for(step), {k: np.array(a) for k, a in given.state.items()}
-    if given.classes != (labels := _labels(classes, rows)):
+    if given.classes != (labels := _labels(run, rows)):
         raise CheckpointError(
             f"the step has the classes {brief(str(given.classes), 200)}, the learner "
             f"{brief(str(labels), 200)}."
@@ -114,35 +105,37 @@ def with_state(given: TrainingStep, run: Run, settings: Settings, rows: Rows, cl
     return replace(run, state=run.state | {key: state[names[key]] for key in step.buffers})
 
 
-def choices_of(step: TrainingStep) -> Choices | None:
-    """Read what each "auto" was for a step. One from before those has no record."""
+def origin_of(step: TrainingStep, estimator: Any) -> tuple[Choices, Defaults]:
+    """Read what each "auto" was for a step, and its defaults where today's are others."""
     with _reading(_CHOICES):
-        plain = _metadata(step, _CHOICES)
-        return None if plain is None else Choices(dict(plain["values"]), plain["purpose"])
+        if (plain := _metadata(step, _CHOICES)) is None:
+            return migrations.earlier_choices(estimator), migrations.DEFAULTS
+        return Choices(dict(plain["values"]), plain["purpose"]), {}
 
 
-def with_statistics(step: TrainingStep, run: Run) -> Run:
-    """Have a new model standardize as the step's did, whichever rows it was sized from."""
-    if run.raw:
-        return run
-    arrays = dict(run.bundle.arrays)
+def as_in_step(step: TrainingStep, run: Run) -> Run:
+    """Give a new run the step's order of classes, and the statistics that it standardized by."""
+    classes = step.classes if isinstance(step.classes, dict) else {}  # the file may be damaged
+    order: Any = classes.get("target")
+    if isinstance(own := run.task.plain.column_classes, dict):
+        order = {name: classes.get(f"target.{name}", order) for name in own}
+    bundle, known = run.bundle, run.bundle.arrays.keys() & STANDARDIZING
     with _reading(_STATISTICS):
-        for name, numbers in (_metadata(step, _STATISTICS) or {}).items():
-            if name in STANDARDIZING and name in arrays and len(numbers) == arrays[name].size:
-                arrays[name] = np.array(numbers, arrays[name].dtype)
-    return replace(
-        run,
-        bundle=run.bundle.resized(
-            run.bundle.structure(), {k: arrays[k] for k in STANDARDIZING if k in arrays}
-        ),
-    )
+        arrays = {
+            name: np.array(numbers, bundle.arrays[name].dtype)
+            for name, numbers in (_metadata(step, _STATISTICS) or {}).items()
+            if name in known and len(numbers) == bundle.arrays[name].size
+        }
+    bundle = bundle.resized(bundle.structure(), arrays) if arrays else bundle
+    return replace(run, bundle=bundle, task=run.task.reordered(order))
 
 
-def _verdicts_of(step: TrainingStep, run: Run) -> Verdicts:
+def _verdicts_of(step: TrainingStep, run: Run, params: Any) -> Verdicts:
     with _reading(_VERDICTS):
         if (plain := _metadata(step, _VERDICTS)) is not None:
             return Verdicts.read(plain)
-    return Verdicts.of_trained(name for name in step.state if name in run.bundle.arrays)
+    trained = (name for name in step.state if name in run.bundle.arrays)
+    return migrations.inferred_verdicts(trained, run.bundle, params)
 
 
 def _metadata(step: TrainingStep, key: str) -> Any:
@@ -183,7 +176,7 @@ def _step(run: Run, settings: Settings, rows: Rows) -> StepGraph:
 
 
 def _names(step: StepGraph) -> dict[Any, str]:
-    """What the model calls each input of the step. A name that is taken gets a number: ``w#2``."""
+    """Name each input of the step. A name that is taken gets a number: ``w#2``."""
     columns: dict[str, str] = {}
     for column in step.gradient.objective.function.inputs:
         if (name := _input_name(column)) in columns.values():
@@ -206,8 +199,8 @@ def _input_name(key: str) -> str:
     return "target" + key.removeprefix(target_key())
 
 
-def _labels(classes: Any, rows: Rows) -> dict[str, list[Any]]:
-    if classes is None:
+def _labels(run: Run, rows: Rows) -> dict[str, list[Any]]:
+    if (classes := run.task.plain.column_classes) is None:
         return {}
     labels = {}
     for output, array in (classes if isinstance(classes, Mapping) else {"": classes}).items():
