@@ -1,4 +1,4 @@
-"""What each "auto" becomes: two short tables, and no search. ``_doc/defaults.md`` shows them."""
+"""What each "auto" becomes: two short tables, and no search. ``_doc/settings.md`` shows them."""
 
 from __future__ import annotations
 
