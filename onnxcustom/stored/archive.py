@@ -1,6 +1,6 @@
 """Files of plain data and arrays, written whole or not at all, and read without pickle.
 
-The manual's page on checkpoints describes the layout. Every format keeps the first line and the
+The manual's page of stored formats has the layout. Every format keeps the first line and the
 digest at the end, which is how a newer file is told from a damaged one.
 """
 
