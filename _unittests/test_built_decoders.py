@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from onnxcustom import LoRA, OnnxLanguageModel, describe
-from onnxcustom.adapters import attached
+from onnxcustom.adapters.finding import find_adapters
 
 from support import deployed
 from support.fitting import PLAIN, close, stored
@@ -64,7 +64,8 @@ def factors(learner):
     weights = learner.weights_
     return {
         a.module: a.to_peft(weights[f"{a.name}.lora_left"], weights[f"{a.name}.lora_right"])
-        for a in attached(learner._trainer.run.bundle)
+        for a in find_adapters(learner._trainer.run.bundle)
+        if f"{a.name}.lora_left" in weights
     }
 
 

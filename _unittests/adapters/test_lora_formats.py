@@ -11,7 +11,8 @@ import torch
 from onnxruntime.quantization import QuantType
 
 from onnxcustom import Head, LoRA, describe
-from onnxcustom.adapters import attached, find_adapters, swappable
+from onnxcustom.adapters.export import swappable
+from onnxcustom.adapters.finding import find_adapters
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.models.recipe import Problem
@@ -33,6 +34,10 @@ FORMATS = {
 
 
 @cache
+def attached(bundle):
+    return [adapter for adapter in find_adapters(bundle) if adapter.name in bundle.adapted]
+
+
 def mlp(form):
     return FORMATS[form](quantized.mlp())
 

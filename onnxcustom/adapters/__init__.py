@@ -4,21 +4,7 @@ The adapter of a float matrix is only a note in the `Bundle`, since it can be me
 quantized matrix is a branch of float nodes in the bundle's own graph.
 """
 
-from onnxcustom.adapters.adapter import Adapter, Matrix, attach
-from onnxcustom.adapters.branches import scale_of
-from onnxcustom.adapters.export import MODES, swappable, to_onnx
-from onnxcustom.adapters.finding import attached, find_adapters
+from onnxcustom.adapters.export import to_onnx
 from onnxcustom.adapters.floats import with_adapters
 
-__all__ = [
-    "MODES",
-    "Adapter",
-    "Matrix",
-    "attach",
-    "attached",
-    "find_adapters",
-    "scale_of",
-    "swappable",
-    "to_onnx",
-    "with_adapters",
-]
+__all__ = ["to_onnx", "with_adapters"]

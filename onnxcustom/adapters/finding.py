@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from onnxcustom.adapters.adapter import Adapter, Matrix
 from onnxcustom.adapters.editing import Editor
-from onnxcustom.adapters.floats import float_matrices
+from onnxcustom.adapters.floats import find_float_uses
 from onnxcustom.adapters.layers import layers_in
 from onnxcustom.bundle.bundle import Bundle, factors
 from onnxcustom.frontend.modules import Module, modules_of
@@ -23,14 +23,11 @@ def find_adapters(bundle: Bundle, graph: Graph | None = None) -> list[Adapter]:
     Those that the bundle has already are among them. `graph` spares tracing it again.
     """
     graph, editor = graph or trace(bundle), Editor(bundle)
-    matrices = float_matrices(graph)
-    for layer in layers_in(editor):
-        if bundle.is_quantized(name := layer.matrix):
-            shape = layer.shape[0], math.prod(layer.shape[1:])
-            new = Matrix(name, layer.kind, shape, layer.output_axis, widened(layer.dtype), ())
-            known = matrices.get(name, new)
-            kind = layer.kind if known.kind == "dense" else known.kind
-            matrices[name] = replace(known, kind=kind, nodes=(*known.nodes, layer.place.name))
+    matrices: dict[str, Matrix] = {}
+    for use in (*find_float_uses(graph), *_find_quantized_uses(editor)):
+        known = matrices.get(use.name, replace(use, nodes=()))
+        kind = use.kind if known.kind == "dense" else known.kind  # a tied table is not dense
+        matrices[use.name] = replace(known, kind=kind, nodes=known.nodes + use.nodes)
     names = [name for name in bundle.arrays if not name.endswith(factors(""))]
     ordered = [matrices[name] for name in names if name in matrices]
     last, modules, found = _output_layers(ordered, graph), modules_of(editor.model), []
@@ -45,6 +42,13 @@ def find_adapters(bundle: Bundle, graph: Graph | None = None) -> list[Adapter]:
     return found
 
 
+def _find_quantized_uses(editor: Editor) -> Iterator[Matrix]:
+    for x in layers_in(editor):
+        if editor.bundle.is_quantized(x.matrix):
+            shape = x.shape[0], math.prod(x.shape[1:])
+            yield Matrix(x.matrix, x.kind, shape, x.output_axis, widened(x.dtype), (x.place.name,))
+
+
 def _whole(parts: Sequence[Module], matrix: Matrix) -> str:
     """The module of a whole layer. Some models were written with a fused one, such as qkv_proj."""
     if not parts:  # as for the tables of EmbedLayerNormalization
@@ -53,11 +57,6 @@ def _whole(parts: Sequence[Module], matrix: Matrix) -> str:
         return parts[0].name
     steps = matrix.nodes[0].split("/")
     return f"{parts[0].name.rpartition('.')[0]}.{steps[-2]}" if len(steps) > 2 else ""
-
-
-def attached(bundle: Bundle) -> list[Adapter]:
-    """The adapters that the bundle has."""
-    return [adapter for adapter in find_adapters(bundle) if adapter.name in bundle.adapted]
 
 
 def _name(bundle: Bundle, name: str) -> str:

@@ -19,17 +19,13 @@ _ON_THE_WAY = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transp
 _KINDS = {"Gemm": "dense", "MatMul": "dense", "Gather": "embedding"}
 
 
-def float_matrices(graph: Graph) -> dict[str, Matrix]:
-    """The stored floats that layers apply. One that is also a table or a kernel is not dense."""
+def find_float_uses(graph: Graph) -> Iterator[Matrix]:
+    """Yield a matrix for each layer that applies stored floats."""
     names = {value: name for name, value in graph.stored.items() if value.type.is_float}
-    found: dict[str, Matrix] = {}
     for node, w, shape, axis in _uses(nodes_of(graph.outputs.values())):
-        if (name := names.get(w)) is not None:
+        if w in names:
             kind = _KINDS.get(node.op_type, "convolution")
-            known = found.get(name, Matrix(name, kind, shape, axis, widened(w.dtype), ()))
-            kind = kind if known.kind == "dense" else known.kind
-            found[name] = replace(known, kind=kind, nodes=(*known.nodes, node.name))
-    return found
+            yield Matrix(names[w], kind, shape, axis, widened(w.dtype), (node.name,))
 
 
 def _uses(nodes: Iterable[Node]) -> Iterator[tuple[Node, Value, tuple[int, int], int]]:
@@ -113,9 +109,7 @@ def _updates(graph: Graph, bundle: Bundle) -> dict[Value, tuple[Value, Value]]:
         if any(margins := bundle.margins_of(name)):
             right = op.Pad(right, [0, margins[0], 0, margins[1]])
         if w in found:
-            left, right = (
-                op.Concat(found[w][0], left, axis=1),
-                op.Concat(found[w][1], right, axis=0),
-            )
+            left = op.Concat(found[w][0], left, axis=1)
+            right = op.Concat(found[w][1], right, axis=0)
         found[w] = left, right
     return found

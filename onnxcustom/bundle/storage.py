@@ -24,7 +24,12 @@ _DATA_FIELDS = (
 
 def scopes(model: onnx.ModelProto) -> Iterator[Scope]:
     """The main graph, the local functions, and every subgraph in those."""
-    pending: list[Scope] = [*model.functions[::-1], model.graph]
+    return nested_scopes(*model.functions[::-1], model.graph)
+
+
+def nested_scopes(*roots: Scope) -> Iterator[Scope]:
+    """Yield these graphs or functions, and every subgraph in them."""
+    pending = list(roots)
     while pending:
         yield (scope := pending.pop())
         pending += [graph for node in scope.node for graph in subgraphs(node)]

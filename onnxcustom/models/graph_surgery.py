@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxcustom.adapters import scale_of
+from onnxcustom.adapters.branches import scale_of
 from onnxcustom.bundle import storage
 from onnxcustom.bundle.bundle import INITIALIZERS_LEFT_THE_INPUTS, Bundle, factors
+from onnxcustom.bundle.validation import opset_of
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.messages import few
 
@@ -135,16 +136,10 @@ def _remove(items: Any, is_unwanted: Callable[..., bool]) -> None:
             del items[position]
 
 
-def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
-    for graph in (a.g for node in nodes for a in node.attribute if a.HasField("g")):
-        yield graph
-        yield from _subgraphs(graph.node)
-
-
 def reads(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, and those of its subgraphs."""
     names = list(node.input)
-    for graph in _subgraphs([node]):
+    for graph in storage.nested_scopes(*storage.subgraphs(node)):
         names += [name for inner in graph.node for name in inner.input]
         names += [output.name for output in graph.output]
     return names
@@ -153,7 +148,7 @@ def reads(node: onnx.NodeProto) -> list[str]:
 def _defined(graph: onnx.GraphProto) -> set[str]:
     """The names of the tensors and nodes in a graph and its subgraphs."""
     names = set()
-    for scope in (graph, *_subgraphs(graph.node)):
+    for scope in storage.nested_scopes(graph):
         names |= {item.name for item in (*scope.input, *scope.initializer, *scope.node)}
         names |= {name for node in scope.node for name in node.output}
     return names - {""}
@@ -175,7 +170,7 @@ def _make_room(graph: onnx.GraphProto, wanted: set[str]) -> dict[str, str]:
 
 
 def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for scope in (graph, *_subgraphs(graph.node)):
+    for scope in storage.nested_scopes(graph):
         for item in (*scope.input, *scope.output, *scope.value_info, *scope.initializer):
             item.name = names.get(item.name, item.name)
         for node in scope.node:
@@ -186,14 +181,14 @@ def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
 
 def _settle_opset(model: onnx.ModelProto) -> int:
     """The model's default opset. One that none of its nodes is in may be raised, or added."""
-    entries = [entry for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
-    if (opset := max((entry.version for entry in entries), default=0)) >= _OLDEST_OPSET:
-        return int(opset)
+    if (opset := opset_of(model)) >= _OLDEST_OPSET:
+        return opset
     if any(node.domain in ("", "ai.onnx") for s in storage.scopes(model) for node in s.node):
         raise UnsupportedModelError(
             f"new nodes need opset {_OLDEST_OPSET} or later, but the model has {opset}. "
             "Convert it with onnx.version_converter."
         )
+    entries = [entry for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
     for entry in entries or [model.opset_import.add(domain="")]:
         entry.version = _OLDEST_OPSET
     return _OLDEST_OPSET

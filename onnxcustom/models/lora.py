@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from onnxcustom.adapters import Adapter, attach, find_adapters, peft
+from onnxcustom.adapters import peft
+from onnxcustom.adapters.adapter import Adapter, attach
+from onnxcustom.adapters.finding import find_adapters
 from onnxcustom.adapters.loading import applied
 from onnxcustom.adapters.tying import untied
 from onnxcustom.analysis.padding import find_padding
