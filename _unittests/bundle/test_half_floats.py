@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnxcustom import LoRA, OnnxRegressor
-from onnxcustom.bundle.half_floats import narrowed
+from onnxcustom.bundle.half_floats import round_to_stored
 
 from support import normal, parse, run
 from support.fitting import close, stored
@@ -16,10 +16,12 @@ HALVES = [np.dtype("e"), onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.B
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_rounding_keeps_the_mean_and_what_has_not_moved(dtype):
     exact = np.append(normal(4000), [0, 1, -2, np.inf, -np.inf]).astype(dtype).astype("f")
-    assert (narrowed(exact, dtype).astype("f") == exact).all()
+    assert (round_to_stored(exact, dtype).astype("f") == exact).all()
     gap = float(np.nextafter(*np.array([1, 2], dtype))) - 1
     for share in (0.1, 0.8, -0.1):
-        found = (narrowed(np.full(4000, 1.5 + share * gap, "f"), dtype).astype("d") - 1.5) / gap
+        found = (
+            round_to_stored(np.full(4000, 1.5 + share * gap, "f"), dtype).astype("d") - 1.5
+        ) / gap
         assert set(found) == {0, np.sign(share)} and found.mean() == pytest.approx(share, abs=0.02)
 
 

@@ -18,7 +18,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Matrix:
+class AdaptableMatrix:
     """A stored array that layers apply."""
 
     name: str
@@ -41,7 +41,7 @@ class Adapter:
 
     name: str
     """Its key in ``Bundle.adapted``, from which `factors` gives the names of its two arrays."""
-    matrix: Matrix
+    matrix: AdaptableMatrix
     module: str
     """What PyTorch calls the layer. Empty if the file does not tell."""
     columns: range | None = None
@@ -62,32 +62,30 @@ class Adapter:
         return self.shape[self.matrix.output_axis]
 
     def matches(self, target: str) -> bool:
-        """Whether a target is the end of the module's name, or a pattern for any of its names."""
+        """Tell whether a target ends the module's name, or is a pattern for any of its names."""
         names = (self.name, self.matrix.name, *self.matrix.nodes, self.module)
         is_module = bool(self.module) and Module(self.module).is_called(target)
         return is_module or any(n == target or fnmatchcase(n, target) for n in names if n)
 
     def to_peft(self, left: np.ndarray, right: np.ndarray) -> Pair:
-        """PEFT's A, of rank x inputs, and B, of outputs x rank. A kernel's window stays flat."""
+        """Convert to PEFT's A (rank x inputs) and B (outputs x rank). A window stays flat."""
         return (left.T, right.T) if self.matrix.output_axis else (right, left)
 
     def from_peft(self, a: np.ndarray, b: np.ndarray) -> Pair:
-        """The left and the right factor."""
+        """Convert PEFT's A and B to the left and the right factor."""
         a, b = (x.reshape(len(x), -1) for x in (a, b))
         left, right = (a.T, b.T) if self.matrix.output_axis else (b, a)
         dtype = self.matrix.dtype
         return np.ascontiguousarray(left, dtype), np.ascontiguousarray(right, dtype)
 
-    def first(self, rank: int, rng: np.random.Generator, padding: int | None = None) -> Pair:
-        """The factors to start from: zero on the output's side, and a dense layer on the other.
+    def initialize(self, rank: int, rng: np.random.Generator, padding: int | None = None) -> Pair:
+        """Draw the first factors: zero on the output's side, and a dense layer on the other.
 
         The `padding` row of an embedding is zero on both sides, so that its update stays zero.
         """
         (rows, columns), bound = self.shape, 1 / math.sqrt(self.n_inputs)
-        pair, side = (
-            [np.zeros((rows, rank)), np.zeros((rank, columns))],
-            1 - self.matrix.output_axis,
-        )
+        pair = [np.zeros((rows, rank)), np.zeros((rank, columns))]
+        side = 1 - self.matrix.output_axis
         pair[side] = rng.uniform(-bound, bound, pair[side].shape)
         if padding is not None:
             np.moveaxis(pair[side], side, 0)[padding] = 0
@@ -95,7 +93,7 @@ class Adapter:
 
 
 def attach(bundle: Bundle, adapters: Mapping[Adapter, tuple[Pair, float]]) -> Bundle:
-    """The bundle with more adapters, each from its two factors and its scale."""
+    """Add adapters to a bundle, each from its two factors and its scale."""
     arrays, adapted, parts = dict(bundle.arrays), dict(bundle.adapted), dict(bundle.parts)
     for adapter, (pair, scale) in adapters.items():
         arrays.update(zip(factors(adapter.name), pair))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from onnxcustom.adapters.editing import Editor
-from onnxcustom.adapters.layers import Layer, layers_in
+from onnxcustom.adapters.layers import MatrixUse, find_layers
 from onnxcustom.bundle.bundle import Bundle, factors
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.types import onnx_dtype
@@ -20,15 +20,15 @@ _WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
 
 
 def with_branches(bundle: Bundle, names: Iterable[str]) -> Bundle:
-    """The bundle with these of its adapters written out as nodes, and their factors stored."""
+    """Write these of a bundle's adapters out as nodes, and store their factors."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(bundle.place_of(name)[0], []).append(name)
     if not groups:
         return bundle
     editor = Editor(bundle)
-    layers: dict[str, list[Layer]] = {}
-    for layer in layers_in(editor):
+    layers: dict[str, list[MatrixUse]] = {}
+    for layer in find_layers(editor):
         layers.setdefault(layer.matrix, []).append(layer)
     for matrix, group in groups.items():
         for name in group:
@@ -40,21 +40,23 @@ def with_branches(bundle: Bundle, names: Iterable[str]) -> Bundle:
         if bundle.is_quantized(matrix) or _are_all_its_uses(uses, editor):
             for layer in uses:
                 editor.stem = f"{layer.place.name}/lora"
-                layer.add(partial(_branch, editor, group, layer, layer.place.attributes), editor)
+                layer.add(
+                    partial(_add_branch, editor, group, layer, layer.place.attributes), editor
+                )
         else:
             _add_to_matrix(editor, group, matrix)
-    written = editor.finished()
+    written = editor.finish()
     swapped = {key for name in bundle.adapted for key in (*factors(name), scale_of(name))}
     constants = [name for name in written.arrays if not (name in bundle.arrays or name in swapped)]
     return replace(written, frozen=(*bundle.frozen, *constants))
 
 
 def scale_of(name: str) -> str:
-    """The name of the tensor that scales an adapter's branch."""
+    """Name the tensor that scales an adapter's branch."""
     return f"{name}.lora_scale"
 
 
-def _are_all_its_uses(layers: Sequence[Layer], editor: Editor) -> bool:
+def _are_all_its_uses(layers: Sequence[MatrixUse], editor: Editor) -> bool:
     if not layers:
         return False
     names = {layers[0].matrix, *(layer.place.input(1) for layer in layers)}
@@ -63,8 +65,10 @@ def _are_all_its_uses(layers: Sequence[Layer], editor: Editor) -> bool:
     return ends == {(layer.place, 1) for layer in layers}
 
 
-def _joined(editor: Editor, names: Sequence[str], columns: int, dtype: Any) -> tuple[str, str]:
-    """Two factors whose product is the scaled update of all these adapters of one matrix."""
+def _join_factors(
+    editor: Editor, names: Sequence[str], columns: int, dtype: Any
+) -> tuple[str, str]:
+    """Add two factors whose product is the scaled update of all these adapters of a matrix."""
     bundle, lefts, rights = editor.bundle, [], []
     for name in names:
         (left, right), first = factors(name), bundle.place_of(name)[1]
@@ -82,11 +86,11 @@ def _joined(editor: Editor, names: Sequence[str], columns: int, dtype: Any) -> t
     return whole(lefts, 1), whole(rights, 0)
 
 
-def _branch(
-    editor: Editor, names: Sequence[str], layer: Layer, settings: dict[str, Any], x: str
+def _add_branch(
+    editor: Editor, names: Sequence[str], layer: MatrixUse, settings: dict[str, Any], x: str
 ) -> str:
     add, (rows, *rest) = editor.add, layer.shape
-    left, right = _joined(editor, names, int(np.prod(rest)), layer.dtype)
+    left, right = _join_factors(editor, names, int(np.prod(rest)), layer.dtype)
     if layer.kind == "embedding":
         return add("MatMul", add("Gather", left, x), right)
     if layer.kind == "convolution":
@@ -114,7 +118,7 @@ def _add_to_matrix(editor: Editor, names: Sequence[str], matrix: str) -> None:
         )
     editor.stem = f"{matrix}/lora"
     columns = w.size // len(editor.bundle.arrays[factors(names[0])[0]])
-    update = editor.add("MatMul", *_joined(editor, names, columns, w.dtype))
+    update = editor.add("MatMul", *_join_factors(editor, names, columns, w.dtype))
     summed = editor.add("Add", matrix, editor.add("Reshape", update, editor.store(w.shape)))
     editor.put_after(makers[0] if makers else None)
     for place in editor.places:

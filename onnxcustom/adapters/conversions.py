@@ -13,7 +13,7 @@ _LONGEST = 8
 """No more nodes are followed, so that a long chain on the data costs nothing."""
 
 
-def origin(
+def find_origin(
     place: Place, position: int, editor: Editor, depth: int = _LONGEST
 ) -> tuple[str, list[tuple[Place, int]]] | None:
     """Find the largest stored tensor that an operand is converted from.
@@ -25,7 +25,7 @@ def origin(
     if not depth or (maker := place.maker(position, *_ON_THE_WAY)) is None:
         return None
     positions = range(2 if maker.op_type in ("Add", "Mul") else 1)
-    found = filter(None, (origin(maker, i, editor, depth - 1) for i in positions))
+    found = filter(None, (find_origin(maker, i, editor, depth - 1) for i in positions))
     best = max(found, key=lambda way: editor.bundle.arrays[way[0]].size, default=None)
     return best and (best[0], [*best[1], (place, position)])
 
@@ -34,7 +34,7 @@ def is_scaled(steps: list[Place]) -> bool:
     return any(step.op_type in _SCALINGS for step in steps)
 
 
-def scaling_after(place: Place, editor: Editor) -> list[Place]:
+def find_scaling_after(place: Place, editor: Editor) -> list[Place]:
     """List the nodes that make a layer's result real: up to its stored scale, and no further."""
     steps = [place]
     allowed = _ARITHMETIC if place.op_type == "Gather" else ("Cast", *_SCALINGS)
@@ -43,11 +43,14 @@ def scaling_after(place: Place, editor: Editor) -> list[Place]:
             return []
         steps.append(reader)
     makers = [(last := steps[-1]).maker(i, "Gather") for i in range(2)]
-    scales = [origin(m, 0, editor) if m else origin(last, i, editor) for i, m in enumerate(makers)]
+    scales = [
+        find_origin(m, 0, editor) if m else find_origin(last, i, editor)
+        for i, m in enumerate(makers)
+    ]
     return steps[1:] if any(scales) else []
 
 
-def viewed(
+def find_view(
     shape: tuple[int, ...], steps: list[Place], editor: Editor
 ) -> tuple[tuple[int, ...], int] | None:
     """Give a matrix's shape after the last Reshape, and whether a transposition follows that."""

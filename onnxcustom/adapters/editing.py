@@ -37,11 +37,11 @@ class Place:
         return self.node.name or self.node.output[0]
 
     def input(self, position: int) -> str:
-        """The name of an input, which is empty if that is left out."""
+        """Return the name of an input, which is empty if that is left out."""
         return self.node.input[position] if position < len(self.node.input) else ""
 
     def maker(self, position: int, *op_types: str) -> Place | None:
-        """The node that makes an input, if it is one of these operators."""
+        """Find the node that makes an input, if it is one of these operators."""
         found = self.makers.get(self.input(position))
         return found if found is not None and found.op_type in op_types else None
 
@@ -54,7 +54,7 @@ class Place:
         return {attribute.name: read_attribute(attribute) for attribute in self.node.attribute}
 
 
-def _places(graph: onnx.GraphProto, outer: MutableMapping[str, Place]) -> Iterator[Place]:
+def _list_places(graph: onnx.GraphProto, outer: MutableMapping[str, Place]) -> Iterator[Place]:
     makers = ChainMap({}, outer)
     own = [Place(node, graph, makers) for node in graph.node]
     makers.update({name: place for place in own for name in place.node.output if name})
@@ -64,7 +64,7 @@ def _places(graph: onnx.GraphProto, outer: MutableMapping[str, Place]) -> Iterat
                 makers[name].readers.append(place)
         yield place
         for inner in storage.subgraphs(place.node):
-            yield from _places(inner, makers)
+            yield from _list_places(inner, makers)
 
 
 class Editor:
@@ -72,7 +72,7 @@ class Editor:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.model = bundle, bundle.structure()
-        self.places = list(_places(self.model.graph, {}))
+        self.places = list(_list_places(self.model.graph, {}))
         self.holders = storage.holders(self.model)
         self.stem = "lora"
         """What the names of new nodes start with."""
@@ -83,10 +83,10 @@ class Editor:
         self._following: dict[Place | None, list[onnx.NodeProto]] = {}
 
     def stored(self, name: str) -> np.ndarray | None:
-        """The array of this name, unless there is none or subgraphs have several."""
+        """Return the array of this name, unless there is none or subgraphs have several."""
         return None if f"{name}#2" in self.bundle.arrays else self.bundle.arrays.get(name)
 
-    def fresh(self, word: str) -> str:
+    def make_name(self, word: str) -> str:
         name, count = f"{self.stem}_{word}", 1
         while name in self._taken:
             count += 1
@@ -96,18 +96,18 @@ class Editor:
 
     def store(self, array: Any, name: str = "") -> str:
         """Make an array an initializer."""
-        name = name or self.fresh("constant")
+        name = name or self.make_name("constant")
         self._added[name] = np.asarray(array)
         return name
 
     def add(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         """Make a node, and give the name of its output."""
-        return self.add_many(op_type, inputs, [output or self.fresh("output")], **attributes)[0]
+        return self.add_many(op_type, inputs, [output or self.make_name("output")], **attributes)[0]
 
     def add_many(
         self, op_type: str, inputs: tuple[str, ...], outputs: list[str], **attributes: Any
     ) -> list[str]:
-        node = helper.make_node(op_type, inputs, outputs, self.fresh(op_type), **attributes)
+        node = helper.make_node(op_type, inputs, outputs, self.make_name(op_type), **attributes)
         self._pending.append(node)
         return outputs
 
@@ -119,18 +119,18 @@ class Editor:
     def take_output(self, place: Place) -> tuple[str, str]:
         """Free the name of a node's output for a new node. Gives that name and the new one."""
         old = place.node.output[0]
-        place.node.output[0] = self.fresh("base")
+        place.node.output[0] = self.make_name("base")
         return old, place.node.output[0]
 
     def become(
         self, place: Place, op_type: str, *inputs: str, output: str = "", **attributes: Any
     ) -> str:
         """Turn a node into another of the same name, and give the name of its new output."""
-        output = output or self.fresh("output")
+        output = output or self.make_name("output")
         place.node.CopyFrom(helper.make_node(op_type, inputs, [output], place.name, **attributes))
         return output
 
-    def finished(self) -> Bundle:
+    def finish(self) -> Bundle:
         for place in reversed(self.places):
             if nodes := self._following.get(place):
                 siblings = place.graph.node
@@ -139,4 +139,4 @@ class Editor:
                     siblings.insert(position + 1, node)
         for node in reversed(self._following.get(None, [])):
             self.model.graph.node.insert(0, node)
-        return self.bundle.extended(self.model, self._added)
+        return self.bundle.with_initializers(self.model, self._added)

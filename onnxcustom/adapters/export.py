@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from onnxcustom.adapters.branches import with_branches
 from onnxcustom.adapters.tying import tie_again
 from onnxcustom.bundle.bundle import Bundle, factors
-from onnxcustom.bundle.half_floats import narrowed
+from onnxcustom.bundle.half_floats import round_to_stored
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.copies import rounded_back
 from onnxcustom.graph.types import onnx_dtype
@@ -22,7 +22,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def to_onnx(bundle: Bundle, weights: Arrays, adapters: str = "auto") -> onnx.ModelProto:
-    """The whole model with these weights, and its adapters in one of the `MODES`."""
+    """Make the whole model with these weights, and its adapters in one of the `MODES`."""
     if not isinstance(adapters, str) or adapters not in MODES:
         raise ValueError(f"adapters must be in {list(MODES)}, not {adapters!r}.")
     if adapters == "merged" and (kept := [n for n in bundle.adapted if n not in bundle.mergeable]):
@@ -36,28 +36,28 @@ def to_onnx(bundle: Bundle, weights: Arrays, adapters: str = "auto") -> onnx.Mod
         model = bundle.to_onnx(weights)
         tie_again(model, bundle, {*weights, *(bundle.place_of(n)[0] for n in bundle.mergeable)})
         return model
-    bundle = _unmerged(bundle, adapters)
+    bundle = _with_all_branches(bundle, adapters)
     model = bundle.to_onnx(weights, merge=False)
     tie_again(model, bundle, weights)
     if adapters == "inputs":
-        arrays = _swappable(bundle, weights)
-        ((name, seal),) = _seal(bundle, arrays).items()
+        arrays = _collect_swappable(bundle, weights)
+        ((name, seal),) = _make_seal(bundle, arrays).items()
         model.graph.initializer.append(numpy_helper.from_array(seal, name))
-        _declare(model, bundle, arrays | {name: seal})
+        _declare_inputs(model, bundle, arrays | {name: seal})
     return model
 
 
 def swappable(bundle: Bundle, weights: Arrays) -> dict[str, np.ndarray]:
-    """What this fit feeds to the inputs that ``adapters="inputs"`` adds, by their names.
+    """Collect what this fit feeds to the inputs that ``adapters="inputs"`` adds, by name.
 
     They are the factors and the scale of each adapter, a new head, and all else that was trained.
     """
-    arrays = _swappable(_unmerged(bundle, "inputs"), rounded_back(bundle, weights))
-    return arrays | _seal(bundle, arrays)
+    arrays = _collect_swappable(_with_all_branches(bundle, "inputs"), rounded_back(bundle, weights))
+    return arrays | _make_seal(bundle, arrays)
 
 
-def _seal(bundle: Bundle, arrays: Arrays) -> dict[str, np.ndarray]:
-    """An input that nothing reads, named after the others, and after a new head's labels.
+def _make_seal(bundle: Bundle, arrays: Arrays) -> dict[str, np.ndarray]:
+    """Make an input that nothing reads, named after the others and a new head's labels.
 
     The runtime then refuses the adapter of a fit with fewer targets or other labels, which would
     leave some of the exported fit's own in force.
@@ -66,13 +66,13 @@ def _seal(bundle: Bundle, arrays: Arrays) -> dict[str, np.ndarray]:
     return {f"same_targets_and_labels_{digest[:8]}": np.zeros(1, np.float32)}
 
 
-def _unmerged(bundle: Bundle, mode: str) -> Bundle:
+def _with_all_branches(bundle: Bundle, mode: str) -> Bundle:
     if not bundle.adapted:
         raise ValueError(f"adapters={mode!r} needs adapters, and the model is not from LoRA.")
     return with_branches(bundle, bundle.mergeable)
 
 
-def _swappable(bundle: Bundle, weights: Arrays) -> dict[str, np.ndarray]:
+def _collect_swappable(bundle: Bundle, weights: Arrays) -> dict[str, np.ndarray]:
     initializers = {tensor.name for tensor in bundle.structure().graph.initializer}
     if stuck := [name for name in weights if name not in initializers or name in bundle.mirrored]:
         raise UnsupportedModelError(
@@ -85,13 +85,13 @@ def _swappable(bundle: Bundle, weights: Arrays) -> dict[str, np.ndarray]:
         if bundle.arrays[name].ndim and not bundle.is_quantized(name)
     }
     return {
-        name: narrowed(weights.get(name, array), array.dtype)
+        name: round_to_stored(weights.get(name, array), array.dtype)
         for name, array in bundle.arrays.items()
         if name in weights or name in new
     }
 
 
-def _declare(model: onnx.ModelProto, bundle: Bundle, arrays: Arrays) -> None:
+def _declare_inputs(model: onnx.ModelProto, bundle: Bundle, arrays: Arrays) -> None:
     """List initializers as inputs too, which lets a caller override them, at any rank."""
     shapes: dict[str, list[int | str]] = {name: list(a.shape) for name, a in arrays.items()}
     for count, (left, right) in enumerate(map(factors, bundle.adapted)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from onnxcustom.adapters.adapter import Matrix
+from onnxcustom.adapters.adapter import AdaptableMatrix
 from onnxcustom.bundle.bundle import Bundle, factors
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph import op
@@ -19,20 +19,20 @@ _ON_THE_WAY = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transp
 _KINDS = {"Gemm": "dense", "MatMul": "dense", "Gather": "embedding"}
 
 
-def find_float_uses(graph: Graph) -> Iterator[Matrix]:
+def find_float_uses(graph: Graph) -> Iterator[AdaptableMatrix]:
     """Yield a matrix for each layer that applies stored floats."""
     names = {value: name for name, value in graph.stored.items() if value.type.is_float}
-    for node, w, shape, axis in _uses(nodes_of(graph.outputs.values())):
+    for node, w, shape, axis in _find_uses(nodes_of(graph.outputs.values())):
         if w in names:
             kind = _KINDS.get(node.op_type, "convolution")
-            yield Matrix(names[w], kind, shape, axis, widened(w.dtype), (node.name,))
+            yield AdaptableMatrix(names[w], kind, shape, axis, widened(w.dtype), (node.name,))
 
 
-def _uses(nodes: Iterable[Node]) -> Iterator[tuple[Node, Value, tuple[int, int], int]]:
-    """Each layer, the constant that it applies, as which matrix, and that one's axis of outputs."""
+def _find_uses(nodes: Iterable[Node]) -> Iterator[tuple[Node, Value, tuple[int, int], int]]:
+    """Yield each layer, its constant, the matrix that it is read as, and its axis of outputs."""
     for node in nodes:
         for body in node.bodies:
-            yield from _uses(body.nodes)
+            yield from _find_uses(body.nodes)
         match node.op_type:
             case "Gemm" | "MatMul":
                 axes = {0: node["transA"] or 0, 1: 1 - (node["transB"] or 0)}
@@ -59,12 +59,12 @@ def _uses(nodes: Iterable[Node]) -> Iterator[tuple[Node, Value, tuple[int, int],
 
 
 def with_adapters(graph: Graph, bundle: Bundle) -> Graph:
-    """The graph in which each adapted float matrix has its update added."""
+    """Add its update to each adapted float matrix of a graph."""
     if not bundle.mergeable:
         return graph
     sums: dict[Value, Value] = {}
     parts: dict[Value, tuple[Value, Value, Value]] = {}
-    for w, (left, right) in _updates(graph, bundle).items():
+    for w, (left, right) in _join_factors(graph, bundle).items():
         sums[w] = w + reshape_like(left @ right, w)
         parts[sums[w]] = w, left, right
 
@@ -86,7 +86,7 @@ def with_adapters(graph: Graph, bundle: Bundle) -> Graph:
         x, (w, left, right) = node.input, parts[node.inputs[1]]
 
         def layer(*operands: Value | None, **changes: float) -> Value:
-            """A node like the layer's own. It has its name, for patterns to find the factors."""
+            """Make a node like the layer's, and of its name, for patterns to find the factors."""
             return apply(node.operator, operands, {**node.attributes, **changes}, 1, node.name)[0]
 
         if node.op_type == "MatMul":
@@ -99,14 +99,14 @@ def with_adapters(graph: Graph, bundle: Bundle) -> Graph:
     return replace(graph, outputs={name: tensors[name] for name in graph.outputs}, tensors=tensors)
 
 
-def _updates(graph: Graph, bundle: Bundle) -> dict[Value, tuple[Value, Value]]:
-    """For each matrix, two factors whose product is the scaled update of all its adapters."""
+def _join_factors(graph: Graph, bundle: Bundle) -> dict[Value, tuple[Value, Value]]:
+    """Give each matrix two factors whose product is the scaled update of all its adapters."""
     found: dict[Value, tuple[Value, Value]] = {}
     for name in bundle.mergeable:
         w = graph.stored[bundle.place_of(name)[0]]
         left, right = (graph.stored[key] for key in factors(name))
         left = left * bundle.adapted[name]
-        if any(margins := bundle.margins_of(name)):
+        if any(margins := bundle.count_margins(name)):
             right = op.Pad(right, [0, margins[0], 0, margins[1]])
         if w in found:
             left = op.Concat(found[w][0], left, axis=1)

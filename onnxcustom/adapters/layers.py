@@ -28,7 +28,7 @@ _FLOAT = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
-class Layer:
+class MatrixUse:
     """One use of a stored matrix."""
 
     place: Place
@@ -43,7 +43,7 @@ class Layer:
 
     @classmethod
     def at(cls, place: Place, editor: Editor) -> Self | None:
-        """The layer that this node is, if it is of this class."""
+        """Recognise a node as a layer of this class, or return None."""
         raise NotImplementedError
 
     @property
@@ -62,7 +62,7 @@ class Layer:
 
     @classmethod
     def _of(cls, place: Place, name: str, editor: Editor, dtype: Any = _FLOAT) -> Self | None:
-        """A product or a convolution with the array of this name, as it is stored."""
+        """Describe a product or a convolution with the array of this name, as it is stored."""
         array, settings = editor.stored(name), place.attributes
         if array is None or settings.get("transA") or settings.get("channels_last"):
             return None
@@ -73,7 +73,7 @@ class Layer:
         return cls(place, name, array.shape, "dense", axis, dtype) if array.ndim == 2 else None
 
 
-class Plain(Layer):
+class PlainLayer(MatrixUse):
     """MatMul, Gemm or Conv, on floats or on what DequantizeLinear makes of codes."""
 
     @classmethod
@@ -95,7 +95,7 @@ class Plain(Layer):
 
 
 @dataclass(frozen=True)
-class CastIntegers(Layer):
+class CastIntegers(MatrixUse):
     """A plain layer or a lookup, on integers that Cast and arithmetic make real.
 
     The scale may come after the layer, and the branch then joins behind it.
@@ -108,14 +108,16 @@ class CastIntegers(Layer):
         is_lookup, settings = place.op_type == "Gather", place.attributes
         if place.op_type not in ("MatMul", "Gemm", "Conv", "Gather") or settings.get("axis"):
             return None
-        if (found := conversions.origin(place, 0 if is_lookup else 1, editor)) is None:
+        if (found := conversions.find_origin(place, 0 if is_lookup else 1, editor)) is None:
             return None
         codes, steps = editor.bundle.arrays[name := found[0]], [step for step, _ in found[1]]
         if codes.itemsize > 2 or "int" not in codes.dtype.name:
             return None
-        after = [] if conversions.is_scaled(steps) else conversions.scaling_after(place, editor)
+        after = (
+            [] if conversions.is_scaled(steps) else conversions.find_scaling_after(place, editor)
+        )
         casts = [step for step in steps + after if step.op_type == "Cast"]
-        view = conversions.viewed(codes.shape, steps, editor)
+        view = conversions.find_view(codes.shape, steps, editor)
         if not (casts and view and conversions.is_scaled(steps + after)):
             return None
         (shape, flips), end = view, after[-1] if after else place
@@ -133,7 +135,7 @@ class CastIntegers(Layer):
         return self.end or self.place
 
 
-class Packed(Layer):
+class BlockQuantizedLayer(MatrixUse):
     """MatMulNBits or MatMulBnb4: blocks of 2, 4 or 8 bits."""
 
     @classmethod
@@ -146,7 +148,7 @@ class Packed(Layer):
         return cls(place, place.input(1), (settings["K"], settings["N"]), dtype=scales.dtype)
 
 
-class Table(Layer):
+class QuantizedEmbedding(MatrixUse):
     """An embedding: GatherBlockQuantized, or a Gather of codes that are then dequantized."""
 
     @classmethod
@@ -172,7 +174,7 @@ class Table(Layer):
         return self.place.readers[0] if self.place.op_type == "Gather" else self.place
 
 
-class Dynamic(Layer):
+class DynamicQuantizedLayer(MatrixUse):
     """A product of integers that is scaled back to floats, by its own node or by Cast and Mul."""
 
     @classmethod
@@ -185,7 +187,9 @@ class Dynamic(Layer):
             case "MatMulInteger" | "ConvInteger":
                 converted = place.only_reader("Cast")
                 scaled = converted and converted.only_reader("Mul")
-                is_whole = bool(scaled and (place.maker(0, *_QUANTIZERS) or _scale(scaled, editor)))
+                is_whole = bool(
+                    scaled and (place.maker(0, *_QUANTIZERS) or _find_input_scale(scaled, editor))
+                )
             case _:
                 return None
         return cls._of(place, place.input(1), editor) if is_whole else None
@@ -198,19 +202,19 @@ class Dynamic(Layer):
     def real_input(self, editor: Editor) -> str:
         place = self.place
         if place.op_type.endswith("Integer") and not place.maker(0, *_QUANTIZERS):
-            scale = _scale(self.last, editor)  # the codes are rows of a quantized table
+            scale = _find_input_scale(self.last, editor)  # the codes are rows of a quantized table
             return editor.add("DequantizeLinear", place.input(0), scale, place.input(2))
         return (place.maker(0, *_QUANTIZERS) or place).input(0)
 
 
-def _scale(scaled: Place, editor: Editor) -> str:
+def _find_input_scale(scaled: Place, editor: Editor) -> str:
     """Name the stored scale of an integer product's input, which quantizers list first."""
     scales = scaled.maker(1, "Mul")
     first = None if scales is None else editor.stored(scales.input(0))
     return scales.input(0) if scales and first is not None and first.size == 1 else ""
 
 
-class Static(Layer):
+class StaticQuantizedLayer(MatrixUse):
     """QLinearMatMul, QLinearConv or QGemm, from codes to codes.
 
     The branch has to be added before the result is rounded and clipped, which often stands for a
@@ -229,11 +233,11 @@ class Static(Layer):
         bias, *output = inputs[6:] if op_type == "Gemm" else (inputs[8], *inputs[6:8])
         settings.pop("channels_last", None)
         x = editor.become(place, "DequantizeLinear", *inputs[:3])
-        operands = [x, _dequantized(editor, inputs[3:6], self.output_axis)]
+        operands = [x, _add_dequantize(editor, inputs[3:6], self.output_axis)]
         if bias:
             unit = editor.bundle.arrays[inputs[1]] * editor.bundle.arrays[inputs[4]]
             scale = editor.store((unit * settings.get("alpha", 1)).astype(np.float32))
-            operands.append(_dequantized(editor, [bias, scale], 0))
+            operands.append(_add_dequantize(editor, [bias, scale], 0))
         base = editor.add(op_type, *operands, **settings)
         y = editor.add("Add", base, update(x), output="" if output[0] else name)
         if output[0]:
@@ -241,7 +245,7 @@ class Static(Layer):
         editor.put_after(place)
 
 
-class IntegerAttention(Layer):
+class IntegerAttention(MatrixUse):
     """QAttention. Its projection becomes a node of its own, ahead of MultiHeadAttention."""
 
     @classmethod
@@ -264,7 +268,7 @@ class IntegerAttention(Layer):
             place, "MatMulIntegerToFloat", *operands, output=name + PROJECTION, domain=MICROSOFT
         )
         count = {"num_outputs": 3} if opset_of(editor.model) >= 18 else {}
-        parts = [editor.fresh(word) for word in ("query", "key", "value")]
+        parts = [editor.make_name(word) for word in ("query", "key", "value")]
         editor.add_many("Split", (editor.add("Add", base, branch),), parts, axis=2, **count)
         editor.add(
             "MultiHeadAttention", *parts, "", mask, output=name, domain=MICROSOFT, **settings
@@ -272,7 +276,7 @@ class IntegerAttention(Layer):
         editor.put_after(place)
 
 
-def _dequantized(editor: Editor, inputs: list[str], axis: int) -> str:
+def _add_dequantize(editor: Editor, inputs: list[str], axis: int) -> str:
     if opset_of(editor.model) >= _HAS_AXIS:
         return editor.add("DequantizeLinear", *inputs, axis=axis)
     if MICROSOFT not in {entry.domain for entry in editor.model.opset_import}:
@@ -280,9 +284,17 @@ def _dequantized(editor: Editor, inputs: list[str], axis: int) -> str:
     return editor.add("DequantizeLinear", *inputs, axis=axis, domain=MICROSOFT)
 
 
-def layers_in(editor: Editor) -> Iterator[Layer]:
-    """Every layer that a branch can be put beside."""
+def find_layers(editor: Editor) -> Iterator[MatrixUse]:
+    """Yield every layer that a branch can be put beside."""
     for place in editor.places:
-        for kind in (Plain, CastIntegers, Packed, Table, Dynamic, Static, IntegerAttention):
+        for kind in (
+            PlainLayer,
+            CastIntegers,
+            BlockQuantizedLayer,
+            QuantizedEmbedding,
+            DynamicQuantizedLayer,
+            StaticQuantizedLayer,
+            IntegerAttention,
+        ):
             if (layer := kind.at(place, editor)) is not None:
                 yield layer

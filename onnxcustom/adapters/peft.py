@@ -48,7 +48,7 @@ _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
-class Update:
+class ModuleUpdate:
     """``scale * b @ a``, in PEFT's shapes."""
 
     a: np.ndarray
@@ -58,10 +58,10 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedAdapter:
     """What an adapter's folder holds."""
 
-    updates: Mapping[str, Update]
+    updates: Mapping[str, ModuleUpdate]
     """By the name of their module."""
     parameters: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Whole tensors that PEFT saved, such as a classifier's, by their names in PyTorch."""
@@ -74,10 +74,12 @@ class Saved:
     is_ours: bool = True
 
 
-def write(saved: Saved, folder: Path) -> None:
+def write(saved: SavedAdapter, folder: Path) -> None:
     ranks = {name: len(update.a) for name, update in saved.updates.items()}
-    alphas = {name: _tidy(update.scale * ranks[name]) for name, update in saved.updates.items()}
-    (rank, other_ranks), (alpha, other_alphas) = _usual(ranks), _usual(alphas)
+    alphas = {
+        name: _round_if_whole(update.scale * ranks[name]) for name, update in saved.updates.items()
+    }
+    (rank, other_ranks), (alpha, other_alphas) = _split_usual(ranks), _split_usual(alphas)
     config = {
         "peft_type": "LORA",
         "task_type": None,
@@ -106,13 +108,13 @@ def write(saved: Saved, folder: Path) -> None:
         (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _tidy(number: float) -> float:
-    """16 for 15.999999999999998: some servers want a whole alpha."""
+def _round_if_whole(number: float) -> float:
+    """Turn 15.999999999999998 into 16: some servers want a whole alpha."""
     return round(number) if math.isclose(number, round(number), rel_tol=1e-12) else number
 
 
-def _usual(values: Mapping[str, float]) -> tuple[float, dict[str, float]]:
-    """The most common value, and a pattern for each module that has another."""
+def _split_usual(values: Mapping[str, float]) -> tuple[float, dict[str, float]]:
+    """Return the most common value, and a pattern for each module that has another."""
     ((usual, _),) = Counter(values.values()).most_common(1)
     return usual, {f"^{re.escape(name)}": x for name, x in values.items() if x != usual}
 
@@ -120,11 +122,11 @@ def _usual(values: Mapping[str, float]) -> tuple[float, dict[str, float]]:
 def _save(arrays: Mapping[str, np.ndarray], path: Path, metadata: dict[str, str] | None) -> None:
     # The library takes an array's memory as it lies, whatever its strides.
     plain = {name: np.array(array, order="C") for name, array in arrays.items()}
-    path.write_bytes(_safetensors().numpy.save(plain, metadata))
+    path.write_bytes(_import_safetensors().numpy.save(plain, metadata))
 
 
 def locate(given: Any) -> Path:
-    """The folder on the disk."""
+    """Find an adapter's folder on the disk, after downloading it if need be."""
     if hub.is_address(given):
         folder = hub.Address.parse(given).fetch_folder(FILES)
     elif isinstance(given, str | os.PathLike):
@@ -150,23 +152,23 @@ def locate(given: Any) -> Path:
     return folder
 
 
-def read(given: Any) -> Saved:
+def read(given: Any) -> SavedAdapter:
     folder = locate(given)
     try:
         return _read(folder)
-    except (ValueError, TypeError, re.error, _safetensors().SafetensorError) as error:
+    except (ValueError, TypeError, re.error, _import_safetensors().SafetensorError) as error:
         raise ValueError(f"LoRA: cannot load the adapter '{given}': {error}") from error
     except (KeyError, AttributeError) as error:
         raise ValueError(f"LoRA: the adapter '{given}' is damaged: it lacks {error}.") from error
 
 
-def _read(folder: Path) -> Saved:
+def _read(folder: Path) -> SavedAdapter:
     config = json.loads((folder / CONFIG).read_bytes())
     _check(config)
     arrays, metadata = _load(folder / WEIGHTS)
     arrays = {name.removeprefix(_PREFIX): array for name, array in arrays.items()}
     modules = dict.fromkeys(found[1] for found in map(_FACTOR.fullmatch, arrays) if found)
-    if not (updates := {name: _update(name, arrays, config) for name in modules}):
+    if not (updates := {name: _pop_update(name, arrays, config) for name in modules}):
         raise ValueError(f"{WEIGHTS} has no lora_A or lora_B in it.")
     ours = json.loads(metadata.get("onnxcustom", "{}"))
     if ours.get("format", FORMAT) > FORMAT:
@@ -184,7 +186,7 @@ def _read(folder: Path) -> Saved:
         head["weights"] = {name: tensors.pop(name) for name in head["names"]}
     targets = config.get("target_modules")
     is_narrowed = config.get("exclude_modules") or config.get("layers_to_transform") is not None
-    return Saved(
+    return SavedAdapter(
         updates,
         {name.replace(".base_layer.", "."): array for name, array in arrays.items()},
         tensors,
@@ -206,28 +208,30 @@ def _check(config: Mapping[str, Any]) -> None:
             )
 
 
-def _update(module: str, arrays: dict[str, np.ndarray], config: Mapping[str, Any]) -> Update:
-    """Takes the module's factors out of `arrays`."""
+def _pop_update(
+    module: str, arrays: dict[str, np.ndarray], config: Mapping[str, Any]
+) -> ModuleUpdate:
+    """Take a module's factors out of `arrays`."""
     is_embedding = f"{module}.{_SUFFIXES[True][0]}" in arrays
     a, b = (arrays.pop(f"{module}.{suffix}") for suffix in _SUFFIXES[is_embedding])
-    rank = _setting(module, config.get("rank_pattern"), config["r"])
-    alpha = _setting(module, config.get("alpha_pattern"), config["lora_alpha"])
+    rank = _look_up_pattern(module, config.get("rank_pattern"), config["r"])
+    alpha = _look_up_pattern(module, config.get("alpha_pattern"), config["lora_alpha"])
     if min(a.ndim, b.ndim) < 2 or not 0 < rank == len(a) == b.shape[1]:
         raise ValueError(
             f"{CONFIG} gives {module!r} the rank {rank}, but its factors are {a.shape}, {b.shape}."
         )
     scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    return Update(a, b, scale, is_embedding)
+    return ModuleUpdate(a, b, scale, is_embedding)
 
 
-def _setting(module: str, patterns: Mapping[str, float] | None, default: float) -> float:
-    """That of the first pattern which matches the module's name, or its end after a dot."""
+def _look_up_pattern(module: str, patterns: Mapping[str, float] | None, default: float) -> float:
+    """Return the value of the first pattern that matches a module's name, or its dotted end."""
     found = (x for key, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
     return next(found, default)
 
 
 def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    with _safetensors().safe_open(path, "np") as file:
+    with _import_safetensors().safe_open(path, "np") as file:
         names, metadata = file.keys(), file.metadata()
         arrays = {name: file.get_tensor(name) for name in names}
     for name, array in arrays.items():
@@ -236,7 +240,7 @@ def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     return arrays, metadata or {}
 
 
-def _safetensors() -> ModuleType:
+def _import_safetensors() -> ModuleType:
     try:
         import safetensors.numpy
     except ImportError as error:

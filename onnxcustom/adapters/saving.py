@@ -13,7 +13,7 @@ from onnxcustom.adapters.adapter import Adapter
 from onnxcustom.adapters.branches import scale_of
 from onnxcustom.adapters.export import swappable
 from onnxcustom.adapters.finding import find_adapters
-from onnxcustom.adapters.peft import Saved, Update
+from onnxcustom.adapters.peft import ModuleUpdate, SavedAdapter
 from onnxcustom.atomic import not_ours, writing_folder
 from onnxcustom.bundle import ownership
 from onnxcustom.bundle.bundle import Bundle, factors
@@ -40,7 +40,7 @@ def save(bundle: Bundle, weights: Mapping[str, np.ndarray], path: Path) -> None:
         )
     else:
         _check_replaceable(bundle, path)
-        peft.write(_collected(bundle, weights), path)
+        peft.write(_collect(bundle, weights), path)
 
 
 def _check_replaceable(bundle: Bundle, folder: Path) -> None:
@@ -53,27 +53,29 @@ def _check_replaceable(bundle: Bundle, folder: Path) -> None:
             updates = peft.read(folder).updates
     except (ValueError, OSError) as error:
         raise not_ours(found[0], "not part of an adapter that this model can load") from error
-    known = {name: (a.n_inputs, a.n_outputs) for a, name in names_of(find_adapters(bundle)).items()}
+    known = {
+        name: (a.n_inputs, a.n_outputs) for a, name in name_adapters(find_adapters(bundle)).items()
+    }
     fits = [
         known[name] == (update.a[0].size, update.b.size // len(update.a))
         for module, update in updates.items()
-        if (name := same_name(module, known)) is not None
+        if (name := match_name(module, known)) is not None
     ]
     # A head may have taken the place of a few of its layers.
     if not all(fits) or 2 * len(fits) < len(updates):
         raise not_ours(found[0], "part of another model's adapter")
 
 
-def names_of(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
-    """What each is saved as: its module's name, or its own if that is unknown or not its alone."""
+def name_adapters(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
+    """Name each adapter for saving: by its module, unless that is unknown or not its alone."""
     owners: dict[str, set[str]] = {}
     for adapter in adapters:
         owners.setdefault(adapter.module, set()).add(adapter.matrix.name)
     return {a: a.module if a.module and len(owners[a.module]) == 1 else a.name for a in adapters}
 
 
-def same_name(name: str, known: Collection[str]) -> str | None:
-    """The known name that is this one, but for a wrapper's prefix such as ``bert.`` on either."""
+def match_name(name: str, known: Collection[str]) -> str | None:
+    """Find the known name that is this one, but for a prefix such as ``bert.`` on either."""
     if name in known:
         return name
     alike = [other for other in known if name.endswith(f".{other}") or other.endswith(f".{name}")]
@@ -82,26 +84,28 @@ def same_name(name: str, known: Collection[str]) -> str | None:
 
 
 def is_tied(adapter: Adapter) -> bool:
-    """Whether its update reaches an embedding and another layer, where PEFT's would reach one."""
+    """Tell whether an update reaches an embedding and another layer, where PEFT's reaches one."""
     return adapter.matrix.kind == "embedding" and len({*adapter.matrix.nodes}) > 1
 
 
-def _collected(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> Saved:
-    """All that a fit has added to the pretrained model. Warns if PEFT cannot apply it as it is."""
+def _collect(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> SavedAdapter:
+    """Collect all that a fit has added to the model. Warn if PEFT cannot apply it as it is."""
     arrays, found = {**bundle.arrays, **weights}, find_adapters(bundle)
-    names, by_module = names_of(found), dict[str, list[Update]]()
+    names, by_module = name_adapters(found), dict[str, list[ModuleUpdate]]()
     doubts: dict[str, list[str]] = {}
     has_true_names = bundle.config.genai_type in (None, *_LIKE_LLAMA)
     partial = [adapter for adapter in found if adapter.columns]
     for adapter in found:
         if adapter.name in bundle.adapted:
-            for part, update in _updates(adapter, partial, arrays, bundle.adapted[adapter.name]):
+            for part, update in _split_by_module(
+                adapter, partial, arrays, bundle.adapted[adapter.name]
+            ):
                 by_module.setdefault(names[part], []).append(update)
                 if names[part] != part.module or not has_true_names:
                     doubts.setdefault("the file does not tell the modules of", []).append(part.name)
                 elif is_tied(part):
                     doubts.setdefault("it would adapt only one use of", []).append(part.name)
-    tensors = {name: arrays[name] for name in _whole_tensors(bundle, weights)}
+    tensors = {name: arrays[name] for name in _list_whole_tensors(bundle, weights)}
     head = dict(bundle.head)
     if head:
         head["weights"] = {name: tensors.pop(name, arrays[name]) for name in head["names"]}
@@ -111,20 +115,20 @@ def _collected(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> Saved:
         reasons = "; ".join(f"{why} {few(what, 3)}" for why, what in doubts.items())
         message = f"LoRA(adapter=...) loads this adapter whole, but PEFT may not: {reasons}."
         warnings.warn(message, stacklevel=4)
-    updates = {name: _summed(several) for name, several in sorted(by_module.items())}
-    return Saved(updates, tensors=tensors, head=head)
+    updates = {name: _sum_updates(several) for name, several in sorted(by_module.items())}
+    return SavedAdapter(updates, tensors=tensors, head=head)
 
 
-def _whole_tensors(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> list[str]:
-    """What was trained or loaded, other than the adapters."""
+def _list_whole_tensors(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> list[str]:
+    """List what was trained or loaded, other than the adapters."""
     adapters = {key for name in bundle.adapted for key in (*factors(name), scale_of(name))}
     return sorted({*weights, *(bundle.arrays.keys() & bundle.replaced)} - adapters)
 
 
-def _updates(
+def _split_by_module(
     adapter: Adapter, found: Sequence[Adapter], arrays: Mapping[str, np.ndarray], scale: float
-) -> Iterator[tuple[Adapter, Update]]:
-    """One update; or, for a matrix that joins several modules, one for each, with the same A."""
+) -> Iterator[tuple[Adapter, ModuleUpdate]]:
+    """Yield an adapter's update; or, for a fused matrix, one for each module, with the same A."""
     matrix = adapter.matrix
     a, b = adapter.to_peft(*(arrays[name] for name in factors(adapter.name)))
     if matrix.kind == "convolution" and matrix.output_axis == 0:
@@ -133,12 +137,12 @@ def _updates(
     parts = [x for x in found if x.matrix == matrix and x.columns and adapter.columns is None]
     for part in parts or [adapter]:
         rows = b[part.columns] if parts else b
-        yield part, Update(a, rows, scale, matrix.kind == "embedding")
+        yield part, ModuleUpdate(a, rows, scale, matrix.kind == "embedding")
 
 
-def _summed(updates: Sequence[Update]) -> Update:
-    """Several updates of one module are one of a higher rank."""
+def _sum_updates(updates: Sequence[ModuleUpdate]) -> ModuleUpdate:
+    """Add several updates of one module up to one of a higher rank."""
     first, *others = updates
     a = np.concatenate([update.a for update in updates])
     b = np.concatenate([first.b, *(x.b * (x.scale / first.scale) for x in others)], axis=1)
-    return Update(a, b, first.scale, first.is_embedding)
+    return ModuleUpdate(a, b, first.scale, first.is_embedding)

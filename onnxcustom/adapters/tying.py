@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from onnxcustom.adapters.conversions import origin
+from onnxcustom.adapters.conversions import find_origin
 from onnxcustom.adapters.editing import Editor, Place
 from onnxcustom.bundle import storage
 from onnxcustom.bundle.bundle import Bundle
@@ -17,7 +17,7 @@ from onnxcustom.frontend.modules import Module, modules_of
 _SUFFIX = ".untied"
 
 
-def untied(bundle: Bundle, names: Collection[str], adapted: Collection[str] = ()) -> Bundle:
+def untie(bundle: Bundle, names: Collection[str], adapted: Collection[str] = ()) -> Bundle:
     """Give each dense layer that has one of these module names its own copy of a tied matrix.
 
     The copy shares its memory. A matrix stays tied if it has an adapter, which serves both uses,
@@ -32,23 +32,21 @@ def untied(bundle: Bundle, names: Collection[str], adapted: Collection[str] = ()
 
     lookups: dict[str, list[Place]] = {}
     for place in editor.places:
-        if place.op_type == "Gather" and (found := origin(place, 0, editor)):
+        if place.op_type == "Gather" and (found := find_origin(place, 0, editor)):
             lookups.setdefault(found[0], []).append(place)
     taken, copies = {bundle.place_of(name)[0] for name in bundle.adapted}, set()
     for place in editor.places:
         if place.op_type == "Gather" or not is_among(place, names):
             continue
         for position in range(1, len(place.node.input)):
-            matrix, way = origin(place, position, editor) or ("", [])
+            matrix, way = find_origin(place, position, editor) or ("", [])
             tied = [] if matrix in taken else lookups.get(matrix, [])
             is_own = all(modules.get(other.name) != modules[place.name] for other in tied)
             is_free = not any(is_among(other, adapted) for other in tied)
             if tied and is_own and is_free and bundle.arrays[matrix].ndim == 2:
                 copies.add(copy := editor.store(bundle.arrays[matrix], matrix + _SUFFIX))
                 _reroute(way, copy, editor)
-    return (
-        replace(editor.finished(), frozen=(*bundle.frozen, *sorted(copies))) if copies else bundle
-    )
+    return replace(editor.finish(), frozen=(*bundle.frozen, *sorted(copies))) if copies else bundle
 
 
 def _reroute(way: list[tuple[Place, int]], name: str, editor: Editor) -> None:

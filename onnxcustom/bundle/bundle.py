@@ -14,7 +14,7 @@ import onnx
 
 from onnxcustom.bundle import classifiers, folders, storage
 from onnxcustom.bundle.config import Config
-from onnxcustom.bundle.half_floats import narrowed
+from onnxcustom.bundle.half_floats import round_to_stored
 from onnxcustom.bundle.loading import ModelLike, load, locate
 from onnxcustom.bundle.validation import reading
 from onnxcustom.configurable import is_learner
@@ -26,10 +26,10 @@ _LARGE = 1024
 
 @dataclass(frozen=True)
 class Bundle:
-    """A model, as its structure and the arrays that it stores. It refers to no file."""
+    """A model as its graphs, their arrays and its configuration. It refers to no file."""
 
     skeleton: bytes
-    """The serialized model without the data of its large tensors, so never near 2 GB."""
+    """The first graph, serialized without the data of its large tensors, so never near 2 GB."""
     arrays: Mapping[str, np.ndarray]
     """Read-only arrays by name, for everything that `storage.holders` finds."""
     mirrored: Mapping[str, int] = field(default_factory=dict)
@@ -70,9 +70,9 @@ class Bundle:
         path, companions = cls.path, dict[str, bytes]()
         if isinstance(model, str | os.PathLike):
             model, named = locate(model)
-            path, companions = folders.layout(model, folder or named)
+            path, companions = folders.read_layout(model, folder or named)
         proto, origin = load(model)
-        data_path = _data_path(path, storage.external_files(proto))
+        data_path = _choose_data_path(path, storage.list_external_files(proto))
         holders = storage.holders(proto)
         arrays = {name: storage.read(name, holder, origin) for name, holder in holders.items()}
         for name, holder in holders.items():
@@ -80,7 +80,7 @@ class Bundle:
                 storage.clear(holder)
             elif storage.is_external(holder):
                 storage.write(holder, arrays[name])
-        for tensor in filter(storage.is_external, storage.attribute_tensors(proto)):
+        for tensor in filter(storage.is_external, storage.find_attribute_tensors(proto)):
             storage.write(tensor, storage.read(tensor.name, tensor, origin))
         with reading("a linear model in the graph"):
             arrays |= classifiers.shape_coefficients(proto, holders, arrays)
@@ -141,8 +141,10 @@ class Bundle:
         """Name the array that a graph's stored tensor is, and say if it is that one transposed."""
         return self.aliases.get(path or self.path, {}).get(tensor, (tensor, False))
 
-    def extended(self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Bundle:
-        """The bundle with another structure, to which these arrays are added as initializers."""
+    def with_initializers(
+        self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]
+    ) -> Bundle:
+        """Return the bundle with another structure, to which these arrays are added."""
         for name, array in arrays.items():
             tensor = onnx.numpy_helper.from_array(array, name)
             if _is_detached(tensor, array):
@@ -154,7 +156,7 @@ class Bundle:
         )
 
     def resized(self, structure: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Bundle:
-        """`extended`, but an array may also replace one of any shape. It is not mirrored."""
+        """Do as `with_initializers`, but an array may replace one of any shape, unmirrored."""
         holders = storage.holders(structure)
         for name in holders.keys() & arrays.keys():
             if not isinstance(holder := holders[name], onnx.TensorProto):
@@ -169,21 +171,19 @@ class Bundle:
         added = {name: array for name, array in arrays.items() if name not in holders}
         mirrored = {name: axis for name, axis in self.mirrored.items() if name not in arrays}
         bundle = replace(self, arrays={**self.arrays, **arrays}, mirrored=mirrored)
-        return bundle.extended(structure, added)
+        return bundle.with_initializers(structure, added)
 
     def is_quantized(self, name: str) -> bool:
         return not Type(self.arrays[name].dtype).is_float
 
     def place_of(self, adapter: str) -> tuple[str, int]:
-        """The matrix that an adapter is for, and the first column of it."""
+        """Return the matrix that an adapter is for, and its first column there."""
         return self.parts.get(adapter, (adapter, 0))
 
-    def margins_of(self, adapter: str) -> tuple[int, int]:
-        """How many columns of a float matrix lie before those of its adapter, and after."""
-        (matrix, first), (left, right) = (
-            self.place_of(adapter),
-            map(self.arrays.__getitem__, factors(adapter)),
-        )
+    def count_margins(self, adapter: str) -> tuple[int, int]:
+        """Count the columns of a float matrix before those of its adapter, and after."""
+        matrix, first = self.place_of(adapter)
+        left, right = (self.arrays[name] for name in factors(adapter))
         return first, self.arrays[matrix].size // len(left) - first - right.shape[1]
 
     @property
@@ -199,11 +199,13 @@ class Bundle:
         for name in self.mergeable if merge else ():
             matrix = self.place_of(name)[0]
             w, left, right = (weights.get(k, self.arrays[k]) for k in (matrix, *factors(name)))
-            update = left @ np.pad(right, [(0, 0), self.margins_of(name)])
+            update = left @ np.pad(right, [(0, 0), self.count_margins(name)])
             weights[matrix] = w.astype(widened(w.dtype), copy=False) + (
                 self.adapted[name] * update.reshape(w.shape)
             )
-        return {name: narrowed(array, self.arrays[name].dtype) for name, array in weights.items()}
+        return {
+            name: round_to_stored(array, self.arrays[name].dtype) for name, array in weights.items()
+        }
 
     def to_onnx(
         self, weights: Mapping[str, np.ndarray], *, merge: bool = True, path: str | None = None
@@ -221,12 +223,12 @@ class Bundle:
 
 
 def factors(name: str) -> tuple[str, str]:
-    """The names, among a bundle's arrays, of the two factors of an adapter."""
+    """Name the two factors of an adapter, among a bundle's arrays."""
     return f"{name}.lora_left", f"{name}.lora_right"
 
 
-def _data_path(path: str, files: list[str]) -> str:
-    """Data that lay in several files is written back as one."""
+def _choose_data_path(path: str, files: list[str]) -> str:
+    """Choose the file for external data. What lay in several is written back as one."""
     if len(files) == 1 and folders.is_inside(files[0]):
         return files[0]
     return f"{posixpath.basename(path)}.data" if files else ""

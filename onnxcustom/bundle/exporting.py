@@ -21,7 +21,7 @@ _PAGE = 4096
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
-    """A path that a user gave for something to be written at."""
+    """Check a path that a user gave for something to be written at."""
     if not isinstance(path, str | os.PathLike) or path == "" or hub.is_address(path):
         raise ValueError(f"path must be that of a file or a folder on the disk, not {path!r}.")
     return Path(path).expanduser()
@@ -40,12 +40,12 @@ def export(model: onnx.ModelProto, bundle: Bundle, path: Path) -> None:
 
 
 def _export_file(model: onnx.ModelProto, path: Path) -> None:
-    whole = _serialized(model)
+    whole = _serialize(model)
     data_path = f"{path.name}.data" if whole is None else ""
     ownership.check_file(path, data_path)
     if whole is None:
         with writing_folder(path.parent, key=path.name) as draft:
-            _write_apart(model, draft / path.name, data_path)
+            _write_with_external_data(model, draft / path.name, data_path)
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
         with writing_file(path) as file:
@@ -56,21 +56,21 @@ def export_folder(models: Mapping[str, onnx.ModelProto], bundle: Bundle, folder:
     """Write a model for each of a bundle's graphs, and its companions, whole or not at all."""
     wholes, data_paths = {}, {}
     for path, (_, data_path) in bundle.files.items():
-        if data_path or (whole := _serialized(models[path])) is None:
+        if data_path or (whole := _serialize(models[path])) is None:
             data_paths[path] = data_path or f"{posixpath.basename(path)}.data"
         else:
             wholes[path] = whole
     ownership.check_folder(folder, models, data_paths, bundle.companions)
     with writing_folder(folder, key=bundle.path) as draft:
         for path, data in {**bundle.companions, **wholes}.items():
-            _placed(draft / path).write_bytes(data)
+            _make_parents(draft / path).write_bytes(data)
         for path, data_path in data_paths.items():
-            _write_apart(models[path], _placed(draft / path), data_path)
+            _write_with_external_data(models[path], _make_parents(draft / path), data_path)
 
 
-def _serialized(model: onnx.ModelProto) -> bytes | None:
-    """None if the model is too large for one file. Some versions of protobuf would not say."""
-    if sum(len(tensor.raw_data) for tensor in _tensors(model)) > LARGEST_FILE:
+def _serialize(model: onnx.ModelProto) -> bytes | None:
+    """Serialize a model; None if it is too large, which some versions of protobuf would not say."""
+    if sum(len(tensor.raw_data) for tensor in _list_tensors(model)) > LARGEST_FILE:
         return None
     try:
         whole: bytes = model.SerializeToString()
@@ -79,10 +79,10 @@ def _serialized(model: onnx.ModelProto) -> bytes | None:
     return whole if len(whole) <= LARGEST_FILE else None
 
 
-def _write_apart(model: onnx.ModelProto, path: Path, data_path: str) -> None:
-    """``onnx.save`` would refuse a name that exists in the working directory."""
-    with _placed(path.parent / data_path).open("wb") as file:
-        for tensor in _tensors(model):
+def _write_with_external_data(model: onnx.ModelProto, path: Path, data_path: str) -> None:
+    """Write a model and its data. ``onnx.save`` refuses a name in the working directory."""
+    with _make_parents(path.parent / data_path).open("wb") as file:
+        for tensor in _list_tensors(model):
             if len(data := tensor.raw_data) > _SMALL:
                 file.write(bytes(-file.tell() % _PAGE))  # so that a runtime can map it
                 entries = {"location": data_path, "offset": file.tell(), "length": len(data)}
@@ -94,10 +94,10 @@ def _write_apart(model: onnx.ModelProto, path: Path, data_path: str) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+def _list_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     return [h for h in storage.holders(model).values() if isinstance(h, onnx.TensorProto)]
 
 
-def _placed(path: Path) -> Path:
+def _make_parents(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

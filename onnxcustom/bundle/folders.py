@@ -27,20 +27,20 @@ COMPANIONS = (
 _DEPTH = 3
 
 
-def model_in(folder: Path) -> Path:
-    """The one model in a folder or its subfolders."""
-    names = (path.relative_to(folder).as_posix() for path in models_under(folder))
-    return folder / only_model(names, str(folder))
+def find_model(folder: Path) -> Path:
+    """Find the one model in a folder or its subfolders."""
+    names = (path.relative_to(folder).as_posix() for path in list_models(folder))
+    return folder / pick_only_model(names, str(folder))
 
 
-def models_under(folder: Path, levels: int = _DEPTH) -> list[Path]:
+def list_models(folder: Path, levels: int = _DEPTH) -> list[Path]:
     """List the .onnx files on the first levels of a folder, but for hidden ones."""
     found = (path for n in range(levels) for path in folder.glob("[!.]*/" * n + "[!.]*"))
     return [path for path in found if path.suffix.lower() == ".onnx" and not path.is_dir()]
 
 
-def only_model(names: Iterable[str], folder: str) -> str:
-    """The one model among the relative paths of a folder's files."""
+def pick_only_model(names: Iterable[str], folder: str) -> str:
+    """Pick the one model among the relative paths of a folder's files."""
     visible = (name for name in names if "/." not in f"/{name}")
     models = sorted(name for name in visible if name.lower().endswith(".onnx"))
     if not models:
@@ -56,14 +56,14 @@ def only_model(names: Iterable[str], folder: str) -> str:
     return models[0]
 
 
-def layout(model: Path, given: Path | None = None) -> tuple[str, dict[str, bytes]]:
-    """The model's path in its folder, and its companions by theirs."""
-    root, paths = companions_of(model, given)
+def read_layout(model: Path, given: Path | None = None) -> tuple[str, dict[str, bytes]]:
+    """Return a model's path in its folder, and read its companions by theirs."""
+    root, paths = find_companions(model, given)
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
     return _absolute(model).relative_to(root).as_posix(), files
 
 
-def companions_of(model: Path, given: Path | None = None) -> tuple[Path, list[Path]]:
+def find_companions(model: Path, given: Path | None = None) -> tuple[Path, list[Path]]:
     """Find a model's folder, and the files in it that belong with the model.
 
     `given` is the folder that the user named, if any. Otherwise the folder is the file's own, or
@@ -84,13 +84,13 @@ def companions_of(model: Path, given: Path | None = None) -> tuple[Path, list[Pa
 
 
 def is_inside(name: str) -> bool:
-    """Whether a stored path names a file within a folder, on every system."""
+    """Tell whether a stored path names a file within a folder, on every system."""
     path = PurePosixPath(name.replace("\\", "/"))
     return bool(path.parts) and not (path.is_absolute() or ".." in path.parts or name[1:2] == ":")
 
 
 def _absolute(path: Path) -> Path:
-    """Links stay: in a hub's cache, each file is a link to a nameless one elsewhere."""
+    """Make a path absolute. Links stay: in a hub's cache, each leads to a nameless file."""
     return Path(os.path.normpath(path.absolute()))
 
 
@@ -100,7 +100,7 @@ def _is_of_a_model(folder: Path) -> bool:
 
 
 def _describes_a_model(path: Path) -> bool:
-    """Any program may have a config.json, and it may hold what must not be passed on."""
+    """Tell whether a config.json is a model's. Another program's may hold secrets."""
     try:
         config = json.loads(data := path.read_bytes())
     except OSError:

@@ -9,7 +9,7 @@ import numpy as np
 from onnxcustom.graph.types import widened
 
 
-def narrowed(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+def round_to_stored(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     """Convert a trained array to the type that the file stores it in.
 
     A gentle fit moves most weights by less than half the gap between two half floats, so rounding

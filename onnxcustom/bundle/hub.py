@@ -44,7 +44,7 @@ class Address:
 
     def fetch(self, patterns: Iterable[str]) -> Path:
         """Download the files that match, and give the place of this address on the disk."""
-        snapshot = _client().snapshot_download(
+        snapshot = _import_hub().snapshot_download(
             self.repository, revision=self.revision, allow_patterns=list(patterns)
         )
         return Path(snapshot, self.path)
@@ -61,29 +61,29 @@ class Address:
         """
         model = self
         if not self.path.lower().endswith(".onnx"):
-            model = replace(self, path=posixpath.join(self.path, self._only_model()))
+            model = replace(self, path=posixpath.join(self.path, self._find_only_model()))
         own = posixpath.dirname(model.path)
         places = {glob.escape(place) for place in (own, posixpath.dirname(own), self.path)}
         companions = [posixpath.join(at, name) for at in places for name in folders.COMPANIONS]
         path = model.fetch([glob.escape(model.path), *companions])
         if not path.is_file():
-            models = [name for name in self._files() if name.lower().endswith(".onnx")]
+            models = [name for name in self._list_files() if name.lower().endswith(".onnx")]
             raise FileNotFoundError(
                 f"there is no file '{model}'. The repository's models are {models}."
             )
         below = len(PurePosixPath(model.path).parts) - len(PurePosixPath(self.path).parts)
         return path, path.parents[below - 1] if below else None, replace(self, path=own)
 
-    def _only_model(self) -> str:
+    def _find_only_model(self) -> str:
         start = posixpath.join(self.path, "")
-        names = [name.removeprefix(start) for name in self._files() if name.startswith(start)]
-        return folders.only_model(names, str(self))
+        names = [name.removeprefix(start) for name in self._list_files() if name.startswith(start)]
+        return folders.pick_only_model(names, str(self))
 
-    def _files(self) -> list[str]:
-        return list(_client().list_repo_files(self.repository, revision=self.revision))
+    def _list_files(self) -> list[str]:
+        return list(_import_hub().list_repo_files(self.repository, revision=self.revision))
 
 
-def _client() -> ModuleType:
+def _import_hub() -> ModuleType:
     try:
         import huggingface_hub
     except ImportError as error:

@@ -23,7 +23,7 @@ ModelLike = onnx.ModelProto | bytes | str | os.PathLike[str] | Learner
 
 
 def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
-    """A private copy of the model, and its path, which tells where its external data would be."""
+    """Return a private copy of a model, and its path, beside which external data would be."""
     if isinstance(model, onnx.ModelProto):
         validation.check(model, "the model")
         proto = onnx.ModelProto()
@@ -42,15 +42,15 @@ def load(model: ModelLike) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def locate(model: str | os.PathLike[str]) -> tuple[Path, Path | None]:
-    """The model's file on the disk; and the folder, if it is a folder that was given."""
+    """Find a model's file on the disk; and the folder, if it is a folder that was given."""
     if hub.is_address(model):
         address = hub.Address.parse(model)
         path, given, beside = address.fetch_model()
-        if locations := storage.external_files(_read(path)):
+        if locations := storage.list_external_files(_read(path)):
             beside.fetch_folder(locations)
         return path, given
     path = Path(model).expanduser()
-    return (folders.model_in(path), path) if path.is_dir() else (path, None)
+    return (folders.find_model(path), path) if path.is_dir() else (path, None)
 
 
 def _read(path: Path) -> onnx.ModelProto:

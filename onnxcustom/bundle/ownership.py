@@ -39,7 +39,7 @@ def check_file(path: Path, data_path: str) -> None:
     """Raise unless a model may be written at a path that the user named, with any data file."""
     check_not_cached(path)
     if data_path:
-        _check_data(path.parent / data_path, path, _model_at(path))
+        _check_data(path.parent / data_path, path, _read_model(path))
 
 
 def check_folder(
@@ -52,7 +52,7 @@ def check_folder(
     paths = [folder / name for name in models]
     for name, path in zip(models, paths):
         check_not_cached(path)
-        earlier = _model_at(path)
+        earlier = _read_model(path)
         if path.is_file() and (earlier is None or not _is_same_model(earlier, models[name])):
             raise not_ours(path, "another model")
         if name in data_paths:
@@ -60,25 +60,27 @@ def check_folder(
     changed = [folder / k for k, data in companions.items() if _would_change(folder / k, data)]
     if not changed:
         return
-    own = {_entry(file) for path in paths for file in folders.companions_of(path, folder)[1]}
+    own = {
+        _resolve_entry(file) for path in paths for file in folders.find_companions(path, folder)[1]
+    }
     for file in changed:
         if file.name == "config.json" and file.parent in (folder, *(p.parent for p in paths)):
             is_own = _is_same_config(file, companions[file.relative_to(folder).as_posix()])
         else:
-            is_own = _entry(file) in own
+            is_own = _resolve_entry(file) in own
         if not (is_own and any(map(Path.is_file, paths))):
             raise not_ours(file, "another model's or program's")
-    entries = {_entry(file): file for file in changed}
-    for other in (*folders.models_under(folder), *(folder / name for name in _OTHER_FORMATS)):
+    entries = {_resolve_entry(file): file for file in changed}
+    for other in (*folders.list_models(folder), *(folder / name for name in _OTHER_FORMATS)):
         if other.is_file() and not any(_leads_to(other, path) for path in paths):
-            for read in folders.companions_of(other)[1]:
-                if shared := entries.get(_entry(read)) or entries.get(read.resolve()):
+            for read in folders.find_companions(other)[1]:
+                if shared := entries.get(_resolve_entry(read)) or entries.get(read.resolve()):
                     raise not_ours(shared, f"also read by '{other}'")
 
 
 def check_not_cached(path: Path) -> None:
     """Raise for a path in a hub's snapshot, which every program takes for the published model."""
-    for parent in _entry(path).parents:
+    for parent in _resolve_entry(path).parents:
         if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
             raise FileExistsError(
                 f"'{path}' is in the hub's cache, where it would pass for the published model. "
@@ -91,30 +93,30 @@ def _check_data(data: Path, path: Path, earlier: onnx.ModelProto | None) -> None
     if not data.is_file():
         return
     # A model's data lies in its own folder or below it.
-    places = {path.parent.resolve(), *_entry(data).parents[:3]}
-    for other in sorted(model for place in places for model in folders.models_under(place, 1)):
-        if not _leads_to(other, path) and _refers_to(_model_at(other), other, data):
+    places = {path.parent.resolve(), *_resolve_entry(data).parents[:3]}
+    for other in sorted(model for place in places for model in folders.list_models(place, 1)):
+        if not _leads_to(other, path) and _refers_to(_read_model(other), other, data):
             raise not_ours(data, f"the external data of '{other}'")
     if not _refers_to(earlier, path, data):
         raise not_ours(data, f"not the external data of '{path}'")
 
 
 def _refers_to(model: onnx.ModelProto | None, path: Path, data: Path) -> bool:
-    names = [] if model is None else storage.external_files(model)
+    names = [] if model is None else storage.list_external_files(model)
     return any(_leads_to(path.parent / name, data) for name in names)
 
 
-def _entry(path: Path) -> Path:
+def _resolve_entry(path: Path) -> Path:
     """Return the place that a rename replaces: a link to a file is not followed."""
     return path.parent.resolve() / path.name
 
 
 def _leads_to(path: Path, target: Path) -> bool:
     """Tell whether replacing `target` changes what is read at `path`."""
-    return _entry(target) in (_entry(path), Path(os.path.realpath(path)))
+    return _resolve_entry(target) in (_resolve_entry(path), Path(os.path.realpath(path)))
 
 
-def _model_at(path: Path) -> onnx.ModelProto | None:
+def _read_model(path: Path) -> onnx.ModelProto | None:
     try:
         model = onnx.ModelProto.FromString(path.read_bytes())
     except (OSError, DecodeError):
@@ -124,8 +126,8 @@ def _model_at(path: Path) -> onnx.ModelProto | None:
 
 def _is_same_model(old: onnx.ModelProto, new: onnx.ModelProto) -> bool:
     """Tell whether two models have the same tensors, but for what training and recipes change."""
-    before, after = dict(_base_tensors(old)), dict(_base_tensors(new))
-    had, has = {*before, *_fitted_operators(old)}, {*after, *_fitted_operators(new)}
+    before, after = dict(_list_base_tensors(old)), dict(_list_base_tensors(new))
+    had, has = {*before, *_list_fitted_operators(old)}, {*after, *_list_fitted_operators(new)}
     # A head takes the place of the layers after the tensor that it reads.
     is_cut = (had < has and _has_head(old)) or (has < had and _has_head(new))
     shared = before.keys() & after.keys()
@@ -138,10 +140,10 @@ def _is_same_model(old: onnx.ModelProto, new: onnx.ModelProto) -> bool:
         return False
     if len(resized) < len(shared):
         return True
-    return old.producer_name == new.producer_name and _inputs(old) == _inputs(new)
+    return old.producer_name == new.producer_name and _list_inputs(old) == _list_inputs(new)
 
 
-def _base_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _list_base_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Yield the name, and the type and shape, of each weight that no recipe has made."""
     if model.producer_name == "onnxcustom":  # an MLP, which is all a recipe's
         return
@@ -151,7 +153,7 @@ def _base_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, tuple[int, ...]
             yield re.sub(r"^(base\.)+", "", name), (tensor.data_type, *tensor.dims)
 
 
-def _fitted_operators(model: onnx.ModelProto) -> set[str]:
+def _list_fitted_operators(model: onnx.ModelProto) -> set[str]:
     return {n.op_type for n in model.graph.node if n.op_type.startswith(_FITTED_OPERATORS)}
 
 
@@ -159,7 +161,7 @@ def _has_head(model: onnx.ModelProto) -> bool:
     return any(tensor.name.startswith("head.") for tensor in model.graph.initializer)
 
 
-def _inputs(model: onnx.ModelProto) -> list[tuple[str, list[int]]]:
+def _list_inputs(model: onnx.ModelProto) -> list[tuple[str, list[int]]]:
     stored = {tensor.name for tensor in model.graph.initializer}
     fed = (x for x in model.graph.input if x.name not in stored)
     return [(x.name, [dim.dim_value for dim in x.type.tensor_type.shape.dim]) for x in fed]
@@ -168,12 +170,12 @@ def _inputs(model: onnx.ModelProto) -> list[tuple[str, list[int]]]:
 def _would_change(path: Path, data: bytes) -> bool:
     if not path.is_file() or (old := path.read_bytes()) == data:
         return False
-    return (content := _parsed(old)) is None or content != _parsed(data)
+    return (content := _parse_json(old)) is None or content != _parse_json(data)
 
 
 def _is_same_config(path: Path, data: bytes) -> bool:
     """Tell whether a config.json is the one in `data`, perhaps with other labels or settings."""
-    old, new = _parsed(path.read_bytes()), _parsed(data)
+    old, new = _parse_json(path.read_bytes()), _parse_json(data)
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return False
     keeps_all = all(key in new or key in _LABELS for key in old)
@@ -181,7 +183,7 @@ def _is_same_config(path: Path, data: bytes) -> bool:
     return is_told and all(old.get(key) == new.get(key) for key in _IDENTITY)
 
 
-def _parsed(data: bytes) -> Any:
+def _parse_json(data: bytes) -> Any:
     try:
         return json.loads(data)
     except ValueError:

@@ -28,8 +28,8 @@ Names = frozenset[str]
 
 def load_graphs(folder: Path, paths: Sequence[str] = ()) -> Iterator[Bundle]:
     """Load these .onnx files of a folder, or else all of them, one at a time for `join`."""
-    files = [folder / path for path in paths] or sorted(folders.models_under(folder))
-    return (Bundle.load(file, folder) for file in files or [folders.model_in(folder)])
+    files = [folder / path for path in paths] or sorted(folders.list_models(folder))
+    return (Bundle.load(file, folder) for file in files or [folders.find_model(folder)])
 
 
 def join(bundles: Iterable[Bundle]) -> Bundle:

@@ -23,7 +23,7 @@ _DATA_FIELDS = (
 
 
 def scopes(model: onnx.ModelProto) -> Iterator[Scope]:
-    """The main graph, the local functions, and every subgraph in those."""
+    """Yield the main graph, the local functions, and every subgraph in those."""
     return nested_scopes(*model.functions[::-1], model.graph)
 
 
@@ -39,7 +39,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def attribute_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def find_attribute_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for scope in scopes(model):
         own = getattr(scope, "attribute_proto", ())
         for attribute in (*own, *(a for node in scope.node for a in node.attribute)):
@@ -47,7 +47,7 @@ def attribute_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def holders(model: onnx.ModelProto) -> dict[str, Holder]:
-    """Everything that could be a weight, by the model's own name for it.
+    """Find everything that could be a weight, by the model's own name for it.
 
     Attributes are called ``<node>.<attribute>``. Where subgraphs or functions use one name
     twice, the later ones end in ``#2``, ``#3``.
@@ -55,7 +55,7 @@ def holders(model: onnx.ModelProto) -> dict[str, Holder]:
     found: dict[str, Holder] = {}
     counts: dict[str, int] = {}
     for scope in scopes(model):
-        for name, holder in _holders_in(scope):
+        for name, holder in _list_holders(scope):
             unique = name
             while unique in found:
                 counts[name] = counts.get(name, 1) + 1
@@ -66,11 +66,11 @@ def holders(model: onnx.ModelProto) -> dict[str, Holder]:
 
 def find_scopes_of_holders(model: onnx.ModelProto) -> dict[str, int]:
     """Give each of the `holders` the number of the scope that it lies in."""
-    numbers = (i for i, scope in enumerate(scopes(model)) for _ in _holders_in(scope))
+    numbers = (i for i, scope in enumerate(scopes(model)) for _ in _list_holders(scope))
     return dict(zip(holders(model), numbers))
 
 
-def _holders_in(scope: Scope) -> Iterator[tuple[str, Holder]]:
+def _list_holders(scope: Scope) -> Iterator[tuple[str, Holder]]:
     for tensor in getattr(scope, "initializer", ()):
         yield tensor.name, tensor
     for node in scope.node:
@@ -88,7 +88,7 @@ def _holders_in(scope: Scope) -> Iterator[tuple[str, Holder]]:
 
 
 def read(name: str, holder: Holder, origin: Path | None) -> np.ndarray:
-    """`origin` is the model's file, if it has one."""
+    """Read a holder's array. `origin` is the model's file, if it has one."""
     if isinstance(holder, onnx.AttributeProto):
         return np.array(holder.f if holder.name == "value_float" else holder.floats, np.float32)
     if is_external(holder) and origin is None:
@@ -97,7 +97,7 @@ def read(name: str, holder: Holder, origin: Path | None) -> np.ndarray:
             "Pass the path of the model, so that its data can be found beside it."
         )
     try:
-        data = _external_bytes(holder, origin) if origin and is_external(holder) else None
+        data = _read_external(holder, origin) if origin and is_external(holder) else None
         return _to_array(holder, data)
     except (ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
         raise ValueError(
@@ -109,16 +109,16 @@ def is_external(holder: Holder) -> bool:
     return isinstance(holder, onnx.TensorProto) and holder.data_location == holder.EXTERNAL
 
 
-def external_files(model: onnx.ModelProto) -> list[str]:
-    """The files that hold the model's external data, by their paths from its own folder."""
+def list_external_files(model: onnx.ModelProto) -> list[str]:
+    """List the files of a model's external data, by their paths from its own folder."""
     stored = (tensor for scope in scopes(model) for tensor in getattr(scope, "initializer", ()))
-    tensors = filter(is_external, (*stored, *attribute_tensors(model)))
+    tensors = filter(is_external, (*stored, *find_attribute_tensors(model)))
     entries = (entry for tensor in tensors for entry in tensor.external_data)
     return sorted({str(entry.value) for entry in entries if entry.key == "location"})
 
 
 def _to_array(tensor: onnx.TensorProto, data: bytes | None) -> np.ndarray:
-    """`data` stands in for the tensor's own."""
+    """Convert a tensor to an array. `data` stands in for the tensor's own."""
     kind, dims = tensor.data_type, list(tensor.dims)
     if min(dims, default=0) < 0:  # NumPy would read -1 as "whatever fits"
         raise ValueError(f"its shape is {dims}")
@@ -131,8 +131,8 @@ def _to_array(tensor: onnx.TensorProto, data: bytes | None) -> np.ndarray:
     return numpy_helper.to_array(tensor)
 
 
-def _external_bytes(tensor: onnx.TensorProto, origin: Path) -> bytes:
-    """Which places and lengths ``onnx`` refuses to read depends on its version."""
+def _read_external(tensor: onnx.TensorProto, origin: Path) -> bytes:
+    """Read a tensor's external data. What ``onnx`` would refuse depends on its version."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     path = (origin.parent / entries["location"]).resolve()
     # In a hub's cache, the model and its data are both links into one other folder.
@@ -154,7 +154,7 @@ def _external_bytes(tensor: onnx.TensorProto, origin: Path) -> bytes:
 
 
 def could_hold(holder: Holder, array: np.ndarray, copies: int) -> bool:
-    """Whether an array, so many times over, has the holder's element type and size."""
+    """Tell whether an array, so many times over, has the holder's element type and size."""
     if isinstance(holder, onnx.AttributeProto):
         return array.dtype == np.float32
     is_sized = array.shape == tuple(holder.dims) or array.size * copies == math.prod(holder.dims)

@@ -30,7 +30,7 @@ _POSITIVE = frozenset({"dilations", "group", "kernel_shape", "num_groups", "stri
 
 
 def check(model: onnx.ModelProto, what: str) -> None:
-    """`what` is how messages call the model."""
+    """Raise if a model is damaged or beyond the limits. `what` is how messages call it."""
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "graph with outputs"
         raise ValueError(f"{what} has no {missing}: it is empty, truncated, or not an ONNX model.")
@@ -41,7 +41,7 @@ def check(model: onnx.ModelProto, what: str) -> None:
             "Upgrade onnx and onnxruntime."
         )
     for scope in storage.scopes(model):
-        if fault := next(_faults(scope), None):
+        if fault := next(_find_faults(scope), None):
             raise ValueError(f"{what} is damaged: {fault}. Get a whole copy of the file.")
 
 
@@ -57,7 +57,7 @@ def reading(part: str) -> Iterator[None]:
 
 
 def opset_of(model: onnx.ModelProto) -> int:
-    """The version of the standard operators."""
+    """Return a model's version of the standard operators."""
     return max((e.version for e in model.opset_import if e.domain in ("", "ai.onnx")), default=0)
 
 
@@ -98,7 +98,7 @@ def _check_extent(model: onnx.ModelProto) -> None:
         )
 
 
-def _faults(scope: storage.Scope) -> Iterator[str]:
+def _find_faults(scope: storage.Scope) -> Iterator[str]:
     inputs = [getattr(item, "name", item) for item in scope.input]
     stored = [tensor.name for tensor in getattr(scope, "initializer", ())]
     made = [name for node in scope.node for name in node.output if name]
@@ -125,7 +125,7 @@ def _faults(scope: storage.Scope) -> Iterator[str]:
 
 
 def _is_out_of_range(attribute: onnx.AttributeProto) -> bool:
-    """``onnx`` lets these pass, and a kernel and its gradient might each read them in their way."""
+    """Catch values that ``onnx`` lets pass, and a kernel and its gradient might read apart."""
     numbers = [attribute.i] if attribute.type == attribute.INT else attribute.ints
     if attribute.name in _FLAGS:
         return not {*numbers} <= {0, 1}

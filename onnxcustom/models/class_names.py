@@ -14,10 +14,10 @@ from onnxcustom.data.classes import configured_labels, named_classes
 from onnxcustom.messages import few
 
 
-def old_and_new(
+def split_classes(
     bundle: Bundle, count: int, seen: np.ndarray, given: Sequence[Any] | None
 ) -> tuple[list[Any], list[Any]]:
-    """The labels of the model's `count` columns, as y would have them; and y's other labels."""
+    """Return the labels of the model's `count` columns, as y would have them, and y's others."""
     labels = (seen.astype(int) if seen.dtype.kind in "fb" else seen).tolist()
     are_words = isinstance(labels[0], str)
     named = named_classes(bundle)
@@ -37,7 +37,7 @@ def old_and_new(
             "Pass keep_classes=True."
         )
     if (old := old if given is None else list(given)) is None:
-        return list(range(count)), _further_columns(labels, count)
+        return list(range(count)), _check_new_columns(labels, count)
     if isinstance(old[0], str) != are_words:
         raise ValueError(
             f"Head: y has the labels {few(labels)}, but the model's classes are {few(old)}. New "
@@ -57,7 +57,7 @@ def old_and_new(
     return old, new
 
 
-def _further_columns(labels: list[Any], count: int) -> list[Any]:
+def _check_new_columns(labels: list[Any], count: int) -> list[Any]:
     new = [label for label in labels if label not in range(count)]
     if new != list(range(count, count + len(new))):
         raise ValueError(

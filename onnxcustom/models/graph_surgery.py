@@ -21,7 +21,7 @@ _AXES_BECAME_AN_INPUT = 18
 
 
 def graft(bundle: Bundle, layer: onnx.ModelProto, joints: Mapping[str, str], stem: str) -> Bundle:
-    """The bundle with the layer's outputs in place of its own, less what it no longer needs.
+    """Put a layer's outputs in place of a bundle's own, and drop what is no longer needed.
 
     `joints` names the tensor that feeds each of the layer's inputs. Apart from ReduceMean, the
     layer may only use operators that are alike from opset 9 on. Its outputs, and the names that
@@ -33,12 +33,12 @@ def graft(bundle: Bundle, layer: onnx.ModelProto, joints: Mapping[str, str], ste
     _prune(model, joints.values())
     if _settle_opset(model) < _AXES_BECAME_AN_INPUT:
         _axes_as_attributes(layer.graph)
-    made_up = _defined(layer.graph) - {*joints, *(output.name for output in layer.graph.output)}
+    made_up = _list_names(layer.graph) - {*joints, *(output.name for output in layer.graph.output)}
     _rename(layer.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
-    wanted = _defined(layer.graph) - set(joints)
+    wanted = _list_names(layer.graph) - set(joints)
     followers = [name for name in bundle.adapted if bundle.place_of(name)[0] in wanted]
     wanted.update(key for name in followers for key in (*factors(name), scale_of(name)))
-    moved = _make_room(model.graph, wanted)
+    moved = _free_names(model.graph, wanted)
     _rename(layer.graph, {joint: moved.get(name, name) for joint, name in joints.items()})
     added = Bundle.load(layer)
     # Pruning and renaming change what arrays are called, but not the messages that hold them.
@@ -72,16 +72,16 @@ def graft(bundle: Bundle, layer: onnx.ModelProto, joints: Mapping[str, str], ste
 
 
 def prepend(bundle: Bundle, front: onnx.ModelProto, stem: str) -> Bundle:
-    """The bundle with the nodes of `front` before the input that has the name of its one input.
+    """Put the nodes of `front` before the bundle's input that has the name of its one input.
 
     The bundle reads the front's last output there. Operators and names
     are as for `graft`, except that a name which is taken is an error.
     """
     model, (given,) = bundle.structure(), front.graph.input
     _settle_opset(model)
-    made_up = _defined(front.graph) - {given.name}
+    made_up = _list_names(front.graph) - {given.name}
     _rename(front.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
-    if taken := (_defined(front.graph) - {given.name}) & _defined(model.graph):
+    if taken := (_list_names(front.graph) - {given.name}) & _list_names(model.graph):
         raise UnsupportedModelError(
             f"the new nodes need the names {few(sorted(taken))}, which the model has. Rename those."
         )
@@ -97,8 +97,8 @@ def prepend(bundle: Bundle, front: onnx.ModelProto, stem: str) -> Bundle:
     return replace(bundle, skeleton=model.SerializeToString(), arrays=arrays)
 
 
-def pruned(bundle: Bundle) -> Bundle:
-    """The bundle less the nodes and the tensors that no output needs."""
+def prune(bundle: Bundle) -> Bundle:
+    """Drop the nodes and the tensors that no output needs."""
     model = bundle.structure()
     before, outputs = storage.holders(model), list(bundle.structure().graph.output)
     _prune(model, [output.name for output in outputs])
@@ -117,7 +117,7 @@ def _prune(model: onnx.ModelProto, wanted: Iterable[str]) -> None:
     while pending:
         if (name := pending.pop()) and name not in needed:
             needed.add(name)
-            pending += reads(makers[name]) if name in makers else ()
+            pending += list_inputs(makers[name]) if name in makers else ()
     dropped = {tensor.name for tensor in graph.initializer} - needed
     _remove(graph.node, lambda node: needed.isdisjoint(node.output))
     _remove(graph.initializer, lambda tensor: tensor.name in dropped)
@@ -136,8 +136,8 @@ def _remove(items: Any, is_unwanted: Callable[..., bool]) -> None:
             del items[position]
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and those of its subgraphs."""
+def list_inputs(node: onnx.NodeProto) -> list[str]:
+    """List a node's inputs, and those of its subgraphs."""
     names = list(node.input)
     for graph in storage.nested_scopes(*storage.subgraphs(node)):
         names += [name for inner in graph.node for name in inner.input]
@@ -145,8 +145,8 @@ def reads(node: onnx.NodeProto) -> list[str]:
     return names
 
 
-def _defined(graph: onnx.GraphProto) -> set[str]:
-    """The names of the tensors and nodes in a graph and its subgraphs."""
+def _list_names(graph: onnx.GraphProto) -> set[str]:
+    """List the names of the tensors and nodes in a graph and its subgraphs."""
     names = set()
     for scope in storage.nested_scopes(graph):
         names |= {item.name for item in (*scope.input, *scope.initializer, *scope.node)}
@@ -154,13 +154,13 @@ def _defined(graph: onnx.GraphProto) -> set[str]:
     return names - {""}
 
 
-def _make_room(graph: onnx.GraphProto, wanted: set[str]) -> dict[str, str]:
+def _free_names(graph: onnx.GraphProto, wanted: set[str]) -> dict[str, str]:
     """Rename what has one of the wanted names, and say how."""
     if inputs := wanted & ({i.name for i in graph.input} - {t.name for t in graph.initializer}):
         raise UnsupportedModelError(
             f"the new layer needs the names {sorted(inputs)}, which inputs have. Rename those."
         )
-    defined, moved = _defined(graph), {}
+    defined, moved = _list_names(graph), {}
     for name in wanted & defined:
         moved[name] = name
         while moved[name] in defined:
@@ -180,7 +180,7 @@ def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
 
 
 def _settle_opset(model: onnx.ModelProto) -> int:
-    """The model's default opset. One that none of its nodes is in may be raised, or added."""
+    """Return the default opset, after raising or adding one that none of the nodes is in."""
     if (opset := opset_of(model)) >= _OLDEST_OPSET:
         return opset
     if any(node.domain in ("", "ai.onnx") for s in storage.scopes(model) for node in s.node):

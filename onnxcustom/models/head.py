@@ -23,11 +23,11 @@ from onnxcustom.graph.export import to_model
 from onnxcustom.graph.tensors import cast, mean, transpose
 from onnxcustom.graph.types import Type, widened
 from onnxcustom.messages import few, hint
-from onnxcustom.models.add_classes import with_more_classes
+from onnxcustom.models.add_classes import add_classes
 from onnxcustom.models.features import ends_in_scores, usual_features, usual_pooling
 from onnxcustom.models.graph_surgery import graft
 from onnxcustom.models.recipe import Problem, Recipe, bundle_of, glorot
-from onnxcustom.models.saved_head import WEIGHTS, recorded
+from onnxcustom.models.saved_head import WEIGHTS, record_head
 
 _POOLINGS = ("auto", None, "mean", "first", "last", "average")
 _AROUND_A_LAYER = ("Add", "Cast", "Flatten", "Reshape", "Squeeze")
@@ -144,7 +144,7 @@ class Head(Recipe):
         layer = to_model(inputs, last.outputs(z), names=dict(zip(WEIGHTS, (weight, bias))))
         settings = self.get_params(deep=False) | {"mask": mask or False}
         del settings["model"], settings["keep_classes"]
-        return recorded(graft(bundle, layer, joints, "head"), settings, joints["features"], last)
+        return record_head(graft(bundle, layer, joints, "head"), settings, joints["features"], last)
 
     def _widened(self, problem: Problem) -> Bundle:
         given = np.asarray(self.keep_classes).tolist()
@@ -159,7 +159,7 @@ class Head(Recipe):
                 "with pooling, mask or replace, which are for a new one."
             )
         bundle = bundle_of(self.model, problem)
-        return with_more_classes(bundle, problem, self.output, None if given is True else given)
+        return add_classes(bundle, problem, self.output, None if given is True else given)
 
     def _features(self, graph: Graph, kept: Sequence[str]) -> str:
         """The name of the tensor that the layer reads."""
@@ -295,7 +295,7 @@ def _dequantized(bundle: Bundle, graph: Graph, output: str | None) -> tuple[Bund
             editor.stem = place.name
             name = editor.add("DequantizeLinear", *place.node.input[:3])
             editor.put_after(place)
-            return editor.finished(), name
+            return editor.finish(), name
     return None
 
 

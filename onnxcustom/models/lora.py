@@ -12,8 +12,8 @@ from typing import Any
 from onnxcustom.adapters import peft
 from onnxcustom.adapters.adapter import Adapter, attach
 from onnxcustom.adapters.finding import find_adapters
-from onnxcustom.adapters.loading import applied
-from onnxcustom.adapters.tying import untied
+from onnxcustom.adapters.loading import load_adapter
+from onnxcustom.adapters.tying import untie
 from onnxcustom.analysis.padding import find_padding
 from onnxcustom.analysis.weights import Patterns, find_weights
 from onnxcustom.bundle.bundle import Bundle, factors
@@ -87,23 +87,23 @@ class LoRA(Recipe):
         is_open = saved is None or self.targets
         chosen = self._targets(_vacant(bundle, problem.kept), problem) if is_open else []
         if saved is not None:
-            bundle = applied(bundle, saved)
+            bundle = load_adapter(bundle, saved)
             loaded = {bundle.place_of(name)[0] for name in bundle.adapted}
             chosen = [a for a in chosen if _is_vacant(a, bundle, loaded)]
         if problem.only_kept:
             chosen = [adapter for adapter in chosen if factors(adapter.name)[0] in problem.kept]
         rows = _padding(bundle) if any(a.matrix.kind == "embedding" for a in chosen) else {}
-        firsts = {a: a.first(int(rank), problem.rng, rows.get(a.matrix.name)) for a in chosen}
+        firsts = {a: a.initialize(int(rank), problem.rng, rows.get(a.matrix.name)) for a in chosen}
         bundle = attach(bundle, {adapter: (pair, scale) for adapter, pair in firsts.items()})
         return _with_head(bundle, saved.head, problem) if saved and saved.head else bundle
 
-    def _untied(self, bundle: Bundle, saved: peft.Saved | None) -> Bundle:
+    def _untied(self, bundle: Bundle, saved: peft.SavedAdapter | None) -> Bundle:
         """Part a tied output layer from its embedding, if it is to have an adapter of its own."""
         loaded = list(saved.updates) if saved else []
         targets = [self.targets] if isinstance(self.targets, str) else self.targets or ()
-        bundle = untied(bundle, loaded) if loaded else bundle
+        bundle = untie(bundle, loaded) if loaded else bundle
         names = [target for target in targets if isinstance(target, str)]
-        return untied(bundle, names, loaded) if names else bundle
+        return untie(bundle, names, loaded) if names else bundle
 
     def _targets(self, vacant: Sequence[Adapter], problem: Problem) -> list[Adapter]:
         if self.targets is None:
@@ -165,7 +165,7 @@ class _Built(Recipe):
 def _with_head(bundle: Bundle, saved: Mapping[str, Any], problem: Problem) -> Bundle:
     """Give a saved head to the `Head` inside or outside, or else make that head again."""
     if bundle.head and not problem.is_under_head:
-        return saved_head.restored(bundle, saved)
+        return saved_head.restore_head(bundle, saved)
     bundle = replace(bundle, head=saved)
     if problem.is_under_head:
         return bundle

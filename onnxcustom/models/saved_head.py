@@ -10,22 +10,24 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
-from onnxcustom.bundle.half_floats import narrowed
+from onnxcustom.bundle.half_floats import round_to_stored
 from onnxcustom.messages import brief
 from onnxcustom.models.recipe import LastLayer
 
 WEIGHTS = ("head.weight", "head.bias")
 
 
-def recorded(bundle: Bundle, settings: Mapping[str, Any], features: str, last: LastLayer) -> Bundle:
-    """A bundle that has just got a head, with the record of it, and any weights left for it."""
+def record_head(
+    bundle: Bundle, settings: Mapping[str, Any], features: str, last: LastLayer
+) -> Bundle:
+    """Note in a bundle how its new head was made, and put in any weights saved for that."""
     labels = None if last.labels is None else last.labels.tolist()
     record = dict[str, Any](settings=dict(settings), features=features, names=list(WEIGHTS))
     record |= {"width": last.width, "link": last.link, "labels": labels}
     saved, bundle = bundle.head, replace(bundle, head=record)
     if bundle.config.states("labels"):
         bundle = bundle.with_config(labels=[str(label) for label in labels or ()])
-    return restored(bundle, saved) if "weights" in saved else bundle
+    return restore_head(bundle, saved) if "weights" in saved else bundle
 
 
 def last_layer_of(record: Mapping[str, Any]) -> LastLayer:
@@ -33,10 +35,12 @@ def last_layer_of(record: Mapping[str, Any]) -> LastLayer:
     return LastLayer(record["width"], record["link"], None if labels is None else np.array(labels))
 
 
-def restored(bundle: Bundle, saved: Mapping[str, Any]) -> Bundle:
-    """The bundle with the saved weights in its head, if that is the same head."""
-    if (difference := _difference(bundle, saved)) is None:
-        weights = {k: narrowed(w, bundle.arrays[k].dtype) for k, w in saved["weights"].items()}
+def restore_head(bundle: Bundle, saved: Mapping[str, Any]) -> Bundle:
+    """Put the saved weights into a bundle's head, if that is the same head."""
+    if (difference := _find_difference(bundle, saved)) is None:
+        weights = {
+            k: round_to_stored(w, bundle.arrays[k].dtype) for k, w in saved["weights"].items()
+        }
         head = {**bundle.head, "is_restored": True}
         return replace(bundle, arrays={**bundle.arrays, **weights}, head=head)
     what, theirs, ours = difference
@@ -49,7 +53,7 @@ def restored(bundle: Bundle, saved: Mapping[str, Any]) -> Bundle:
     return bundle
 
 
-def _difference(bundle: Bundle, saved: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+def _find_difference(bundle: Bundle, saved: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
     old, new = saved["settings"], bundle.head["settings"]
     pairs = [(name, old[name], new[name]) for name in ("pooling", "mask")]
     pairs += [(name, saved[name], bundle.head[name]) for name in ("labels", "link")]
