@@ -33,11 +33,11 @@ FORMATS = {
 }
 
 
-@cache
 def attached(bundle):
     return [adapter for adapter in find_adapters(bundle) if adapter.name in bundle.adapted]
 
 
+@cache
 def mlp(form):
     return FORMATS[form](quantized.mlp())
 

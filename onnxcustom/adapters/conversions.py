@@ -34,7 +34,7 @@ def is_scaled(steps: list[Place]) -> bool:
     return any(step.op_type in _SCALINGS for step in steps)
 
 
-def find_scaling_after(place: Place, editor: Editor) -> list[Place]:
+def find_scaling(place: Place, editor: Editor) -> list[Place]:
     """List the nodes that make a layer's result real: up to its stored scale, and no further."""
     steps = [place]
     allowed = _ARITHMETIC if place.op_type == "Gather" else ("Cast", *_SCALINGS)

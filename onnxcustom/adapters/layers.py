@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from onnx import helper
 
-from onnxcustom.adapters import conversions
+from onnxcustom.adapters.conversions import find_origin, find_scaling, find_view, is_scaled
 from onnxcustom.adapters.editing import Editor, Place
 from onnxcustom.bundle.validation import opset_of
 from onnxcustom.frontend.lowerings.packed import MATRICES
@@ -108,17 +108,15 @@ class CastIntegers(MatrixUse):
         is_lookup, settings = place.op_type == "Gather", place.attributes
         if place.op_type not in ("MatMul", "Gemm", "Conv", "Gather") or settings.get("axis"):
             return None
-        if (found := conversions.find_origin(place, 0 if is_lookup else 1, editor)) is None:
+        if (found := find_origin(place, 0 if is_lookup else 1, editor)) is None:
             return None
         codes, steps = editor.bundle.arrays[name := found[0]], [step for step, _ in found[1]]
         if codes.itemsize > 2 or "int" not in codes.dtype.name:
             return None
-        after = (
-            [] if conversions.is_scaled(steps) else conversions.find_scaling_after(place, editor)
-        )
+        after = [] if is_scaled(steps) else find_scaling(place, editor)
         casts = [step for step in steps + after if step.op_type == "Cast"]
-        view = conversions.find_view(codes.shape, steps, editor)
-        if not (casts and view and conversions.is_scaled(steps + after)):
+        view = find_view(codes.shape, steps, editor)
+        if not (casts and view and is_scaled(steps + after)):
             return None
         (shape, flips), end = view, after[-1] if after else place
         dtype = helper.tensor_dtype_to_np_dtype(casts[-1].attributes["to"])
@@ -187,9 +185,7 @@ class DynamicQuantizedLayer(MatrixUse):
             case "MatMulInteger" | "ConvInteger":
                 converted = place.only_reader("Cast")
                 scaled = converted and converted.only_reader("Mul")
-                is_whole = bool(
-                    scaled and (place.maker(0, *_QUANTIZERS) or _find_input_scale(scaled, editor))
-                )
+                is_whole = bool(scaled and (place.maker(0, *_QUANTIZERS) or _scale(scaled, editor)))
             case _:
                 return None
         return cls._of(place, place.input(1), editor) if is_whole else None
@@ -202,12 +198,12 @@ class DynamicQuantizedLayer(MatrixUse):
     def real_input(self, editor: Editor) -> str:
         place = self.place
         if place.op_type.endswith("Integer") and not place.maker(0, *_QUANTIZERS):
-            scale = _find_input_scale(self.last, editor)  # the codes are rows of a quantized table
+            scale = _scale(self.last, editor)  # the codes are rows of a quantized table
             return editor.add("DequantizeLinear", place.input(0), scale, place.input(2))
         return (place.maker(0, *_QUANTIZERS) or place).input(0)
 
 
-def _find_input_scale(scaled: Place, editor: Editor) -> str:
+def _scale(scaled: Place, editor: Editor) -> str:
     """Name the stored scale of an integer product's input, which quantizers list first."""
     scales = scaled.maker(1, "Mul")
     first = None if scales is None else editor.stored(scales.input(0))
@@ -284,17 +280,15 @@ def _add_dequantize(editor: Editor, inputs: list[str], axis: int) -> str:
     return editor.add("DequantizeLinear", *inputs, axis=axis, domain=MICROSOFT)
 
 
+_KINDS = (
+    PlainLayer, CastIntegers, BlockQuantizedLayer, QuantizedEmbedding, DynamicQuantizedLayer,
+    StaticQuantizedLayer, IntegerAttention,
+)  # fmt: skip
+
+
 def find_layers(editor: Editor) -> Iterator[MatrixUse]:
     """Yield every layer that a branch can be put beside."""
     for place in editor.places:
-        for kind in (
-            PlainLayer,
-            CastIntegers,
-            BlockQuantizedLayer,
-            QuantizedEmbedding,
-            DynamicQuantizedLayer,
-            StaticQuantizedLayer,
-            IntegerAttention,
-        ):
+        for kind in _KINDS:
             if (layer := kind.at(place, editor)) is not None:
                 yield layer

@@ -28,26 +28,22 @@ def load_adapter(bundle: Bundle, saved: SavedAdapter) -> Bundle:
         if (name := match_name(module, known)) is None and _is_dropped_pooler(module, known):
             continue
         if name is None or known[name] in chosen or known[name].name in bundle.adapted:
-            raise _make_misfit_error(
+            raise _misfit(
                 f"the model has no free layer for its module {module!r}. {hint(module, known)}"
             )
         adapter = known[name]
         if is_tied(adapter) and not saved.is_ours:
-            raise _make_misfit_error(
-                f"it adapts {module!r} alone, whose matrix other layers share."
-            )
+            raise _misfit(f"it adapts {module!r} alone, whose matrix other layers share.")
         chosen[adapter] = _convert_factors(adapter, module, update), update.scale
     wanted = [a for a in found if any(map(Module(a.module).is_called, saved.targets))]
     if bare := [a.module for a in wanted if a not in chosen]:
-        raise _make_misfit_error(
-            f"it targets the modules {few(bare, 3)}, but has no weights for them."
-        )
+        raise _misfit(f"it targets the modules {few(bare, 3)}, but has no weights for them.")
     tensors = dict(saved.tensors)
     tensors.update(_convert_parameter(bundle, known, *item) for item in saved.parameters.items())
     return attach(_overwrite(bundle, tensors), chosen)
 
 
-def _make_misfit_error(why: str) -> ValueError:
+def _misfit(why: str) -> ValueError:
     return ValueError(
         f"LoRA: the adapter does not fit the model: {why} Use an export of the model that it was "
         "trained on."
@@ -62,7 +58,7 @@ def _is_dropped_pooler(module: str, known: Collection[str]) -> bool:
 def _convert_factors(adapter: Adapter, module: str, update: ModuleUpdate) -> Pair:
     sizes = update.a[0].size, update.b.size // len(update.a)
     if sizes != (adapter.n_inputs, adapter.n_outputs):
-        raise _make_misfit_error(
+        raise _misfit(
             f"its module {module!r} maps {sizes[0]} features to {sizes[1]}, and the model's maps "
             f"{adapter.n_inputs} to {adapter.n_outputs}."
         )
@@ -80,13 +76,9 @@ def _convert_parameter(
             matrix = adapter.matrix
             name, is_turned = matrix.name, matrix.kind == "dense" and matrix.output_axis == 1
             return name, array.T if is_turned else array
-    elif (stored := match_name(name, bundle.arrays)) is not None and _count_readers(bundle)[
-        stored
-    ] < 2:
+    elif (stored := match_name(name, bundle.arrays)) and _count_readers(bundle)[stored] < 2:
         return stored, array  # an exporter stores equal tensors once, so a shared one must stay
-    raise _make_misfit_error(
-        f"it also replaces {name!r}, which the model does not store as its own tensor."
-    )
+    raise _misfit(f"it also replaces {name!r}, which the model does not store as its own tensor.")
 
 
 def _count_readers(bundle: Bundle) -> Counter[str]:
@@ -99,13 +91,9 @@ def _overwrite(bundle: Bundle, tensors: Mapping[str, np.ndarray]) -> Bundle:
     arrays = dict(bundle.arrays)
     for name, array in tensors.items():
         if name not in arrays or bundle.is_quantized(name):
-            raise _make_misfit_error(
-                f"it also replaces {name!r}, which the model does not store in floats."
-            )
+            raise _misfit(f"it also replaces {name!r}, which the model does not store in floats.")
         if array.shape != arrays[name].shape:
-            raise _make_misfit_error(
-                f"its {name!r} is {array.shape}, and the model's {arrays[name].shape}."
-            )
+            raise _misfit(f"its {name!r} is {array.shape}, and the model's {arrays[name].shape}.")
         arrays[name] = np.array(round_to_stored(array, arrays[name].dtype), order="C")
     frozen = tuple(name for name in bundle.frozen if name not in tensors)
     return replace(bundle, arrays=arrays, frozen=frozen, replaced=(*bundle.replaced, *tensors))

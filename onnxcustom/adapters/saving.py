@@ -97,9 +97,8 @@ def _collect(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> SavedAdapter:
     partial = [adapter for adapter in found if adapter.columns]
     for adapter in found:
         if adapter.name in bundle.adapted:
-            for part, update in _split_by_module(
-                adapter, partial, arrays, bundle.adapted[adapter.name]
-            ):
+            scale = bundle.adapted[adapter.name]
+            for part, update in _split_by_module(adapter, partial, arrays, scale):
                 by_module.setdefault(names[part], []).append(update)
                 if names[part] != part.module or not has_true_names:
                     doubts.setdefault("the file does not tell the modules of", []).append(part.name)

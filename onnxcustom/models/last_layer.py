@@ -1,4 +1,4 @@
-"""A classifier's last layer and the nodes after it, as they stand in the index."""
+"""A classifier's last layer and the nodes after it, as they stand in the file."""
 
 from __future__ import annotations
 
@@ -60,13 +60,11 @@ class OutputLayer:
 
 def find_output_layer(model: onnx.ModelProto, bundle: Bundle, output: str | None) -> OutputLayer:
     """Find the layer behind the outputs, or one tensor. Raise if it cannot take more classes."""
-    index = _GraphIndex(model.graph, bundle)
-    layer = index.find_last_layer(
-        [output] if output else [info.name for info in model.graph.output]
-    )
-    tail = index.list_nodes_after(layer)
+    file = _GraphIndex(model.graph, bundle)
+    layer = file.find_last_layer([output] if output else [info.name for info in model.graph.output])
+    tail = file.list_nodes_after(layer)
     computed = {name for node in (layer, *tail) for name in node.output}
-    axes = dict(index.find_parameters(layer))
+    axes = dict(file.find_parameters(layer))
     for node in tail:
         others = [name for name in node.input if name and name not in computed]
         if node.op_type in LOOKUPS:  # of a label by its column, and not of a column by its number
@@ -75,9 +73,9 @@ def find_output_layer(model: onnx.ModelProto, bundle: Bundle, output: str | None
             is_fine = not others
         elif node.op_type == "Add" and others and layer.output[0] in node.input:
             is_fine = True
-            axes.update([index.find_parameter(others[0], -3 if layer.op_type == "Conv" else -1)])
+            axes.update([file.find_parameter(others[0], -3 if layer.op_type == "Conv" else -1)])
         elif node.op_type in (*_ARITHMETIC, "Equal", "Greater"):
-            is_fine = all(index.is_number(name) for name in others)
+            is_fine = all(file.is_number(name) for name in others)
         else:
             is_fine = node.op_type in _FOR_ANY_WIDTH
         if not is_fine:
