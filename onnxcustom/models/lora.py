@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from onnxcustom.adapters import Adapter, attach, find_adapters, peft
-from onnxcustom.adapters.loading import applied
-from onnxcustom.adapters.tying import untied
+from onnxcustom.adapters import peft
+from onnxcustom.adapters.adapter import Adapter, attach
+from onnxcustom.adapters.finding import find_adapters
+from onnxcustom.adapters.loading import load_adapter
+from onnxcustom.adapters.tying import untie
 from onnxcustom.analysis.padding import find_padding
 from onnxcustom.analysis.weights import Patterns, find_weights
 from onnxcustom.bundle.bundle import Bundle
@@ -85,19 +87,19 @@ class LoRA(Recipe):
         is_open = saved is None or self.targets
         chosen = self._targets(_vacant(bundle, self._names), problem) if is_open else []
         if saved is not None:
-            bundle = applied(bundle, saved)
+            bundle = load_adapter(bundle, saved)
             loaded = {bundle.place_of(name)[0] for name in bundle.adapted}
             chosen = [a for a in chosen if _is_vacant(a, bundle, loaded)]
         rows = _padding(bundle) if any(a.matrix.kind == "embedding" for a in chosen) else {}
-        firsts = {a: a.first(int(rank), problem.rng, rows.get(a.matrix.name)) for a in chosen}
+        firsts = {a: a.initialize(int(rank), problem.rng, rows.get(a.matrix.name)) for a in chosen}
         bundle = attach(bundle, {adapter: (pair, scale) for adapter, pair in firsts.items()})
         return _with_head(bundle, saved.head, problem) if saved and saved.head else bundle
 
-    def _untied(self, bundle: Bundle, saved: peft.Saved | None) -> Bundle:
+    def _untied(self, bundle: Bundle, saved: peft.SavedAdapter | None) -> Bundle:
         """Part a tied output layer from its embedding, if it is to have an adapter of its own."""
         loaded = list(saved.updates) if saved else []
-        bundle = untied(bundle, loaded) if loaded else bundle
-        return untied(bundle, self._names, loaded) if self._names else bundle
+        bundle = untie(bundle, loaded) if loaded else bundle
+        return untie(bundle, self._names, loaded) if self._names else bundle
 
     @property
     def _names(self) -> list[str]:
@@ -156,7 +158,7 @@ def _is_vacant(adapter: Adapter, bundle: Bundle, taken: Container[str]) -> bool:
 def _with_head(bundle: Bundle, saved: Mapping[str, Any], problem: Problem) -> Bundle:
     """Give a saved head to the `Head` inside or outside, or else make that head again."""
     if bundle.head and not problem.is_under_head:
-        return saved_head.restored(bundle, saved)
+        return saved_head.restore_head(bundle, saved)
     bundle = replace(bundle, head=saved)
     if problem.is_under_head:
         return bundle
