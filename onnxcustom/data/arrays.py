@@ -17,7 +17,7 @@ from onnxcustom.messages import brief
 
 
 def as_numbers(data: Any, name: str) -> Any:
-    """Real numbers as an array, a `Deferred` one or a CSR matrix. An array is not copied."""
+    """Read real numbers as an array, a `Deferred` one or a CSR matrix. No array is copied."""
     if isinstance(data, np.ndarray) and data.dtype.kind in "fiub" and data.size:
         if np.ma.is_masked(data):
             raise ValueError(f"{name} has masked values. Fill them in, or drop their rows.")
@@ -48,7 +48,7 @@ def as_numbers(data: Any, name: str) -> Any:
 
 
 def _of_frame(frame: Any, name: str) -> Any:
-    """A frame as a matrix, which is a view of it if it is one array inside, and sparse if it is."""
+    """Turn a frame into a matrix: a view if it is one array inside, and sparse if it is."""
     if hasattr(frame, "iloc"):
         dtypes = set(frame.dtypes)
         if all(isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in dtypes):
@@ -67,7 +67,7 @@ def _of_frame(frame: Any, name: str) -> Any:
 
 
 def _of_objects(values: np.ndarray, name: str) -> np.ndarray:
-    """Python's objects as floats, with NaN where one is missing."""
+    """Convert Python's objects to floats, with NaN where one is missing."""
     try:
         return values.astype(float)
     except (TypeError, ValueError):
@@ -97,7 +97,7 @@ def check_cast(
     allow_nan: bool = False,
     columns: Sequence[Any] | None = None,
 ) -> bool:
-    """Raise if casting to `dtype` would lose meaning. Returns whether there is a NaN.
+    """Raise if casting to `dtype` would lose meaning. Return whether there is a NaN.
 
     With the names of a matrix's `columns`, the error says which of them is at fault.
     """

@@ -26,7 +26,7 @@ class Batches(Generic[Item]):
     """The number of items, if it is known."""
 
     def first(self) -> Item:
-        """The item that the next epoch starts with."""
+        """Return the item that the next epoch starts with."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Item]:
@@ -71,7 +71,7 @@ class Stream(Batches[Item]):
 
 
 def read_ahead(items: Iterable[Any]) -> Generator[Any, None, None]:
-    """Copies of the items, since a loader may refill its buffers while they wait their turn.
+    """Yield copies of the items, since a loader may refill its buffers while they wait.
 
     One thread runs all of the iterable's code, and it has ended when this generator has.
     """
@@ -102,7 +102,7 @@ class Reader:
         self._begun: list[Any] = []
 
     def peek(self) -> Any:
-        """The first batch of the next pass."""
+        """Return the first batch of the next pass."""
         if not self._begun:
             self.close()
             self._reader = read_ahead(self._batches)

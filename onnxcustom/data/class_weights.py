@@ -13,7 +13,7 @@ from onnxcustom.messages import few
 
 
 def from_dict(class_weight: Mapping[Any, float], classes: np.ndarray) -> np.ndarray:
-    """A class that is not named has the weight 1."""
+    """Read a dict of class weights. A class that is not named has the weight 1."""
     columns = {label: i for i, label in enumerate(classes.tolist())}
     balance = np.ones(len(classes))
     for label, weight in class_weight.items():
@@ -41,13 +41,13 @@ def _with_row_weights(y: Any, sample_weight: np.ndarray | None) -> tuple[np.ndar
 
 
 def totals(y: Any, sample_weight: np.ndarray | None, count: int) -> np.ndarray:
-    """The weight of all the labels in each of `count` columns. Negative ones are ignored."""
+    """Add up the weights of the labels in each of `count` columns. Negative ones are ignored."""
     y, spread = _with_row_weights(y, sample_weight)
     return np.bincount(y[y >= 0], spread[y >= 0], count)
 
 
 def from_totals(rule: str, totals: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """What scikit-learn's rule gives, with each class as one row of the weight of all its rows."""
+    """Apply scikit-learn's rule, with each class as one row of the weight of all its rows."""
     present, balance = np.flatnonzero(totals), np.ones(len(classes))
     balance[present] = compute_class_weight(
         rule, classes=present, y=present, sample_weight=totals[present]

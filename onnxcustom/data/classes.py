@@ -15,7 +15,7 @@ from onnxcustom.messages import few
 
 
 def classes_of(bundle: Bundle, count: int, seen: np.ndarray, declared: Any) -> np.ndarray:
-    """The class of each of a model's `count` columns. `seen` holds the sorted labels.
+    """Find the class of each of a model's `count` columns. `seen` holds the sorted labels.
 
     The first of these that tells decides: the labels in the graph, the order of the `declared`
     classes, and ``id2label`` in config.json. Failing those, the labels are in sorted order.
@@ -51,13 +51,13 @@ def classes_of(bundle: Bundle, count: int, seen: np.ndarray, declared: Any) -> n
 
 
 def named_classes(bundle: Bundle) -> np.ndarray | None:
-    """The class of each column, by the graph; or by the classifier that it was taken from."""
+    """Read the class of each column from the graph, or the classifier that it was taken from."""
     named = class_labels(bundle.structure(), bundle.arrays)
     return bundle.classes if named is None else named
 
 
 def declared_order(declared: Any, seen: np.ndarray) -> np.ndarray | None:
-    """The `seen` classes in the order that they were declared in, if that says anything.
+    """Return the `seen` classes in the order that they were declared in, if that says anything.
 
     A sorted list does not: it is what scikit-learn's meta-estimators pass.
     """
@@ -70,7 +70,7 @@ def declared_order(declared: Any, seen: np.ndarray) -> np.ndarray | None:
 
 
 def configured_labels(bundle: Bundle, count: int, *, strict: bool = False) -> np.ndarray | None:
-    """``id2label`` in the model's config.json, if it has a real name for each of `count` columns.
+    """Read ``id2label`` in config.json, if it has a real name for each of `count` columns.
 
     If it cannot be read, that is an error only when `strict`.
     """
@@ -82,7 +82,7 @@ def configured_labels(bundle: Bundle, count: int, *, strict: bool = False) -> np
 
 
 def match_classes(seen: np.ndarray, named: np.ndarray | None, count: int) -> np.ndarray:
-    """The class of each of `count` columns, from those `seen` and those that the model `named`."""
+    """Find the class of each of `count` columns, from those `seen` and those `named`."""
     if named is not None:
         own, known = {label: label for label in seen.tolist()}, set(named.tolist())
         if strangers := [label for label in own if label not in known]:
@@ -111,5 +111,5 @@ def _are_words(seen: np.ndarray) -> bool:
 
 
 def _are_columns(seen: np.ndarray, count: int) -> bool:
-    """Whether the labels can be read as the numbers of columns."""
+    """Tell whether the labels can be read as the numbers of columns."""
     return seen.dtype.kind in "fiub" and len(seen) > 0 and seen.min() >= 0 and seen.max() < count

@@ -34,7 +34,7 @@ class Constants(Mapping[str, np.ndarray]):
 
 
 def fits(shape: tuple[int, ...], known: Type) -> bool:
-    """Whether an input takes an array of this shape as it is."""
+    """Tell whether an input takes an array of this shape as it is."""
     if known.shape is None:
         return True
     sizes = zip(known.shape, shape)
@@ -42,7 +42,7 @@ def fits(shape: tuple[int, ...], known: Type) -> bool:
 
 
 def read_constant(value: Any, known: Type, axis: int | None, label: str) -> np.ndarray:
-    """A copy of a value with the type and the rank of its input, which has its rows on `axis`.
+    """Copy a value with the type and the rank of its input, which has its rows on `axis`.
 
     The axis of the rows may be left out, and a lone number stands for every element.
     """

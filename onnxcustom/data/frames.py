@@ -10,31 +10,31 @@ from scipy import sparse
 
 
 def is_by_name(X: Any) -> bool:
-    """Whether X is a dict of arrays. Some sparse matrices are dicts too."""
+    """Tell whether X is a dict of arrays. Some sparse matrices are dicts too."""
     return isinstance(X, Mapping) and not sparse.issparse(X)
 
 
 def column_names(data: Any) -> list[Any] | None:
-    """The names of a frame's columns; None for other data."""
+    """List the names of a frame's columns; None for other data."""
     if _is_arrow(data):
         return list(data.column_names)
     return list(data.columns) if hasattr(data, "columns") else None
 
 
 def select(frame: Any, names: Sequence[Any]) -> Any:
-    """A frame of these columns, in this order."""
+    """Return a frame of these columns, in this order."""
     return frame.select(list(names)) if _is_arrow(frame) else frame[list(names)]
 
 
 def columns_of(frame: Any) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each column's name and values. Only pandas lets two columns have one name."""
+    """Yield each column's name and values. Only pandas lets two columns have one name."""
     columns = (column for _, column in frame.items()) if hasattr(frame, "iloc") else None
     names = column_names(frame) or []
     return zip(names, map(to_array, columns or (frame[name] for name in names)))
 
 
 def to_array(data: Any, dtype: Any = None) -> np.ndarray:
-    """``np.asarray``, which on its own fills the nulls of an Arrow dictionary with a category."""
+    """Convert data to an array. ``np.asarray`` would fill the nulls of an Arrow dictionary."""
     if column_names(data) and not hasattr(data, "iloc"):  # only pandas puts dates beside numbers
         columns = [values for _, values in columns_of(data)]
         has_dates = any(values.dtype.kind in "mM" for values in columns)
@@ -46,7 +46,7 @@ def to_array(data: Any, dtype: Any = None) -> np.ndarray:
 
 
 def is_missing(value: Any) -> bool:
-    """Whether a cell is None, NaN, or pandas' NA, which is neither equal nor unequal to itself."""
+    """Tell whether a cell is None, NaN, or pandas' NA, which does not compare to itself."""
     if value is None or value is np.ma.masked:
         return True
     differs = value != value
@@ -54,7 +54,7 @@ def is_missing(value: Any) -> bool:
 
 
 def has_masked(data: Any) -> bool:
-    """Whether an array, or a list of rows, has masked values, which NumPy would unmask."""
+    """Tell whether an array, or a list of rows, has masked values, which NumPy would unmask."""
     return any(map(np.ma.is_masked, data if isinstance(data, list | tuple) else [data]))
 
 

@@ -21,7 +21,7 @@ IGNORED = -100
 
 
 def read_labels(y: Any) -> Any:
-    """y as an array; or, if it is a sparse matrix of zeros and ones, as one in CSR form."""
+    """Read y as an array; or, if it is a sparse matrix of zeros and ones, in CSR form."""
     if sparse.issparse(y) and y.ndim == 2 and y.shape[0] > 0 and y.shape[1] > 1:
         matrix = sparse.csr_array(y, copy=True)
         matrix.sum_duplicates()
@@ -55,7 +55,7 @@ def read_labels(y: Any) -> Any:
 
 
 def _as_array(y: Any) -> np.ndarray:
-    """An array in which NumPy has dropped no mask, and has made no word of NaN or `IGNORED`."""
+    """Convert y to an array, without dropping a mask or making a word of NaN or `IGNORED`."""
     if has_masked(y):
         raise ValueError(
             "y has masked labels. Drop those rows; or, for tokens and pixels, mark them with "
@@ -82,7 +82,7 @@ def dense(y: Any) -> Any:
 
 
 def as_column(y: np.ndarray) -> np.ndarray:
-    """One label for each row."""
+    """Return one label for each row."""
     if y.ndim == 2 and y.shape[1] == 1:
         warnings.warn(
             "A column-vector y was passed when a 1d array was expected. Pass y.ravel().",
@@ -96,7 +96,7 @@ def as_column(y: np.ndarray) -> np.ndarray:
 
 
 def is_multilabel(y: np.ndarray, rank: int) -> bool:
-    """Whether y has a column of zeros and ones for each of the scores, which have this rank."""
+    """Tell whether y has a column for each of several labels."""
     return y.ndim == max(rank, 2) and y.shape[-1] > 1
 
 
@@ -114,12 +114,12 @@ def check_indicators(y: Any) -> None:
 
 
 def labelled(y: np.ndarray) -> np.ndarray:
-    """Where y has a label. Only those of tokens and pixels may be left out."""
+    """Mark where y has a label. Only those of tokens and pixels may be left out."""
     return np.ones(y.shape, bool) if y.ndim == 1 or y.dtype.kind == "U" else y != IGNORED
 
 
 def seen_classes(y: Any, declared: Any) -> np.ndarray:
-    """The sorted labels: those `declared`, or else those in y."""
+    """Return the sorted labels: those `declared`, or else those in y."""
     if declared is not None:
         listed = list(declared) if np.iterable(declared) and not isinstance(declared, str) else []
         if y.ndim > 1:  # np.unique(y) has the mark too
@@ -158,7 +158,7 @@ def warn_of_ignored_rows(seen: np.ndarray) -> None:
 
 
 def to_columns(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """The column of each label, and `IGNORED` where there is none."""
+    """Find the column of each label, and `IGNORED` where there is none."""
     present = labelled(y)
     values = y[present]
     strangers = np.ones(len(values), bool)

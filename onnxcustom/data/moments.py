@@ -37,7 +37,7 @@ class Moments:
         return Moments(mass, self.mean + share * gap, within + share * (1 - share) * gap**2)
 
     def scale(self, dtype: Any) -> np.ndarray:
-        """The standard deviations; but 1 for a column that varies by no more than rounding."""
+        """Compute the standard deviations; but 1 for a column that varies only by rounding."""
         std = np.sqrt(self.variance)
         is_constant = std <= np.maximum(1e-12 * np.abs(self.mean), np.finfo(dtype).tiny)
         return np.where(is_constant, 1, std).astype(dtype)
@@ -46,7 +46,7 @@ class Moments:
 def moments_of(
     array: Any, weights: np.ndarray | None, name: str, columns: Sequence[Any] | None = None
 ) -> Moments:
-    """Of an array, a `Deferred` one or a CSR matrix, whose rows are taken to be flat."""
+    """Measure an array, a `Deferred` one or a CSR matrix, whose rows are taken to be flat."""
     check_cast(array, np.dtype(float), name, columns=columns)
     weights = np.ones(array.shape[0]) if weights is None else weights
     if sparse.issparse(array):

@@ -13,14 +13,14 @@ SEQUENCES = (list, tuple, np.ndarray)
 
 
 def as_rows(X: Any) -> list[Any]:
-    """The rows of a list, an array, a column or a frame, with the objects in them as they are."""
+    """List the rows of a list, an array, a column or a frame, with their objects as they are."""
     if isinstance(X, list | tuple):
         return list(X)
     return list(to_array(X, object).tolist())
 
 
 def _is_of_objects(X: Any) -> bool:
-    """Whether X is a collection of rows that may be something other than numbers."""
+    """Tell whether X is a collection of rows that may be something other than numbers."""
     if isinstance(X, list | tuple):
         return True
     if not hasattr(X, "__array__") or hasattr(X, "__dask_graph__"):
@@ -31,12 +31,12 @@ def _is_of_objects(X: Any) -> bool:
 
 
 def _is_column(X: Any) -> bool:
-    """Whether X has one axis, which is told without converting it."""
+    """Tell whether X has one axis, which is told without converting it."""
     return len(X.shape) == 1 if hasattr(X, "shape") else hasattr(X, "to_pylist")
 
 
 def holds_text(X: Any) -> bool:
-    """Whether the first thing in X that is neither missing nor empty is a string."""
+    """Tell whether the first thing in X that is neither missing nor empty is a string."""
     for row in as_rows(X) if _is_of_objects(X) else ():
         for item in row if isinstance(row, SEQUENCES) and np.iterable(row) else [row]:
             if isinstance(item, (*SEQUENCES, str, bytes)) or not is_missing(item):
@@ -45,7 +45,7 @@ def holds_text(X: Any) -> bool:
 
 
 def is_nested(X: Any) -> bool:
-    """Whether X is a list, or a column, of lists."""
+    """Tell whether X is a list, or a column, of lists."""
     if not isinstance(X, list | tuple) and not (_is_column(X) and _is_of_objects(X)):
         return False
     first = as_rows(X.iloc[:1] if hasattr(X, "iloc") else X[:1])
@@ -53,7 +53,7 @@ def is_nested(X: Any) -> bool:
 
 
 def is_uneven(X: Any) -> bool:
-    """Whether X is lists of several lengths."""
+    """Tell whether X is lists of several lengths."""
     if not is_nested(X):
         return False
     return len({len(row) if isinstance(row, SEQUENCES) else -1 for row in as_rows(X)}) > 1

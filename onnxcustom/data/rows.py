@@ -44,12 +44,12 @@ def fields_of(arrays: Mapping[str, Any]) -> dict[str, Field]:
 
 
 def input_key(name: str) -> str:
-    """The column that feeds one of the model's inputs."""
+    """Name the column that feeds one of the model's inputs."""
     return f"X.{name}"
 
 
 def target_key(name: str = "") -> str:
-    """The column of the target, or of one of several."""
+    """Name the column of the target, or of one of several."""
     return f"y.{name}" if name else "y"
 
 
@@ -75,7 +75,7 @@ class Rows:
         return len(next(iter(self.columns.values())) if self.subset is None else self.subset)
 
     def __or__(self, arrays: Mapping[str, Any]) -> Rows:
-        """These rows with more columns."""
+        """Return these rows with more columns."""
         fields = {**self.fields, **fields_of(arrays)}
         return Rows({**self.columns, **arrays}, fields, constants=self.constants)
 
@@ -95,7 +95,7 @@ class Rows:
         return {k: c for k in self.fields if isinstance(c := self.columns.get(k), Ragged)}
 
     def lengths(self) -> np.ndarray | None:
-        """How long each row is without its padding; None if no field is padded."""
+        """Tell how long each row is without its padding; None if no field is padded."""
         for column in self.ragged.values():
             return column.lengths if self.subset is None else column.lengths[self.subset]
         return None
@@ -121,7 +121,7 @@ class Rows:
         return hashlib.sha256(b"".join(digests)).hexdigest() if digests else None
 
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
-        """A random order of the rows. Those of one block stay together, if a column has blocks."""
+        """Draw an order of the rows. Those of one block stay together, if there are blocks."""
         order = rng.permutation(len(self))
         cuts = [c.edges for c in self.columns.values() if len(c.edges)]
         if not cuts:
@@ -132,7 +132,7 @@ class Rows:
         return order[np.argsort(turns, kind="stable")]
 
     def take(self, rows: Picks) -> Arrays:
-        """Some rows as C-ordered arrays, which are views of the columns where they can be."""
+        """Take some rows as C-ordered arrays, which are views of the columns where they can be."""
         if self.compute is not None:
             return self.compute(rows)
         if self.subset is not None:
@@ -149,7 +149,7 @@ class Rows:
         return taken
 
     def chunks(self, size: int, elements: int | None) -> Iterator[slice]:
-        """Up to `size` rows at a time; fewer where their non-zeros make more than `elements`."""
+        """Yield up to `size` rows at a time; fewer where their non-zeros exceed `elements`."""
         for start in range(0, len(self), size):
             edges = [start, min(start + size, len(self))]
             if self.packings and elements:
@@ -162,7 +162,7 @@ class Rows:
             yield from (slice(*pair) for pair in pairwise(edges))
 
     def batches(self, size: int, at_once: int, order: np.ndarray | None) -> Iterator[Arrays]:
-        """Stacks of up to `at_once` batches. A short last batch is a stack of its own."""
+        """Yield stacks of up to `at_once` batches. A short last batch is a stack of its own."""
         at_once = 1 if self.packings or self.ragged else at_once  # batches differ in size
         whole = len(self) - len(self) % size
         edges = [*range(0, whole, size * at_once), whole, len(self)]
@@ -177,7 +177,7 @@ class Rows:
 
 
 def generalise(known: Mapping[str, Field], found: Mapping[str, Field]) -> dict[str, Field]:
-    """The fields `found`, with a symbol for each size that has been seen to vary."""
+    """Return the fields `found`, with a symbol for each size that has been seen to vary."""
     fields = dict(found)
     for key, (dtype, shape) in found.items():
         if key in known and known[key].shape != shape and len(known[key].shape) == len(shape):

@@ -28,7 +28,7 @@ class SoftLabels:
         return np.arange(self.probabilities.shape[1]) if self.names is None else np.sort(self.names)
 
     def for_columns(self, classes: np.ndarray) -> np.ndarray:
-        """The probabilities for a model whose columns are these classes."""
+        """Return the probabilities for a model whose columns are these classes."""
         if self.names is None:
             if self.probabilities.shape[1] != len(classes):
                 raise ValueError(
@@ -53,7 +53,7 @@ def refuse_unsorted(classes: Any) -> None:
 
 
 def read_soft(y: Any, *, may_be_certain: bool = False) -> SoftLabels | None:
-    """y as soft labels; None unless it is a matrix with fractions in it.
+    """Read y as soft labels; None unless it is a matrix with fractions in it.
 
     Zeros and ones alone mark several labels, except to a model that is known to choose one.
     """

@@ -34,7 +34,7 @@ class Packing:
         return f"{self.key}.nonzeros", f"{self.key}.long"
 
     def elements(self, lengths: np.ndarray) -> np.ndarray:
-        """The size of the largest tensor that each row of these lengths gives rise to."""
+        """Compute the size of the largest tensor that each row of these lengths gives rise to."""
         return np.where(lengths > self.longest, self.columns, lengths * self.width)
 
     def named(self, parts: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _AT_ONCE = 1 << 17
 
 
 def hold_out(rows: Rows, share: float, seed: int, strata: np.ndarray | None) -> tuple[Rows, Rows]:
-    """The rows to train on and those to validate on, each in their own order."""
+    """Split the rows into a training set and a validation set, each in its own order."""
     if math.ceil(share * len(rows)) >= len(rows):
         raise ValueError(
             f"early_stopping would set aside all of n_samples={len(rows)}, at validation_fraction="

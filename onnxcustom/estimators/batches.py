@@ -15,7 +15,7 @@ Batch = tuple[Any, Any, Any]
 
 
 def is_batches(X: Any, y: Any = None) -> bool:
-    """Whether X is an iterable of batches. A list is one if it has no y, and starts with one."""
+    """Tell whether X is an iterable of batches. A list is if it has no y and starts with one."""
     if isinstance(X, list | tuple):
         first = X[0] if X and y is None else None
         return isinstance(first, list | tuple) and len(first) > 0 and _has_rows(first[0], first)
@@ -26,7 +26,7 @@ def is_batches(X: Any, y: Any = None) -> bool:
 
 
 def is_batches_to_predict(X: Any, ranks: Container[int | None]) -> bool:
-    """`is_batches`, for a call with no y to tell by, on a model whose inputs have these ranks.
+    """Tell whether X is batches, with no y to go by, for a model with inputs of these ranks.
 
     A list is rows after all if each of its items is a stack of like arrays, as deep as a row.
     """
@@ -42,13 +42,13 @@ def is_batches_to_predict(X: Any, ranks: Container[int | None]) -> bool:
 
 
 def features_of(batch: Any) -> Any:
-    """The X of a batch to predict for, which may be X alone."""
+    """Return the X of a batch to predict for, which may be X alone."""
     is_tuple = isinstance(batch, list | tuple) and len(batch) > 0 and _has_rows(batch[0], batch)
     return batch[0] if is_tuple else batch
 
 
 def _has_rows(X: Any, batch: Any) -> bool:
-    """Nested lists are an array of their own; a tuple may hold anything that is not a number."""
+    """Tell whether a batch's first item is its X. Nested lists are that only in a tuple."""
     if isinstance(X, list):
         return isinstance(batch, tuple)
     if isinstance(X, Mapping):  # the inputs by name, unless it is a message of a conversation
@@ -70,7 +70,7 @@ def parts(batch: Any) -> Batch:
 
 
 def streamed(data: Mapping[str, Any], epochs: int) -> list[str]:
-    """Those of "X" and "X_val" that are batches, in the arguments of a call, checked."""
+    """List those of "X" and "X_val" that are batches, and check the other arguments by that."""
     companions = {"X": ("y", "sample_weight"), "X_val": ("y_val",)}
     names = [k for k, (y, *_) in companions.items() if is_batches(data.get(k), data.get(y))]
     for name in names:
@@ -86,7 +86,7 @@ def streamed(data: Mapping[str, Any], epochs: int) -> list[str]:
 
 
 def circumstances(names: Container[str], data: Mapping[str, Any]) -> Iterator[str]:
-    """What the table of conflicts needs to know of a call in which these arguments are batches."""
+    """Yield the circumstances, for the table of conflicts, of arguments that are batches."""
     if "X" in names:
         yield "batches"
     if "X" in names and data.get("X_val") is None:

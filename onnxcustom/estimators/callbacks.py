@@ -19,7 +19,7 @@ def callbacks_of(estimator: Any) -> list[Any]:
 
 
 def _metadata(estimator: Any, data: Mapping[str, Any], hook: str) -> dict[str, Any] | None:
-    """What a hook is given beside X and y. From 1.10 on, scikit-learn can route it on request."""
+    """Gather a hook's metadata. From 1.10 on, scikit-learn can route it on request."""
     callbacks, names = vars(estimator)["_skl_callbacks"], ["sample_weight"]
     if hasattr(callbacks, "get_metadata_routing") and get_config()["enable_metadata_routing"]:
         names = callbacks.get_metadata_routing().consumes(hook, [*names, "X_val", "y_val"])
@@ -75,5 +75,5 @@ class Callbacks(Observer):
         return bool(self._epoch.call_on_fit_task_end(**self._at_end, **self._fitted(monitor)))
 
     def on_fitted(self) -> None:
-        """Once the estimator has its final weights."""
+        """End the task, once the estimator has its final weights."""
         self._fit.call_on_fit_task_end(**self._at_end, **self._fitted(None))

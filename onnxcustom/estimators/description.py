@@ -112,7 +112,7 @@ def describe(
     frozen: Patterns = None,
     constants: Mapping[str, Any] | None = None,
 ) -> Description:
-    """A model's inputs, outputs and weights, and whatever would block training. It needs no data.
+    """List a model's inputs, outputs and weights, and what blocks training. It needs no data.
 
     Parameters
     ----------
@@ -197,7 +197,7 @@ def _needs_data(*_: Any) -> NoReturn:
 
 
 def _text(known: Type) -> str:
-    """A type as the user may read it, with ``?`` for a size that has no name."""
+    """Write a type as the user may read it, with ``?`` for a size that has no name."""
     if known.dtype is None:
         return "sequence or map" if known.container else "unknown"
     dims = ["?" if "?" in str(d) else str(d) for d in known.shape or ()]

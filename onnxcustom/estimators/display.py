@@ -190,7 +190,7 @@ def _new_axes() -> Any:
 
 
 def _twins_of(ax: Any) -> dict[str, Any]:
-    """The axes of the scores and the rates. Runs that are drawn together share their scales."""
+    """Find the axes of the scores and the rates, which runs that are drawn together share."""
     found = {twin.get_label(): twin for twin in ax.figure.axes}
     return {what: found[key] for what in (_SCORE, _RATE) if (key := f"{what} of {id(ax)}") in found}
 

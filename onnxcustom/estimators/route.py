@@ -79,7 +79,7 @@ class Route:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """If the block raises, leave the estimator as it was."""
+        """Leave the estimator as it was, if the block raises."""
         before = dict(vars(self.estimator))
         try:
             with nullcontext() if self.is_new else self.trainer.all_or_nothing():
@@ -153,7 +153,7 @@ class Route:
         return with_tokenizer(bundle, self.params["tokenizer"])
 
     def _standardizes(self, X: Any, stream: Stream[Any] | None) -> tuple[bool, bool]:
-        """Centring would make a sparse X dense. A loss with settings has them in the units of y."""
+        """Tell whether to standardize X, unless it is sparse; and y, unless a loss has units."""
         X, gather = as_matrix(self.task.table_of(X)), self.reducer.gather
         has_more = stream is not None and stream.reader.is_repeatable and (stream.length or 0) > 1
         suits = all(gather(not sparse.issparse(X))) & (sum(gather(X.shape[0] + has_more)) > 1)

@@ -21,7 +21,7 @@ from onnxcustom.messages import hint
 
 
 def scorer_of(estimator: Any, scoring: Any) -> Callable[..., Any]:
-    """The scorer that the parameter holds or names, checked."""
+    """Return the scorer that the parameter holds or names, checked."""
     if isinstance(scoring, str):
         if not (is_classifier(estimator) or is_regressor(estimator)):
             kind = type(estimator).__name__
@@ -49,7 +49,7 @@ def scorer_of(estimator: Any, scoring: Any) -> Callable[..., Any]:
 def score_of_run(
     estimator: Any, scoring: Any, data: Mapping[str, Any], held: Rows
 ) -> Callable[[Run], float]:
-    """Scores a fitted estimator's runs: on ``X_val``, or else on the `held` rows of X."""
+    """Make the function that scores a run: on ``X_val``, or else on the `held` rows of X."""
     scorer, sessions = scorer_of(estimator, scoring), SessionCache()
     X, y, weights = data["X_val"], data["y_val"], None
     if X is None:
@@ -71,7 +71,7 @@ def score_of_run(
 
 
 def _some_rows(data: Any, numbers: np.ndarray) -> Any:
-    """These rows of an argument of ``fit``, in the form that it has."""
+    """Take these rows of an argument of ``fit``, in the form that it has."""
     if data is None or isinstance(data, Real):
         return None  # one weight for all the rows is as good as none
     if is_by_name(data):

@@ -43,5 +43,5 @@ def _cell(column: int, text: str) -> str:
 
 
 def _printable(text: str) -> str:
-    """Names come from a file, so they must not be able to steer a terminal."""
+    """Escape a name from a file, so that it cannot steer a terminal."""
     return text if text.isprintable() else repr(text)

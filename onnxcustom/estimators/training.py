@@ -151,7 +151,7 @@ def _begin_again(route: Route, saved: Beginning, data: Data, stream: Stream[Any]
 
 @contextmanager
 def _checkpointer(route: Route, data: Data) -> Iterator[Checkpointer | None]:
-    """Only rank 0 keeps checkpoints, but it knows the run by the data of all."""
+    """Open the checkpoint on rank 0, which alone writes it, but knows it by the data of all."""
     checkpoint, reducer, estimator = route.params["checkpoint"], route.reducer, route.estimator
     if reducer.first(checkpoint is not None) and not reducer.is_alone:
         data = shards.digests(reducer, data)

@@ -90,7 +90,7 @@ def choose_settings(params: Mapping[str, Any], job: Job, call: Call) -> dict[str
 
 
 def _suits_lbfgs(job: Job, call: Call) -> bool:
-    """The optimum for a few rows is worse than a model in service, and a guard may miss that."""
+    """Tell whether to use L-BFGS. Its optimum on few rows is worse than a model in service."""
     if not (call.allows_lbfgs and job.is_linear and job.is_smooth and call.rows):
         return False
     if job.starts_anew or call.rows >= max(10 * job.features, LBFGS_ROWS_PER_VALUE * job.size):

@@ -45,7 +45,7 @@ class Generator:
         reader: TextProcessor,
         constants: Arrays,
     ) -> Iterator[int]:
-        """Each next token, without end. `choose` picks it by its logits."""
+        """Yield each next token, without end. `choose` picks it by its logits."""
         ids, seen = list(prompt), 0
         cache = {name: self._empty(name) for name in self._presents}
         while True:
@@ -56,7 +56,7 @@ class Generator:
             yield ids[-1]
 
     def _feeds(self, ids: list[int], seen: int, reader: TextProcessor) -> Arrays:
-        """The inputs for the tokens after those that the cache has `seen`."""
+        """Make the inputs for the tokens after those that the cache has `seen`."""
         total = reader.width or len(ids)
         feeds = {
             reader.ids: [np.pad(ids, (0, total - len(ids)))[seen:]],
@@ -70,7 +70,7 @@ class Generator:
         return arrays
 
     def _empty(self, name: str) -> np.ndarray:
-        """A cache of one row and no tokens."""
+        """Make a cache of one row and no tokens."""
         *leading, length, last = self._types[name].shape or ()
         dims = [size if isinstance(size, int) else 1 for size in leading]
         dims.append(length if isinstance(length, int) else 0)  # a convolution's state is fixed
@@ -80,7 +80,7 @@ class Generator:
 
 
 def _layer_of(name: str) -> str:
-    """What ``past_key_values.3.key`` and ``present.3.key`` have in common."""
+    """Return what ``past_key_values.3.key`` and ``present.3.key`` have in common."""
     return re.sub(r"^(past|present)(_key_values)?", "cache", name)
 
 
@@ -102,7 +102,7 @@ def _compiled(model: onnx.ModelProto, target: Target) -> Callable[[Arrays], Arra
 
 
 def _lent(model: onnx.ModelProto) -> Arrays:
-    """Takes the data out of the large tensors, and gives it as arrays."""
+    """Take the data out of the large tensors, and return it as arrays."""
     arrays = {}
     for tensor in model.graph.initializer:
         is_plain = tensor.data_type <= onnx.TensorProto.UINT64  # NumPy has no narrower types
@@ -115,7 +115,7 @@ def _lent(model: onnx.ModelProto) -> Arrays:
 
 
 def sample(logits: np.ndarray, temperature: float, rng: np.random.RandomState) -> int:
-    """A token drawn by the softmax of the logits over the temperature; at 0, the likeliest."""
+    """Draw a token by the softmax of the logits over the temperature; at 0, the likeliest."""
     if np.isnan(logits).any():
         raise ValueError("the model's logits are NaN.")
     noise = temperature * rng.gumbel(size=len(logits)) if temperature else 0

@@ -121,7 +121,7 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
 
 
 def _role(name: str, bundle: Bundle, new: frozenset[str]) -> str:
-    """A last layer that has learned before, but has more to learn, moves as an adapter does."""
+    """Name a weight's role. A last layer that has learned before moves as an adapter does."""
     if name in new:
         return NEW
     is_last = name in bundle.widened or name in bundle.head.get("names", ())
@@ -151,7 +151,7 @@ def _is_attention(node: Node) -> bool:
 
 
 def _is_tabular(dtype: str, shape: tuple[int | str, ...]) -> bool:
-    """Several integers in a row are tokens. One is a category."""
+    """Tell whether a field is a table's. Several integers are tokens; one is a category."""
     is_one = all(n == 1 for n in shape)
     return is_one or (len(shape) == 1 and np.dtype(dtype).kind == "f")
 

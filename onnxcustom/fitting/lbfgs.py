@@ -173,7 +173,7 @@ class Lbfgs:
         return np.asarray(_flat(list(weights.values())) / self._evaluate.scales)
 
     def _iteration(self, point: _Point, seconds: float, monitor: Monitor) -> bool:
-        """Move to a point. Returns whether an observer wants to stop."""
+        """Move to a point. Return whether an observer wants to stop."""
         # Only now: the search for a point can fail, and would leave an epoch without an end.
         monitor.start_epoch()
         self._point = point
@@ -188,7 +188,7 @@ class Lbfgs:
         return self._point.slope <= share * (self._settings.tol or 0)
 
     def _own_outcome(self, is_out_of_epochs: bool) -> Outcome:
-        """Why SciPy has stopped."""
+        """Tell why SciPy has stopped."""
         if self._is_flat():
             return "converged"
         if is_out_of_epochs:

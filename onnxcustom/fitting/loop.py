@@ -116,7 +116,7 @@ class Loop:
         self._stepper.write(span if done else span | {FIT_ORIGIN: self.run.state[UPDATES]})
 
     def _stepper_for(self, rows: Rows, last: Stepper | None = None) -> Stepper:
-        """A size is compiled in until it is seen to vary. From then on it is symbolic."""
+        """Return a stepper for these rows. A size is compiled in until it is seen to vary."""
         fields = generalise(self.run.fields, rows.fields)
         if last is not None and (fields, rows.constants) == (self.run.fields, self._constants):
             return last
@@ -138,7 +138,7 @@ class Loop:
             return _Part(rows, self._newest, self._newest.prepared(rows))
 
     def _run_epoch(self, parts: Batches[_Part], monitor: Monitor) -> bool:
-        """Returns whether an observer wants to stop."""
+        """Run one epoch. Return whether an observer wants to stop."""
         monitor.start_epoch()
         self._epoch, began = monitor.epochs_done + 1, time.perf_counter()
         totals: Counter[str] = Counter()
@@ -162,7 +162,7 @@ class Loop:
         return monitor.report_epoch(record) or stops
 
     def _stacks(self, parts: Batches[_Part], *, singly: bool) -> Iterator[_Stack]:
-        """This process's batches of one epoch."""
+        """Yield this process's batches of one epoch."""
         for part, following in pairwise(chain(parts, [None])):
             assert part is not None
             if part.stepper is not self._stepper:
@@ -193,7 +193,7 @@ class Loop:
         return summary
 
     def _record(self, totals: Mapping[str, float], last: Mapping[str, float]) -> Record:
-        """The losses are from the `totals` of some summaries, and the rates from the `last`."""
+        """Make a record: the losses from some summaries' `totals`, the rates from the `last`."""
         terms = self._stepper.step.gradient.objective.terms
         masses = {name: totals[mass_of(name)] or 1.0 for name in terms}
         record = {"epoch": self._epoch, "loss": totals[LOSS] / next(iter(masses.values()))}

@@ -31,7 +31,7 @@ class Solver(Protocol):
     """The model's tensors that it changes, with their averages."""
 
     def current(self, keys: Sequence[Key] | None = None) -> Run:
-        """The run with its present state, or at least with the tensors of these keys."""
+        """Return the run with its present state, or at least with the tensors of these keys."""
 
     def advance(self, monitor: Monitor, epochs: int) -> Outcome:
         """Run up to this many epochs."""
@@ -50,17 +50,17 @@ class Observer:
         pass
 
     def on_steps(self, monitor: Monitor, count: int, record: Record) -> bool:
-        """After `count` batches. A stop cuts the epoch short, and it ends as any other does."""
+        """Hear of `count` batches. A stop cuts the epoch short, and it ends as any other."""
         return False
 
     def on_epoch(self, monitor: Monitor, record: Record) -> bool:
         return False
 
     def on_end(self, monitor: Monitor, outcome: Outcome) -> None:
-        """Unless training has failed."""
+        """Hear that training has ended, unless it has failed."""
 
     def close(self) -> None:
-        """In every case."""
+        """Clean up, however training has ended."""
 
 
 class Monitor:
@@ -103,7 +103,7 @@ class Monitor:
         return settings.tol is not None and self.patience.stale_epochs > settings.n_iter_no_change
 
     def snapshot(self, skipped: int = 0) -> Run:
-        """The run as it stands, less the first records of its history if some are `skipped`."""
+        """Return the run as it stands, less the first `skipped` records of its history."""
         earlier = self._solver.run.history
         history = earlier[skipped:] + self.records[max(skipped - len(earlier), 0) :]
         return replace(self._solver.current(), history=history, patience=self.patience)

@@ -23,7 +23,7 @@ class ProgressBar(Observer):
     """Shows the epoch, the losses, the score, the learning rate and the time left."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        """The `settings` are printed first."""
+        """Take the `settings`, which are printed first."""
         self._settings = settings
 
     def on_start(self, monitor: Monitor, epochs: int) -> None:

@@ -14,7 +14,7 @@ from onnxcustom.step.state import AVERAGE, START, Key
 
 
 def with_replaced_weights(run: Run, weights: Any) -> Run:
-    """The run with copies of these arrays as its tensors, their averages and a penalty's starts."""
+    """Copy these arrays into a run, as its tensors, their averages and a penalty's starts."""
     if not isinstance(weights, Mapping):
         raise ValueError(
             f"set_weights takes a dict of arrays by name, not a {type(weights).__name__}."

@@ -124,18 +124,18 @@ class Run:
         return {key: a for key, a in self.state.items() if key.role.startswith(SENSITIVITY)}
 
     def starts(self, settings: Settings) -> State:
-        """What the penalty has measured the weights from so far, if it still does so."""
+        """Return what the penalty has measured the weights from so far, if it still does so."""
         if settings.penalty is None or not settings.penalty.from_start:
             return {}
         return {key: array for key, array in self.state.items() if key.role == START}
 
     def earlier_updates(self, gradient: Gradient) -> dict[str, int]:
-        """How many updates each weight had before training began on those of this gradient."""
+        """Count the updates that each weight had before training began on this gradient's."""
         new = Optimizer.of(gradient.settings, gradient.weights)
         return earlier_updates(self.state, self.optimizer, new)
 
     def prepared_for(self, step: StepGraph) -> Run:
-        """The run with the whole of a step's state."""
+        """Give the run the whole of a step's state."""
         settings, weights = step.settings, step.gradient.weights
         trained = tuple(dict.fromkeys((*self.weights, *(key.weight for key in weights))))
         state = self.tensors | self.starts(settings) | self.sensitivities
@@ -144,7 +144,7 @@ class Run:
         return replace(self, state=state, weights=trained, optimizer=optimizer, verdicts=verdicts)
 
     def ended(self, patience: Patience, *, restore_best: bool) -> Run:
-        """The run as ``fit`` leaves it."""
+        """Return the run as ``fit`` leaves it."""
         best = patience.best_state if restore_best else None
         return replace(
             self,

@@ -45,7 +45,7 @@ class SessionCache:
         self._untrained = network
 
     def network(self, run: Run, rows: Rows) -> Network:
-        """The model to train on from here. Frozen weights keep what they have learned."""
+        """Return the model to train on from here. Frozen weights keep what they have learned."""
         if not run.raw:
             return self._network(run, run.fields, rows)
         return Network(with_weights(run.bundle, run.raw), run.fields, rows)
@@ -63,7 +63,7 @@ class SessionCache:
     def stepper(
         self, run: Run, settings: Settings, rows: Rows, reducer: Reducer, *, is_all: bool
     ) -> Stepper:
-        """`is_all` says that the stepper will be given no rows but these, until the next call."""
+        """Return the compiled step. With `is_all`, it gets no other rows until the next call."""
         reach = Reach(rows, run.state) if is_all else None
         if "stepper" in self._built and not self._built["stepper"][1].tables.suit(reach):
             reach = None  # new tokens may come with every call, and each would need a new step
@@ -84,7 +84,7 @@ class SessionCache:
         self._built.pop("losses", None)
 
     def predict(self, run: Run, rows: Rows, name: str | None, target: Target) -> Arrays:
-        """The task's predictions; or, to save memory, at least the one with this name.
+        """Compute the task's predictions; or, to save memory, at least the one with this name.
 
         Those that it lists as ``on_demand`` are built by its methods of their names, and run apart.
         """
@@ -106,7 +106,7 @@ class SessionCache:
             return evaluator.concatenated(rows, run.served, name)
 
     def generator(self, run: Run, target: Target) -> Generator:
-        """For a run whose task is that of a language model."""
+        """Return the text generator of a run whose task is that of a language model."""
         task = run.task
 
         def build() -> tuple[Run, Generator]:  # the run is kept, so that no other gets its id
@@ -137,7 +137,7 @@ class SessionCache:
     def losses(
         self, run: Run, settings: Settings, data: Iterable[Rows], reducer: Reducer = ALONE
     ) -> dict[str, float]:
-        """The mean of each term in inference mode, and their weighted sum as ``""``."""
+        """Compute the mean of each term in inference mode, and their weighted sum as ``""``."""
         return self.validate(run, settings, data, reducer, recurs=False)[0]
 
     def validate(
@@ -187,12 +187,12 @@ class SessionCache:
             return built
 
     def _fields(self, kind: str, rows: Rows) -> Mapping[str, Field]:
-        """The fields to compile for: with a symbol for each size that differs from last time."""
+        """Return the fields to compile for, with a symbol for each size that has changed."""
         (known, *_), _ = self._built.get(kind, (({},), None))
         return generalise(known, rows.fields)
 
     def _network(self, run: Run, fields: Mapping[str, Field], rows: Rows) -> Network:
-        """The model with the tensors that it started from."""
+        """Return the model with the tensors that it started from."""
         known = self._untrained
         if known is None or not known.suits(fields, rows):
             self._untrained = known = Network(run.bundle, fields, rows)
@@ -200,7 +200,7 @@ class SessionCache:
 
 
 def _learned(network: Network, run: Run) -> Values:
-    """The constants that training has changed. As inputs, they let one session serve each epoch."""
+    """Find the constants that training has changed. As inputs, they let one session serve."""
     return {key: network.graph.stored[key.weight] for key in run.served}
 
 

@@ -100,7 +100,7 @@ class Trainer:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """If the block raises, the trainer is as it was."""
+        """Leave the trainer as it was, if the block raises."""
         before, epochs = dict(vars(self)), len(self.run.history)
         try:
             yield
@@ -127,7 +127,7 @@ class Trainer:
     ) -> tuple[Outcome, list[str]]:
         """Run up to this many more epochs; fewer if the loss has settled and it `may_stop`.
 
-        Gives how that has ended, and the warnings that it calls for.
+        Return how that has ended, and the warnings that it calls for.
         """
         settings, sessions, rows = self.settings, self.sessions, batches.first()
         self.measure(rows, reducer)
@@ -161,7 +161,7 @@ class Trainer:
         return record | ({"val_score": validation.score(run)} if validation.score else {}), parts
 
     def take_weights(self, rows: Rows) -> None:
-        """In place of training, on rows that have no loss: take the weights as they are."""
+        """Take the weights as they are, in place of training on rows that have no loss."""
         run, settings = replace(self.run, fields=dict(rows.fields)), self.settings
         network = self.sessions.network(run, rows)
         graph, results = network.graph, network.originals(run.task.predictions(network).values())

@@ -67,7 +67,7 @@ class Validator:
         self._seen: tuple[weakref.ref[Rows], Rows] | None = None
 
     def __call__(self, rows: Rows, learned: Mapping[Key, np.ndarray]) -> Iterator[Arrays]:
-        """The means and masses of one chunk of the rows after another."""
+        """Yield the means and masses of one chunk of the rows after another."""
         if self._trunk is not None:
             if self._seen is None or self._seen[0]() is not rows:
                 self._seen = weakref.ref(rows), self._trunk(rows)
@@ -79,7 +79,7 @@ class Validator:
         return (chunk for batch in batches for chunk in self._evaluator(batch, learned))
 
     def losses(self, chunks: Sequence[Arrays]) -> dict[str, float]:
-        """The mean of each term over the chunks, and their weighted sum as ``""``."""
+        """Compute the mean of each term over the chunks, and their weighted sum as ``""``."""
         means = {}
         for name in self._shares:
             values = np.array([chunk[mean_of(name)] for chunk in chunks], float)

@@ -49,7 +49,7 @@ class Optimizer:
 
 
 def earlier_updates(state: State, old: Optimizer, new: Optimizer) -> dict[str, int]:
-    """How many updates each weight had before the phase that `new` is for, if it had any."""
+    """Count the updates that each weight had before the phase that `new` is for, if any."""
     if new.update != old.update:
         return {}
     noted = (key for key in state if not key.weight and key.role.startswith(_EARLIER))
@@ -60,7 +60,7 @@ def earlier_updates(state: State, old: Optimizer, new: Optimizer) -> dict[str, i
 
 
 def carried_over(state: State, old: Optimizer, step: StepGraph) -> State:
-    """The whole of a step's state, and what is set aside for the weights that it leaves frozen."""
+    """Build a step's whole state from an earlier one, keeping the slots of frozen weights."""
     settings = step.settings
     new = Optimizer.of(settings, step.gradient.weights)
     if new.update != old.update:
@@ -85,7 +85,7 @@ def _is_of_a_schedule(key: Key) -> bool:
 
 
 def _converted_slots(state: State, settings: Settings, slots: Collection[Key]) -> State:
-    """The slots whose units a change of settings has changed, and a note of the new units."""
+    """Convert the slots whose units a change of settings has changed, and note the new units."""
     converted = {}
     for slot, unit in settings.update.slot_units().items():
         note = Key("", f"optimizer.unit.{slot}")

@@ -23,7 +23,7 @@ _UNSCALED = 10
 
 
 def review(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> Iterator[str]:
-    """What to tell the user of a call that has ended in this run. `rows` are some of its data."""
+    """Yield the warnings for a call that has ended in this run. `rows` are some of its data."""
     if not monitor.records:
         return
     if run.start is not None and run.best_epoch == run.start["epoch"]:
@@ -80,7 +80,7 @@ def _largest_feature(rows: Rows) -> float:
 
 
 def _first_idle_step(schedule: BaseLearningRate, state: State) -> int | None:
-    """Where a schedule has fallen to zero and stayed. None if it has never been above that."""
+    """Find where a schedule has fallen to zero and stayed. None if it was never above that."""
     if isinstance(schedule, Constant) or schedule.start():
         return None
     span = {"span": state[FIT_SPAN]} if schedule.spans_fit else {}

@@ -30,7 +30,7 @@ def ends_in_scores(graph: Graph) -> bool:
 
 
 def _gives_scores(layer: Node, output: Value) -> bool:
-    """What has been through a hidden layer's activation, or is still an image, holds features."""
+    """Tell scores from features: those have passed a hidden activation, or are still an image."""
     after = dependents([find_scores(output).logits], layer.outputs)
     is_image = "Conv" in layer.op_type and any(n != 1 for n in (output.type.shape or ())[2:])
     rows = {n for x in (layer.input, output) for n in (x.type.shape or ())[:1]}

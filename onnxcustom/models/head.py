@@ -161,7 +161,7 @@ class Head(Recipe):
         return add_classes(bundle, problem, self.output, None if given is True else given)
 
     def _features(self, graph: Graph) -> str:
-        """The name of the tensor that the layer reads."""
+        """Name the tensor that the layer reads."""
         if self.replace:
             return _replaced_features(graph, float_tensors(graph, self.output))
         if self.output is None:
@@ -181,7 +181,7 @@ class Head(Recipe):
             )
 
     def _mask(self, graph: Graph, x: Value) -> str | None:
-        """The name of the input that marks the padding, if the pooling has to leave some out."""
+        """Name the input that marks the padding, if the pooling has to leave some out."""
         name = self.mask
         if name is None and self.pooling in ("mean", "last", "average"):
             found = [k for k, v in graph.inputs.items() if _is_mask(k, v, x)]
@@ -226,20 +226,20 @@ class Head(Recipe):
 
 
 def keeps_classes(model: Any) -> bool:
-    """Whether the last layer of an estimator's model is one that `Head` has kept."""
+    """Tell whether the last layer of an estimator's model is one that `Head` has kept."""
     while isinstance(model, Recipe) and not isinstance(model, Head):
         model = getattr(model, "model", None)
     return isinstance(model, Head) and bool(np.size(model.keep_classes) > 1 or model.keep_classes)
 
 
 def _is_mask(name: str, value: Value, x: Value) -> bool:
-    """Whether an input looks like a mask of padding, for a tensor of this rank."""
+    """Tell whether an input looks like a mask of padding, for a tensor of this rank."""
     shape = value.type.shape
     return "mask" in name.lower() and (shape is None or len(shape) >= x.rank - 1)
 
 
 def _covers(mask: Value, x: Value) -> bool:
-    """Whether a tensor may have one element for each position of `x`."""
+    """Tell whether a tensor may have one element for each position of `x`."""
     shape = mask.type.shape
     return shape is None or (
         len(shape) == x.rank - 1
@@ -266,7 +266,7 @@ def _default_features(graph: Graph) -> str:
 
 
 def _replaced_features(graph: Graph, outputs: list[str]) -> str:
-    """What the one dense layer behind these outputs reads."""
+    """Find what the one dense layer behind these outputs reads."""
     found = {name: x for name in outputs if (x := last_layer_input(graph, name)) is not None}
     if len({*found.values()}) > 1:
         raise ValueError(
@@ -299,13 +299,13 @@ def _dequantized(bundle: Bundle, graph: Graph, output: str | None) -> tuple[Bund
 
 
 def _unzipped(name: str, bundle: Bundle) -> str:
-    """The tensor behind a ZipMap's list of dicts, which no layer could read."""
+    """Find the tensor behind a ZipMap's list of dicts, which no layer could read."""
     zips = (node for node in bundle.structure().graph.node if node.op_type == "ZipMap")
     return next((node.input[0] for node in zips if node.output[0] == name), name)
 
 
 def _classified(output: Value, adapters: set[Value]) -> Value:
-    """What a classifier's last layer reads; or the output itself, if it is no classifier's."""
+    """Find what a classifier's last layer reads; or the output itself, if it is no classifier's."""
     scores = find_scores(output)
     if scores.link != "softmax" and scores.probabilities is None:
         return output
@@ -321,7 +321,7 @@ def _classified(output: Value, adapters: set[Value]) -> Value:
 
 
 def _type_of(name: str, graph: Graph, bundle: Bundle) -> Type:
-    """A tensor's inferred type. Only where that leaves sizes open is its declaration believed."""
+    """Infer a tensor's type. Only where that leaves sizes open is its declaration believed."""
     known, body = graph.tensors[name].type, bundle.structure().graph
     declared = [Type.from_proto(i.type) for i in (*body.output, *body.value_info) if i.name == name]
     shape = declared[0].shape if declared else None

@@ -106,7 +106,7 @@ class Images(Recipe):
         return bundle.with_config(image_processor=None) if processor else bundle
 
     def _resizing(self, slot: _Slot, config: Preprocessor) -> Resizing:
-        """The configuration says how pictures are cropped, even where the size is another."""
+        """Choose the resizing. The configuration's crop holds, even where the size is another."""
         wanted = config.size or (None, None)
         if self.size is not None:
             given = np.asarray(self.size, object)
@@ -134,7 +134,7 @@ class Images(Recipe):
         return Resizing(slot.name, size, canvas, config.keep_aspect, config.filter)
 
     def _scaling(self, slot: _Slot, config: Preprocessor) -> tuple[Any, Any]:
-        """The mean and the std of each channel."""
+        """Choose the mean and the std of each channel."""
         if slot.dtype == np.uint8:
             if self.mean is not None or self.std is not None:
                 raise ValueError(
@@ -215,7 +215,7 @@ class _Slot:
 
 
 def _resized(x: Value, resizing: Resizing) -> Value:
-    """uint8 pictures with the channels first, at the model's size."""
+    """Resize uint8 pictures with the channels first to the model's size."""
     sides = [op.Gather(op.Shape(x), [axis]) for axis in (2, 3)]
 
     def resize() -> list[Value]:

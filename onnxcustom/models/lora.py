@@ -133,7 +133,7 @@ def _padding(bundle: Bundle) -> dict[str, int]:
 
 @uncollected()
 def _vacant(bundle: Bundle, targets: Container[str]) -> list[Adapter]:
-    """The adapters of frozen parameters, where an inner recipe has not put one already.
+    """List the adapters of frozen parameters, where an inner recipe has not put one already.
 
     A matrix whose exact name is among the `targets` counts as a parameter.
     """
@@ -150,7 +150,7 @@ def _vacant(bundle: Bundle, targets: Container[str]) -> list[Adapter]:
 
 
 def _is_vacant(adapter: Adapter, bundle: Bundle, taken: Container[str]) -> bool:
-    """`taken` are the matrices that have an adapter, for the whole or for a part."""
+    """Tell whether an adapter's place is free. `taken` matrices have one, whole or in part."""
     is_new = bundle.adapted.keys().isdisjoint([adapter.name, adapter.matrix.name])
     return is_new and (adapter.columns is not None or adapter.matrix.name not in taken)
 
@@ -167,7 +167,7 @@ def _with_head(bundle: Bundle, saved: Mapping[str, Any], problem: Problem) -> Bu
 
 
 def _by_parts(adapters: Sequence[Adapter]) -> list[Adapter]:
-    """Without the whole of a fused matrix whose parts are there, as they were in PyTorch."""
+    """Leave out the whole of a fused matrix whose parts are there, as they were in PyTorch."""
     fused = {a.matrix.name for a in adapters if a.columns is not None}
     return [a for a in adapters if a.columns is not None or a.matrix.name not in fused]
 

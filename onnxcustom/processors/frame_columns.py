@@ -44,7 +44,7 @@ class FrameColumns:
         """The inputs that are only looked up as categories, where a value may be missing."""
 
     def named(self, frame: Any, widths: Mapping[str, int]) -> dict[str, Any]:
-        """The column of each input that the frame has one for. `widths` has the inputs.
+        """Find the column of each input that the frame has one for. `widths` has the inputs.
 
         It is None for an input that the model does not read.
         """
@@ -66,7 +66,7 @@ class FrameColumns:
         return {name: names[name] for name in widths if name in names}
 
     def deal(self, frame: Any, widths: Mapping[str, int]) -> dict[str, Any]:
-        """Each input takes the column of its name. One input may take all the other columns."""
+        """Give each input the column of its name. One input may take all the other columns."""
         named, columns = self.named(frame, widths), column_names(frame) or []
         parts = {
             name: np.broadcast_to(self._blanks[name], (len(frame), 1))
@@ -118,5 +118,5 @@ def _is_categorical(name: str, readers: Mapping[str, list[onnx.NodeProto]], is_o
 
 
 def _knows_none(encoder: onnx.NodeProto) -> bool:
-    """In a file from skl2onnx, the category "None" may be a word, or may stand for no value."""
+    """Tell whether an encoder has the category "None": from skl2onnx, a word or no value."""
     return any(b"None" in attribute.strings for attribute in encoder.attribute)

@@ -72,7 +72,7 @@ def _stacker(arrays: Sequence[np.ndarray]) -> Any:
 
 
 def _items(data: Any, name: str) -> Any:
-    """A list of the rows; or, of an array of numbers, the stack."""
+    """Return a list of the rows; or, of an array of numbers, the stack."""
     if isinstance(data, list | tuple):
         return list(data)
     if column_names(data) is not None or not hasattr(data, "__dask_graph__"):
@@ -85,7 +85,7 @@ def _items(data: Any, name: str) -> Any:
 
 
 def _item(item: Any, where: str) -> Any:
-    """A path that leads to a file, an image of Pillow's, or an array with an axis of channels."""
+    """Check one picture: a file's path, an image of Pillow's, or an array with channels."""
     if isinstance(item, str | os.PathLike):
         if not (path := Path(item).expanduser()).is_file():
             raise ValueError(f"there is no file '{brief(str(item))}', which is in {where}.")
@@ -122,7 +122,7 @@ def _is_of_pillow(item: Any) -> bool:
 
 
 def _prepared(item: Any, resizing: Resizing, mode: str) -> np.ndarray:
-    """One picture, upright, in this mode and at the model's size."""
+    """Load one picture, upright, in this mode and at the model's size."""
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
@@ -148,7 +148,7 @@ def _prepared(item: Any, resizing: Resizing, mode: str) -> np.ndarray:
 
 
 def _converted(image: Any, mode: str, file_format: str | None) -> Any:
-    """The picture as a viewer shows it. ``convert`` alone clips deep ones, and drops the alpha."""
+    """Convert a picture as a viewer would. ``convert`` clips deep ones, and drops the alpha."""
     from PIL import Image
 
     if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PNG", "PPM")):
@@ -163,7 +163,7 @@ def _converted(image: Any, mode: str, file_format: str | None) -> Any:
 
 
 def _resized(image: Any, resizing: Resizing) -> Any:
-    """What the model's own nodes would make of a picture. They leave the result as it is."""
+    """Resize a picture as the model's own nodes would. They leave the result as it is."""
     from PIL import Image
 
     (height, width), (tall, wide) = resizing.size, resizing.canvas

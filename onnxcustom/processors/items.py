@@ -25,22 +25,22 @@ IDENTITIES = target_key("identities")
 
 
 def item_key(key: str, position: int) -> str:
-    """The column of an input for the item at this position. The first item's is the input's own."""
+    """Name the column of an input for the item at this position. The first has the input's."""
     return f"item{position}.{key.removeprefix(input_key(''))}" if position else key
 
 
 def count_items(rows: Rows) -> int:
-    """The number of items in each row."""
+    """Count the items in each row."""
     return int(rows.fields[IDENTITIES].shape[0]) if IDENTITIES in rows.fields else 1
 
 
 def first_vectors(X: Any) -> Any:
-    """The first item of each row, if X has rows of vectors. Otherwise X."""
+    """Return the first item of each row, if X has rows of vectors. Otherwise X."""
     return _columns(X, "X")[0] if _nesting(X) == (3, True) else X
 
 
 def as_table(X: Any) -> Any:
-    """X; but a list of tuples of arrays, which could be taken for batches, as a column of those."""
+    """Turn a list of tuples of arrays, which could be taken for batches, into a column."""
     if not (isinstance(X, list | tuple) and X and isinstance(X[0], list | tuple)):
         return X
     if any(isinstance(part, Mapping) or sparse.issparse(part) for part in X[0]):
@@ -53,7 +53,7 @@ def as_table(X: Any) -> Any:
 
 
 def split(X: Any, types: Mapping[str, Type]) -> list[Any]:
-    """An X for each item of a row, for a model with these inputs. Single items give just X."""
+    """Split X into an X for each item of a row, for a model with these inputs."""
     if not is_by_name(X):
         given = [known for name, known in types.items() if not has_default(name, known)]
         return _columns(X, "X") if _has_items(X, given) else [X]
@@ -69,7 +69,7 @@ def split(X: Any, types: Mapping[str, Type]) -> list[Any]:
 
 
 def joined_items(parts: Sequence[Rows], given: Sequence[Any]) -> Rows:
-    """The rows of each item side by side, with their `IDENTITIES`. `given` is each one's X."""
+    """Put the items' rows side by side, with their `IDENTITIES`. `given` is each one's X."""
     if len(parts) == 1:
         return parts[0]
     columns, fields = {}, {}
@@ -92,7 +92,7 @@ def check_orientation(rows: int, items: int) -> None:
 
 
 def _nesting(X: Any) -> tuple[int, bool]:
-    """How many axes lead to the first thing in X, and whether that is a number."""
+    """Tell how many axes lead to the first thing in X, and whether that is a number."""
     if column_names(X):
         depth, is_numeric = _nesting(next(columns_of(X))[1])
         return depth + 1, is_numeric
@@ -110,7 +110,7 @@ def _nesting(X: Any) -> tuple[int, bool]:
 
 
 def _has_items(X: Any, types: Sequence[Type]) -> bool:
-    """Whether X has an axis more than these inputs take. A text or a file counts as one item."""
+    """Tell whether X has an axis more than these inputs take. A text or a file is one item."""
     depth, is_numeric = _nesting(X)
     if is_numeric:
         return depth == 1 + max([2, *(len(known.shape or ()) for known in types)])
@@ -145,7 +145,7 @@ def _check_even(rows: Any, name: str) -> None:
 
 
 def _identities(rows: Rows, X: Any) -> np.ndarray:
-    """Digests, so that those of several batches agree. Texts with the same tokens are equal."""
+    """Digest each item, so that several batches agree. Texts with the same tokens are equal."""
     parts = [column.unpadded() for column in rows.columns.values() if isinstance(column, Ragged)]
     if is_by_name(X):
         parts += [column for column in rows.columns.values() if not isinstance(column, Ragged)]

@@ -111,7 +111,7 @@ class Reader:
 
 
 def _check_order(model: Any, X: Any) -> None:
-    """A learner that is given as the model knows the order of the columns, unlike its graph."""
+    """Check the order of the columns against a learner that is given as the model."""
     while hasattr(model, "model") and not is_learner(model):
         model = model.model
     if is_learner(model) and hasattr(model, "feature_names_in_"):

@@ -58,13 +58,13 @@ class Arguments:
         return self.columns | {k: x for k, x in self.absent.items() if self._axes[k] is not None}
 
     def _in_place(self, name: str, column: Value) -> Value:
-        """A column with its rows on the axis where the model takes them."""
+        """Move a column's rows to the axis where the model takes them."""
         if not (axis := self._axes[name]):
             return column
         return transpose(column, [*range(1, axis + 1), 0, *range(axis + 1, column.rank)])
 
     def _spread(self, name: str, x: Value) -> Value:
-        """A constant, repeated for each row and along the other axes that it shares with X."""
+        """Repeat a constant for each row, and along the other axes that it shares with X."""
         repeats: list[Size] = []
         for axis, (dim, count) in enumerate(zip(self._types[name].shape or (), x.shape)):
             is_rows = axis == self._axes[name] and (isinstance(dim, int) or is_unnamed(dim))

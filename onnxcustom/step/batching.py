@@ -76,7 +76,7 @@ class Batching:
         return with_augmentation(graph, self._bundle)
 
     def _checked(self, graph: Graph) -> Iterable[Value]:
-        """The outputs, and the inner tensors that could be chosen as one."""
+        """List the outputs, and the inner tensors that could be chosen as one."""
         inner = (x for x in graph.tensors.values() if x.type.is_float)
         return [
             *graph.outputs.values(),
@@ -98,14 +98,14 @@ class Batching:
         self.grouping = Grouping(rows, self.arguments.batch, batched)
 
     def for_batch(self, value: Value) -> Value | None:
-        """A value of `graph` for the whole batch, unless it has to be computed in groups."""
+        """Return a value of `graph` for the whole batch, unless it has to be computed in groups."""
         if self.grouping is None or not self.grouping.varies(value):
             return value
         twin = self.twins.get(value)
         return twin if twin is not None and isinstance(self.analysis[twin], Along) else None
 
     def layout(self, value: Value) -> Along | None:
-        """Where the rows lie in a value of `graph`, whether or not they have met on the way."""
+        """Find where the rows lie in a value of `graph`, even if they have met on the way."""
         if (batched := self.for_batch(value)) is not None:
             return self.analysis.layout(batched)
         assert self.grouping is not None
@@ -116,7 +116,7 @@ class Batching:
         return next((Along(axis) for axis, dim in enumerate(shape[:2]) if dim == rows), None)
 
     def is_for_whole_batch(self, value: Value) -> bool:
-        """Whether a value of `graph` has the same size for any number of rows, as a loss has."""
+        """Tell whether a value of `graph` has one size for any number of rows, as a loss has."""
         if self.grouping is None or value.type.shape is None:
             return _is_fixed(value)
         if value.shape in ((), (1,)):

@@ -45,7 +45,7 @@ class Buffer:
         return [math.prod(shape) for shape in self.shapes.values()]
 
     def for_role(self, role: str) -> Buffer:
-        """The same layout, for something that is kept for each of the tensors."""
+        """Return the same layout, for something that is kept for each of the tensors."""
         return Buffer({Key(k.weight, role): shape for k, shape in self.shapes.items()}, self.dtype)
 
     def placeholder(self) -> Value:
@@ -68,7 +68,7 @@ class Buffer:
         return np.concatenate([arrays[key].ravel() for key in self.shapes])
 
     def factors(self, scales: State) -> np.ndarray:
-        """What to multiply the buffer by, so that each of its tensors that has a scale gets it."""
+        """Make the buffer's factors, so that each of its tensors that has a scale gets it."""
         if len(self.shapes) == 1:
             return scales[self.key]
         one = np.ones((), self.dtype)
@@ -87,7 +87,7 @@ class Buffer:
 
 
 def packed(weights: State) -> list[Buffer]:
-    """Buffers for the weights, in which neighbours that are small lie together."""
+    """Make buffers for the weights, in which neighbours that are small lie together."""
     runs: list[State] = []
     room, dtype = 0, None
     for key, weight in weights.items():

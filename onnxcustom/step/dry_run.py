@@ -65,7 +65,7 @@ def dry_run(
     frozen: Patterns,
     constants: Mapping[str, Any] | None,
 ) -> DryRun:
-    """Raises ``ValueError`` only for a mistake in the arguments."""
+    """Take the steps of ``fit`` that need no data. Only a mistake in the arguments raises."""
     result, inputs = DryRun(), None
     try:
         inputs = Inputs(bundle, "describe")
@@ -91,7 +91,7 @@ def dry_run(
 
 
 def _traced(bundle: Bundle, constants: Mapping[str, np.ndarray]) -> Graph:
-    """The model with the sizes that it declares, in float32 or wider, and with its adapters."""
+    """Trace the model with its declared sizes, in float32 or wider, and with its adapters."""
     arrays = {name: a.astype(widened(a.dtype), copy=False) for name, a in bundle.arrays.items()}
     inputs = {
         name: Value(known if known.dtype is None else replace(known, dtype=widened(known.dtype)))
@@ -107,7 +107,7 @@ def _traced(bundle: Bundle, constants: Mapping[str, np.ndarray]) -> Graph:
 def _check_outputs(
     bundle: Bundle, inputs: Inputs, constants: Mapping[str, Any], result: DryRun
 ) -> None:
-    """There has to be one output, with rows. `OnnxLearner` also takes several, or a loss."""
+    """Check that there is one output, with rows. `OnnxLearner` also takes several, or a loss."""
     is_for_a_learner = len(result.outputs) > 1
     try:
         name = only_output(result.outputs)
@@ -125,7 +125,7 @@ def _check_outputs(
 
 
 def _blank_row(inputs: Inputs, constants: Mapping[str, Any]) -> dict[str, np.ndarray] | None:
-    """One row of zeros, if the model leaves no doubt about its shape."""
+    """Make one row of zeros, if the model leaves no doubt about its shape."""
     blank = {}
     for name, axis in row_axes(inputs.types).items():
         known = inputs.types[name]
@@ -141,7 +141,7 @@ def _blank_row(inputs: Inputs, constants: Mapping[str, Any]) -> dict[str, np.nda
 
 
 def _differentiated(graph: Graph, results: Sequence[Value], chosen: Sequence[str]) -> list[str]:
-    """The weights that get a gradient, once the runtime has been seen to load that gradient."""
+    """List the weights that get a gradient, and check that the runtime loads that gradient."""
     running = set(running_statistics(results))
     keys = {Key(name): graph.stored[name] for name in chosen if graph.stored[name] not in running}
     statistics = {Key(name): value for name, value in graph.stored.items() if value in running}

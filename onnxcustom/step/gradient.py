@@ -59,7 +59,7 @@ class Gradient:
         return {key: self.function.outputs[Key(key.weight, GRADIENT)] for key in self.weights}
 
     def penalty(self) -> Function | None:
-        """From the penalised weights, if any, to the penalty as `LOSS`, and to its gradients.
+        """Build the function from the penalised weights to the penalty and its gradients.
 
         A penalty that is measured from the start also takes each weight's `START`.
         """
@@ -88,7 +88,7 @@ def differentiate(
     batch: int | None = None,
     verdicts: Verdicts | None = None,
 ) -> Gradient:
-    """`initial` has what the tensors that training has changed were at its start.
+    """Differentiate an objective. `initial` has the first values of trained tensors.
 
     With the usual size of a `batch`, it is made quick on this machine, and cannot be exported.
     """
@@ -140,7 +140,7 @@ def differentiate(
 
 
 def _gradients(loss: Value, weights: dict[str, Value], scale: Value | None) -> dict[str, Value]:
-    """`scale` multiplies the loss, so that small float16 gradients survive. It is divided out."""
+    """Build the gradients. A loss `scale` lets small float16 ones survive, and is divided out."""
     seed = constant(1, loss.dtype) if scale is None else cast(scale, loss.dtype)
     gradients = weight_gradients([(loss, seed)], weights)
     if scale is None:
@@ -151,7 +151,7 @@ def _gradients(loss: Value, weights: dict[str, Value], scale: Value | None) -> d
 def weight_gradients(
     seeds: Iterable[tuple[Value, Value]], weights: Mapping[str, Value]
 ) -> dict[str, Value]:
-    """The gradient of each weight that has one, or the error that the user is to see."""
+    """Build the gradient of each weight that has one, or raise the error that users see."""
     try:
         found = backward(seeds, list(weights.values()))
     except Blocked as blocked:

@@ -68,7 +68,7 @@ class StepGraph:
         return [key for buffer in buffers for key in buffer.shapes]
 
     def on_state(self, function: Function) -> Function:
-        """A function that takes the gradient's inputs, as one that takes the state's buffers."""
+        """Turn a function of the gradient's inputs into one of the state's buffers."""
         parts = {LOSS_SCALE: self._state.get(LOSS_SCALE), DROPOUT_KEY: self._state.get(MASK_KEY)}
         for buffer in (*self._tensors, *self._starts):
             parts |= buffer.split(self._state[buffer.key])
@@ -77,7 +77,7 @@ class StepGraph:
         return Function(self._state | others, function(given))
 
     def start(self, known: State) -> State:
-        """The state by tensor: what is `known` of it, and first values for the rest."""
+        """Return the state by tensor: what is `known` of it, and first values for the rest."""
         state: State = {}
         for buffer in self.buffers.values():
             for key, shape in buffer.shapes.items():
@@ -115,7 +115,7 @@ class StepGraph:
         return {b.key: b.factors(shares) for b in self._weights if shares.keys() & b.shapes}
 
     def _pulls(self, penalty: Function) -> Values:
-        """The penalty's gradient for each buffer that holds a penalised weight."""
+        """Build the penalty's gradient for each buffer that holds a penalised weight."""
 
         def pull(key: Key) -> Value:
             if key in penalty.inputs:
@@ -154,7 +154,7 @@ def _buffers_of(group: WeightGroup, gradient: Gradient, pack: bool) -> list[Buff
 
 
 def _is_elementwise(update: BaseLearningUpdate) -> bool:
-    """Whether a rule treats each element alone, unlike one that takes the norm of a layer."""
+    """Tell whether an update treats each element alone, unlike one that takes a layer's norm."""
     weight, g, *slots = (placeholder(np.float32, [2, 3]) for _ in range(2 + len(update.slots)))
     results = update.apply(weight, g, placeholder(float), slots, constant(0))
     return all(node.op_type in ELEMENTWISE for node in nodes_of(results))

@@ -29,7 +29,7 @@ class WeightGroup:
 
 
 def weight_groups(gradient: Gradient, earlier: Mapping[str, int]) -> list[WeightGroup]:
-    """The groups, in the order of their patterns."""
+    """Make the groups, in the order of their patterns."""
     schedules = gradient.settings.learning_rate
     by_rate, by_update = _by_rate(gradient), _by_update(gradient)
     counts = sorted({0, *earlier.values()})
@@ -42,7 +42,7 @@ def weight_groups(gradient: Gradient, earlier: Mapping[str, int]) -> list[Weight
 
 
 def _by_rate(gradient: Gradient) -> dict[str, set[str]]:
-    """The weights that each pattern is the first to match, frozen ones too."""
+    """Find the weights that each pattern is the first to match, frozen ones too."""
     known, patterns = gradient.candidates, gradient.settings.learning_rate
     if ONE_RATE in patterns:
         return {ONE_RATE: set(known)}

@@ -17,7 +17,7 @@ _LENGTH = "length"
 
 @contextmanager
 def blaming_long_rows(bundle: Bundle, rows: Rows) -> Iterator[None]:
-    """On an error, see if the rows are too long, and then say that instead."""
+    """Replace an error by one about the rows' length, if they are too long."""
     try:
         yield
     except ValueError as error:

@@ -56,24 +56,24 @@ class Network:
         self._by_row: dict[Value, Value] = {}
 
     def suits(self, fields: Mapping[str, Field], rows: Rows) -> bool:
-        """Whether it is the network that these would give."""
+        """Tell whether it is the network that these would give."""
         inputs = {key: field for key, field in fields.items() if key.startswith(input_key(""))}
         return inputs == self.fields and rows.constants == self.constants
 
     def outputs(self, chosen: str | Sequence[str] | None = None) -> list[str]:
-        """The names of the tensors that the user chose, or else of the float outputs."""
+        """List the names of the tensors that the user chose, or else of the float outputs."""
         return float_tensors(self.graph, chosen)
 
     only_output = staticmethod(only_output)
 
     def row_shape(self, value: Value) -> tuple[int, ...]:
-        """The shape of one row of a value from `by_row`, on the sample."""
+        """Return the shape of one row of a value from `by_row`, on the sample."""
         dims: Any = value.shape[1:]
         is_known = all(isinstance(d, int) for d in dims)
         return tuple(dims if is_known else self.sample.probe(value).shape[1:])
 
     def fitting(self, target: Value, prediction: Value, shape: Shape, name: str) -> Value:
-        """The target, checked to have this shape, whose varying sizes are the prediction's.
+        """Check that the target has this shape, whose varying sizes are the prediction's.
 
         Those are compared as the graph runs. Otherwise a size of 1 would be broadcast.
         """
@@ -95,46 +95,46 @@ class Network:
         return target + apply(earliest("Gather"), operands, {}, 1, message)[0]
 
     def tensor(self, name: str) -> Value:
-        """One of the model's tensors."""
+        """Return one of the model's tensors."""
         return self.graph.tensors[name]
 
     def lacks(self, value: Value) -> list[str]:
-        """The inputs that a value of `graph` reads, and that were left out."""
+        """List the inputs that a value of `graph` reads, and that were left out."""
         absent = self._batching.absent
         return [absent[x] for x in values_of([value]) if x in absent] if absent else []
 
     def row_axis(self, value: Value) -> int | None:
-        """The axis along which a value of `graph` holds the rows, if the graph shows one."""
+        """Find the axis along which a value of `graph` holds the rows, if the graph shows one."""
         along = self._batching.layout(value)
         return None if along is None else along.axis
 
     def is_for_whole_batch(self, value: Value) -> bool:
-        """Whether a value of `graph` has the same size for any number of rows, as a loss has."""
+        """Tell whether a value of `graph` has one size for any number of rows, as a loss has."""
         return self._batching.is_for_whole_batch(value)
 
     def for_whole_batch(self, value: Value) -> Value:
-        """Such a value for a batch; or, of a model that runs in groups, for each group."""
+        """Compute such a value for a batch; or, if the model runs in groups, for each group."""
         if missing := self.lacks(value):
             raise lacking(missing)
         grouping = self._batching.grouping
         return grouping.stacked(value) if grouping and grouping.varies(value) else value
 
     def originals(self, values: Iterable[Value]) -> list[Value]:
-        """Values from `by_row` as parts of `graph`, for an analysis of the model itself."""
+        """Map values from `by_row` back to `graph`, for an analysis of the model itself."""
         if (grouping := self._batching.grouping) is None:
             return list(values)
         twins = {twin: value for value, twin in self._batching.twins.items()}
         return substitute(values, twins | grouping.originals())
 
     def group_size(self, values: Iterable[Value]) -> int | None:
-        """How many rows have to be run together for these results. None stands for all."""
+        """Count how many rows have to be run together for these results. None stands for all."""
         if self._batching.analysis.meeting(values) is None:
             return 1
         grouping = self._batching.grouping
         return None if grouping is None else grouping.rows
 
     def by_row(self, value: Value, name: str) -> Value:
-        """A value of `graph`, which serves `name`, for the batch and with the rows first."""
+        """Compute a value of `graph`, which serves `name`, for the batch with its rows first."""
         if value not in self._by_row:
             if missing := self.lacks(value):
                 raise lacking(missing)
@@ -163,12 +163,12 @@ class Network:
         return grouping.joined(op.Unsqueeze(value, [0]))
 
     def _follows_length(self, value: Value) -> bool:
-        """Whether the first axis of a value is a length that the rows vary in."""
+        """Tell whether the first axis of a value is a length that the rows vary in."""
         lengths = {dim for x in self.data.values() for dim in x.shape[1:]}
         return bool(value.type.shape) and value.shape[0] in lengths
 
     def _arranged(self, value: Value, name: str) -> Value:
-        """A value of the batch with its rows first, and with the sizes that the fields fix."""
+        """Give a value of the batch its rows first, and the sizes that the fields fix."""
         if (node := value.made_by("Squeeze")) and (kept := squeezed(node)) is not None:
             value = kept
         analysis = self._batching.analysis
@@ -191,7 +191,7 @@ class Network:
         return value if along and is_ranked else assume(value, (*value.shape[:-1], row[-1]))
 
     def _steady_row(self, value: Value, name: str) -> tuple[int, ...]:
-        """The shape of a row. Raises if it is seen to change with the number of rows."""
+        """Measure the shape of a row. Raise if it changes with the number of rows."""
         few, more = (self.sample.probe(value, count).shape for count in (2, 3))
         if (few[:1], more[:1], few[1:]) != ((2,), (3,), more[1:]):
             cause = self._batching.analysis.meeting([value])
@@ -203,7 +203,7 @@ class Network:
         return few[1:]
 
     def _with_rows_checked(self, value: Value, name: str) -> Value:
-        """A value whose graph does not show where the rows are. Each run checks its size."""
+        """Have each run check the size of a value whose graph does not show where the rows are."""
         row = self._steady_row(value, name)
         if not self._varies:  # by the number of elements, as a lone row may lose its axis
             return assume(op.Reshape(value, vector(self._batch, *row)), (BATCH, *row))
@@ -216,7 +216,7 @@ class Network:
 
 
 def _rows_first(x: Value, along: Along, count: Size, rows: Dim) -> Value:
-    """`x` with its rows, `count` in number, unfolded from their axis and moved to the front."""
+    """Unfold the rows of `x`, `count` in number, from their axis, and move them to the front."""
     axis, dims = along.axis, x.shape
     outer, inner = ([] if fold == 1 else [fold] for fold in (along.outer, along.inner))
     shape = (*dims[:axis], *outer, rows, *inner, *dims[axis + 1 :])
@@ -235,7 +235,7 @@ def _rows_first(x: Value, along: Along, count: Size, rows: Dim) -> Value:
 
 
 def _checked(x: Value, wanted: Value, shape: Shape, message: str) -> Value:
-    """`x`, typed with `shape`. A run fails with this message unless its sizes are the `wanted`."""
+    """Type `x` with `shape`. A run fails with this message unless its sizes are the `wanted`."""
     found = op.Shape(x)
     valid = op.Where(op.Equal(found, wanted), found, -2)
     return apply(earliest("Reshape"), [x, valid], {}, [x.type.with_shape(shape)], message)[0]

@@ -50,12 +50,12 @@ LOSS = "loss"
 
 
 def mean_of(term: str) -> str:
-    """Names the output that holds the weighted mean of a term over a batch."""
+    """Name the output that holds the weighted mean of a term over a batch."""
     return f"mean.{term}"
 
 
 def mass_of(term: str) -> str:
-    """Names the output that holds the total weight behind that mean."""
+    """Name the output that holds the total weight behind that mean."""
     return f"mass.{term}"
 
 
@@ -89,11 +89,11 @@ class Objective:
         return any(term.compares_rows for term in self.terms.values())
 
     def total(self, outputs: Values) -> Value:
-        """The sum of the terms' means among these outputs, each by its share."""
+        """Add up the terms' means among these outputs, each by its share."""
         return add_up(outputs[mean_of(name)] * term.share for name, term in self.terms.items())
 
     def as_part_of(self, masses: Mapping[str, Any]) -> Objective:
-        """What a batch adds to the objective of all the rows, which have these masses."""
+        """Return what a batch adds to the objective of all the rows, which have these masses."""
         outputs = dict(self.function.outputs)
         for name in self.terms:
             whole = float(masses[mass_of(name)]) or 1.0
@@ -101,7 +101,7 @@ class Objective:
         return replace(self, function=Function(self.function.inputs, outputs))
 
     def common_mass(self, outputs: Values, setting: str) -> Value:
-        """The one weight by which a batch's gradient counts when `setting` adds up several."""
+        """Return the one weight of a batch's gradient, for when `setting` adds up several."""
         if len(self.terms) > 1 and any(term.mask is not None for term in self.terms.values()):
             raise ValueError(
                 f"{setting} cannot be combined with several losses that ignore labels."
@@ -141,10 +141,10 @@ def _mean_and_mass(name: str, term: Term, data: Values) -> tuple[Value, Value]:
 
 
 def count_rows(data: Values) -> Value:
-    """The number of rows in a batch of these columns."""
+    """Count the rows in a batch of these columns."""
     return op.Squeeze(op.Shape(list(data.values())[-1], end=1))
 
 
 def add_up(values: Iterable[Value]) -> Value:
-    """The sum, in the type of the first."""
+    """Add up values, in the type of the first."""
     return reduce(lambda a, b: a + cast(b, a.dtype), values)

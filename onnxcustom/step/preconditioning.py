@@ -103,7 +103,7 @@ def _limited(scale: np.ndarray, start: np.ndarray) -> np.ndarray:
 
 
 def _moments(objective: Objective, sample: Arrays) -> Moments:
-    """Those of a target that holds quantities. Logits have no unit, and count as a spread of 1."""
+    """Measure a target that holds quantities. Logits have no unit, and count as a spread of 1."""
     count, y = len(next(iter(sample.values()))), sample.get(target_key())
     if y is None or y.dtype.kind != "f" or len(objective.terms) > 1 or objective.compares_rows:
         return Moments(count, np.float64(0), np.float64(1))
@@ -115,7 +115,7 @@ def _moments(objective: Objective, sample: Arrays) -> Moments:
 
 
 def _sensitivities(objective: Objective, names: Sequence[str], sample: Arrays) -> Arrays:
-    """With random signs on all rows' outputs, a gradient's mean square is the sum over the rows."""
+    """Measure the gradients' mean square under random signs, which is its sum over the rows."""
     network = objective.network
     stored = {name: network.graph.stored[name] for name in names}
     predictions = dict(enumerate({term.prediction: None for term in objective.terms.values()}))

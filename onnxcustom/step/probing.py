@@ -23,7 +23,7 @@ class Sample:
         self._columns = replace(rows, fields={key: rows.fields[key] for key in data}).take(chosen)
 
     def probe(self, value: Value, count: int = _ROWS) -> np.ndarray:
-        """A value in inference mode, on the first `count` rows."""
+        """Compute a value in inference mode, on the first `count` rows."""
         function = run_passes(Stage.FORWARD, Function(self._data, {"result": value}), Target())
         feeds = {key: array[:count] for key, array in self._columns.items()}
         return Program(function, Target())(feeds)["result"]

@@ -38,18 +38,18 @@ class Reducer:
         """Replace an array by its sum over the processes."""
 
     def gather(self, item: Item) -> list[Item]:
-        """Every process's item."""
+        """Return every process's item."""
         return [item]
 
     def first(self, item: Item) -> Item:
-        """The item of rank 0."""
+        """Return the item of rank 0."""
         return item
 
     def any(self, vote: bool) -> bool:
         return vote
 
     def neighbours(self) -> int:
-        """How many of the processes run on this one's cores, itself included."""
+        """Return how many of the processes run on this one's cores, itself included."""
         return 1
 
 
@@ -57,7 +57,7 @@ ALONE = Reducer()
 
 
 def split(gradient: Gradient, reducer: Reducer) -> tuple[Function, Gradient]:
-    """What this process adds to some sums; and the gradient on all the batches, from those sums.
+    """Split a gradient into what this process adds to some sums, and a function of those sums.
 
     A summand is a mean over a batch times the weight behind it, or is such a weight. Each is known
     by a number, as an output of the first function and as an input of the second.
@@ -119,7 +119,7 @@ class Summation:
         self._binding = self._program.bound({}, written)
 
     def __call__(self, state: dict[Key, OrtValue], stack: Arrays | None) -> dict[Any, np.ndarray]:
-        """The sums as a stack of one, from a stack of one batch. With None, zeros are added."""
+        """Add up a stack of one batch, or zeros for None. Return the sums as a stack of one."""
         if stack is None:
             self._flat.fill(0)
         else:

@@ -26,7 +26,7 @@ _FLOOR = 1e-3
 
 
 def channel_scales(gradient: Gradient) -> State:
-    """The scale of each weight that has one, in a shape that broadcasts to the weight's.
+    """Compute the scale of each weight that has one, in a shape that broadcasts to it.
 
     They come from the weights in the file, so a run has the same ones whenever it is taken up.
     """
@@ -54,7 +54,7 @@ def channel_scales(gradient: Gradient) -> State:
 def channel_axes(
     stored: Value, node: Node, kernel: Value, hidden: Collection[Value]
 ) -> tuple[int, ...] | None:
-    """The axes of a stored tensor that tell its filters apart, if it may have been folded."""
+    """Find the axes that tell a stored tensor's filters apart, if it may have been folded."""
     if node.op_type not in _LAYERS or kernel is not node.inputs[1] or kernel.rank < 2:
         return None
     if node.op_type in _DENSE:

@@ -44,7 +44,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
 def rate_of(pattern: str) -> str:
-    """Names the learning rate of the weights of a pattern, in a summary and in the history."""
+    """Name the learning rate of the weights of a pattern, in a summary and in the history."""
     return "learning_rate" if pattern == ONE_RATE else f"learning_rate_{pattern}"
 
 
@@ -110,7 +110,7 @@ class Stepper:
         return max(1, int(min(_RUN_SECONDS / self._seconds, _RUN_BYTES / max(batch_bytes, 1))))
 
     def run(self, stack: Arrays | None, is_last: np.ndarray | None = None) -> dict[str, float]:
-        """Take a step on each batch of a stack. Gives the totals that `_summarised` describes.
+        """Take a step on each batch of a stack. Return the totals that `_summarised` describes.
 
         A process whose rows have run out passes None, and takes one step with the others.
         `is_last` is for gradient accumulation, and has a flag for each batch.
@@ -125,7 +125,7 @@ class Stepper:
         return dict(zip(self._totals, peek(self._summary).tolist()))
 
     def read(self, keys: Iterable[Key] | None = None) -> State:
-        """A copy of the state by tensor; or at least of the tensors with these keys."""
+        """Copy out the state by tensor; or at least the tensors with these keys."""
         wanted = None if keys is None else self.tables.buffer_keys(keys)
         state: State = {}
         for key, buffer in self.tables.buffers.items():
@@ -156,7 +156,7 @@ class Stepper:
 
 
 def overwritable(step: Function) -> set[Key]:
-    """The buffers that go only into their next value, by a chain of arithmetic, like Adam's."""
+    """Find the buffers that go only into their next value, by arithmetic, as Adam's do."""
     results = set(step.outputs.values())
     readers = consumers(results)
 
@@ -178,7 +178,7 @@ def _two_sets(
     places: Mapping[Key, Device],
     may_share: set[Key],
 ) -> list[dict[Key, OrtValue]]:
-    """Each buffer has the type in which `steps` reads it, and lies in the place where it does."""
+    """Allocate two sets of buffers, in the types and the places in which `steps` reads them."""
     first: dict[Key, OrtValue] = {}
     second: dict[Key, OrtValue] = {}
     for key, buffer in buffers.items():
@@ -190,7 +190,7 @@ def _two_sets(
 
 
 def _summarised(steps: Function, step: StepGraph) -> tuple[Function, list[str]]:
-    """Several steps with one vector in place of their metrics, and the names of its numbers.
+    """Put one vector in place of several steps' metrics, and name its numbers.
 
     Those are the sums over the steps of each mass, and of each loss times its mass; the
     `FIRST_LOSS`; and the `rate_of` each pattern in the last update.

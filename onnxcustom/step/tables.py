@@ -41,7 +41,7 @@ class _Table(NamedTuple):
     """With the columns, all that its rows are looked up by."""
 
     def live_rows(self, reach: Reach) -> np.ndarray | None:
-        """Those that are looked up, or that earlier steps have left moving. None if unknown."""
+        """Find the rows that are looked up, or that are still moving. None if unknown."""
         is_live, length = np.zeros(self.length, bool), self.length
         if not all(_can_read(reach.rows, key) for key in self.columns):
             return None
@@ -71,7 +71,7 @@ class Tables:
                 self._try_to_cut(key, step.gradient.weights[key], sources, reach)
 
     def suit(self, reach: Reach | None) -> bool:
-        """Whether the step is right for these rows and this state too."""
+        """Tell whether the step is right for these rows and this state too."""
         for table, live in self._cut:
             needed = None if reach is None else table.live_rows(reach)
             if needed is None or not np.isin(needed, live).all():
@@ -79,11 +79,11 @@ class Tables:
         return True
 
     def buffer_keys(self, keys: Iterable[Key]) -> set[Key]:
-        """What `joined` needs, to give these tensors."""
+        """List what `joined` needs, to give these tensors."""
         return {own for key in keys for own in (key, _idle(key))}
 
     def divided(self, state: State) -> State:
-        """Some of a run's tensors, as `buffers` hold them."""
+        """Divide some of a run's tensors as `buffers` hold them."""
         found = dict(state)
         for key in self._live.keys() & state.keys():
             found[key] = state[key][self._live[key]]
@@ -94,7 +94,7 @@ class Tables:
         return found
 
     def joined(self, state: State) -> State:
-        """The reverse of `divided`. It writes into the arrays that it is given."""
+        """Undo `divided`. It writes into the arrays that it is given."""
         for key in self._live.keys() & state.keys():
             if _idle(key) in state:
                 whole = state.pop(_idle(key))
@@ -136,7 +136,7 @@ def _idle(key: Key) -> Key:
 
 
 def _looked_up(gradient: Gradient) -> Iterator[tuple[Key, set[Value]]]:
-    """The large weights that are only read by rows, with the integers that choose those."""
+    """Yield the large weights that are only read by rows, with the integers that pick those."""
     readers = consumers(gradient.function.outputs.values())
     for key, weight in gradient.weights.items():
         table = gradient.function.inputs[key]
@@ -148,12 +148,12 @@ def _looked_up(gradient: Gradient) -> Iterator[tuple[Key, set[Value]]]:
 
 
 def _can_read(rows: Rows, key: str) -> bool:
-    """Whether a column can be read through at little cost, and will be the same when read again."""
+    """Tell whether a column is cheap to read through, and will be the same when read again."""
     return rows.compute is None and isinstance(rows.columns.get(key), Dense | Ragged)
 
 
 def _values(rows: Rows, key: str) -> Iterator[np.ndarray]:
-    """All that a batch can have in a column."""
+    """Yield all that a batch can have in a column."""
     column, field = rows.columns[key], rows.fields[key]
     if isinstance(column, Ragged):
         yield np.append(column.values, column.fill).astype(field.dtype).astype(np.int64)

@@ -44,11 +44,11 @@ _FIRST_SCALE, _STEPS_TO_GROW = 2.0**16, 2000  # as in torch.amp.GradScaler
 
 class Transform:
     def declare(self) -> list[Buffer]:
-        """The state that it keeps."""
+        """List the state that it keeps."""
         return []
 
     def apply(self, state: Values, gradients: Values, rest: Rest) -> Values:
-        """The next value of each buffer that it, or the rest of the chain, changes."""
+        """Build the next value of each buffer that it, or the rest of the chain, changes."""
         raise NotImplementedError
 
 
@@ -165,7 +165,7 @@ class Update(Transform):
         ]
 
     def rate(self, state: Mapping[Key, Value]) -> Value:
-        """The learning rate of the next update from this state."""
+        """Build the learning rate of the next update from this state."""
         own = {name: state[key] for name, key in self.watched.items()}
         step = state[UPDATES]
         if self.group.schedule.spans_fit:
@@ -187,7 +187,7 @@ class Update(Transform):
         return moved | rest(state | moved, gradients)
 
     def observed(self, loss: float, state: State) -> State:
-        """The `watched` state after an epoch that ended with this loss."""
+        """Compute the `watched` state after an epoch that ended with this loss."""
         watched = self.watched
         following = self.group.schedule.observe(loss, {n: state[k] for n, k in watched.items()})
         return {watched[name]: download(value) for name, value in following.items()}
@@ -224,7 +224,7 @@ class Average(Transform):
         return averages | {AVERAGE_COUNT: count + 1} | rest(state, gradients)
 
     def is_due(self, epoch: int) -> bool:
-        """Whether `after_epoch` has to follow this epoch, counted from 1."""
+        """Tell whether `after_epoch` has to follow this epoch, counted from 1."""
         return self.average.start_epoch is not None and epoch >= self.average.start_epoch
 
     def after_epoch(self, state: State) -> State:
@@ -238,7 +238,7 @@ class Average(Transform):
 
 
 def _only_if(condition: Value, change: Callable[[], Values], otherwise: Values) -> Values:
-    """The buffers as `change` makes them if the condition holds, and else as in `otherwise`."""
+    """Apply `change` to the buffers if the condition holds, and else take `otherwise`."""
     changed: Values = {}
 
     def then() -> list[Value]:

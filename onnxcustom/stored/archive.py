@@ -91,7 +91,7 @@ def _raw(array: np.ndarray) -> memoryview:
 
 
 def _encode(value: Any, buffers: list[np.ndarray]) -> Any:
-    """JSON, in which an object is a tag for what JSON lacks. Arrays are put aside in `buffers`."""
+    """Encode a value as JSON, with tags for what JSON lacks. Arrays go into `buffers`."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, str | int | float):

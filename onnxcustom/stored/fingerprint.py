@@ -82,7 +82,7 @@ def of_data(data: Any) -> str:
 
 
 def _is_of_strings(data: Any) -> bool:
-    """As an array of strings, each would take the room of the longest."""
+    """Tell whether data is strings, each of which would take the longest's room in an array."""
     return isinstance(data, list | tuple) and all(isinstance(item, str) for item in data)
 
 

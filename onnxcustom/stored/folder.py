@@ -76,7 +76,7 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer. Readers need no lock, since files appear whole."""
+        """Lock the folder against other writers. Readers need no lock: files appear whole."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             held = lock(self.path / "lock")
@@ -94,7 +94,7 @@ class Folder:
             yield
 
     def read(self, epoch: int) -> Document:
-        """An epoch's checkpoint, with the whole history."""
+        """Read an epoch's checkpoint, with the whole history."""
         if epoch not in (epochs := self.epochs()):
             raise CheckpointError(
                 f"{self.path} has no checkpoint of epoch {epoch}, only {few(epochs)}."
@@ -108,7 +108,7 @@ class Folder:
         return document | {"history": self.history.read(earlier) + latest}
 
     def latest(self) -> Document | None:
-        """The last checkpoint that is whole, with a warning if there were later ones."""
+        """Read the last checkpoint that is whole, with a warning if there were later ones."""
         faults: list[str] = []
         for epoch in reversed(epochs := self.epochs()):
             try:
@@ -151,7 +151,7 @@ class Folder:
                 self._whole.insert(0, old)
 
     def read_model(self) -> Document:
-        """What the epochs have in common."""
+        """Read what the epochs have in common."""
         return _read(self._model, _MODEL_FORM)
 
     def write_model(self, document: Document) -> None:

@@ -30,7 +30,7 @@ class History:
         return self._folder / f"history-{start + BLOCK:06d}.checkpoint"
 
     def seal(self, records: list[Record]) -> list[Record]:
-        """Of the records that follow the sealed ones, write whole blocks and give back the rest."""
+        """Write whole blocks of the records that follow the sealed ones. Return the rest."""
         count = (len(records) - 1) // BLOCK * BLOCK
         for start in range(0, count, BLOCK):
             archive.write(self._file(self.sealed), records[start : start + BLOCK])
@@ -38,7 +38,7 @@ class History:
         return records[count:]
 
     def read(self, count: int) -> list[Record]:
-        """The first `count` records. No weights are given up because some of these are lost."""
+        """Read the first `count` records. No weights are given up because some are lost."""
         records: list[Record] = []
         lost = []
         for start in range(0, count, BLOCK):

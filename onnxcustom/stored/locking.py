@@ -12,7 +12,7 @@ _held: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 
 def lock(path: Path) -> IO[bytes] | None:
-    """The open file, locked until it is closed; or None if someone else has it locked."""
+    """Open a file, locked until it is closed. Return None if someone else has it locked."""
     file = path.open("ab", buffering=0)
     _held.add(file)
     try:
@@ -38,7 +38,7 @@ else:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _let_go() -> None:
-        """A forked child shares its parent's locks, and would keep them after the parent's end."""
+        """Close the locks that a forked child shares, and would keep after its parent's end."""
         for file in _held:
             file.close()
 

@@ -89,7 +89,7 @@ def upgraded_state(stored: Mapping[Any, np.ndarray], tensors: Container[str]) ->
 
 
 def _parsed(name: str, array: np.ndarray, tensors: Container[str]) -> Key:
-    """Format 1 joined a tensor's name and a role with a dot. The longest such name is meant."""
+    """Split a key of format 1 into a tensor's name, the longest that fits, and a role."""
     weight = name
     while weight and weight not in tensors:
         weight = weight.rpartition(".")[0]

@@ -172,7 +172,7 @@ class Checkpointer(Observer):
 
 
 def _some_answers(rows: Rows) -> np.ndarray | None:
-    """Fitted teachers are known by what they say, since the objects hold timings and caches."""
+    """Sample the teachers' answers, which identify them: the objects hold timings and caches."""
     if SOFT not in rows.fields:
         return None
     return rows.take(np.unique(np.linspace(0, len(rows) - 1, 32, dtype=int)))[SOFT]
@@ -241,7 +241,7 @@ def _continued(run: Run, saved: Document, estimator: Any) -> Run:
 
 
 def _fits(key: Key, array: np.ndarray, arrays: Mapping[str, np.ndarray]) -> bool:
-    """What is kept for one of the model's tensors is like it. All else is a lone number."""
+    """Tell whether a tensor of the state is like its weight, or is a lone number if it has none."""
     if not key.weight:
         return bool(key.role) and array.shape == () and array.dtype.kind in "fi"
     if (like := arrays.get(key.weight)) is None:

@@ -8,7 +8,7 @@ from typing import Any, Union, get_args, get_origin
 
 
 def conforms(value: Any, form: Any) -> bool:
-    """A form is a type annotation, or a dict of the forms of the keys that a dict must have."""
+    """Tell whether a value fits a schema: a type annotation, or a dict of required keys."""
     if isinstance(form, dict):
         is_complete = isinstance(value, dict) and value.keys() >= form.keys()
         return is_complete and all(conforms(value[key], form[key]) for key in form)

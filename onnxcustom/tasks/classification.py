@@ -172,7 +172,7 @@ class Classification(Task):
             )
 
     def _axis_of_items(self, network: Network, y: np.ndarray) -> int | None:
-        """The axis of the classes, if y has a label for each position of the output."""
+        """Find the axis of the classes, if y has a label for each position of the output."""
         scores = find_scores(network.tensor(self.output))
         row = network.row_shape(network.by_row(scores.logits, self.output))
         if y.ndim != len(row) or y.ndim == 1:
@@ -267,11 +267,11 @@ class Classification(Task):
         return {"label": label, "probabilities": predictions["probabilities"]}
 
     def labels_of(self, decisions: np.ndarray) -> np.ndarray:
-        """What ``predict`` gives for the prediction called "decisions"."""
+        """Turn the prediction called "decisions" into what ``predict`` gives."""
         return decisions.astype(int) if self.multilabel else self.classes[decisions]
 
     def scores(self, network: Network) -> Scores:
-        """The output's scores, with the rows first and the classes last."""
+        """Build the output's scores, with the rows first and the classes last."""
         value = network.tensor(self.output)
         scores = from_probabilities(value) if self.log else find_scores(value)
 
@@ -294,7 +294,7 @@ class Classification(Task):
         return replace(scores, logits=arranged(scores.logits), probabilities=own)
 
     def predictions(self, network: Network) -> dict[str, Value]:
-        """The logits, the probabilities of the sorted classes, and the column that is chosen."""
+        """Build the logits, the probabilities of the sorted classes, and the chosen column."""
         scores = self.scores(network)
         z, own = scores.logits, scores.probabilities
         if self.multilabel:
@@ -316,7 +316,7 @@ class Classification(Task):
         return {"logits": z, "probabilities": probabilities, "decisions": decisions}
 
     def log_probabilities(self, network: Network) -> dict[str, Value]:
-        """From the logits, where the probabilities themselves would round to 0 or 1."""
+        """Build the log probabilities from the logits, where probabilities round to 0 or 1."""
         scores = self.scores(network)
         z, own = scores.logits, scores.probabilities
         if not self.multilabel and own is not None and _is_clipped(network.tensor(self.output)):
@@ -330,7 +330,7 @@ class Classification(Task):
         return {"log_probabilities": self._sorted(logs)}
 
     def _sorted(self, by_column: Value) -> Value:
-        """The last axis in the order of the sorted classes."""
+        """Put the last axis in the order of the sorted classes."""
         order = np.argsort(self.classes)
         return op.Gather(by_column, order, axis=-1) if (np.diff(order) != 1).any() else by_column
 
@@ -395,13 +395,13 @@ def _is_by_class(losses: Callable[[Value, Value], Value], z: Value) -> bool:
 
 
 def _is_clipped(output: Value) -> bool:
-    """Whether probabilities are clipped scores, as with the modified Huber loss."""
+    """Tell whether probabilities are clipped scores, as with the modified Huber loss."""
     scores = find_scores(output)
     return any(node.op_type == "Clip" for node in nodes_of([output], stop={scores.logits}))
 
 
 def label_loss(loss: BaseLearningLoss, logits: Value, target: Value) -> Value:
-    """A loss on class numbers. One that is not made for those gets them as rows of 0 and 1."""
+    """Apply a loss to class numbers. One that is not made for those gets them one-hot."""
     if loss.takes_labels:
         return loss.loss(logits, target)
     logits = two_columns(logits)
@@ -409,7 +409,7 @@ def label_loss(loss: BaseLearningLoss, logits: Value, target: Value) -> Value:
 
 
 def _soft_loss(loss: BaseLearningLoss, scores: Scores, shares: Value) -> Value:
-    """The log loss that is expected if the label is drawn by these probabilities."""
+    """Build the log loss that is expected if the label is drawn by these probabilities."""
     z = scores.logits
     if not loss.takes_labels:
         return loss.loss(two_columns(z), shares)
@@ -440,7 +440,7 @@ def refuse_distances(network: Network, output: str) -> None:
 
 
 def _holds_probabilities(network: Network, output: str) -> bool:
-    """Whether an output with no known ending is seen to hold rows of probabilities."""
+    """Tell whether an output with no known ending is seen to hold rows of probabilities."""
     scores = find_scores(network.tensor(output))
     if scores.link is not None or scores.logits.made_by("Add", "Gemm", "MatMul", "Conv"):
         return False

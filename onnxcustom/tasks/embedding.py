@@ -121,7 +121,7 @@ class Embedding(Task):
         return rows
 
     def encode(self, y: Any, rows: Rows) -> dict[str, Any]:
-        """Only the number of items in a row tells labels from similarities."""
+        """Read y as labels or as similarities, by the number of items in a row."""
         if y is None:
             return {}
         self.loss_for(count := count_items(rows), has_target=True)
@@ -186,7 +186,7 @@ class Embedding(Task):
         return {self.output: term}
 
     def loss_for(self, count: int, *, has_target: bool) -> EmbeddingLoss:
-        """The loss on rows of this many items, seen to suit them."""
+        """Choose the loss for rows of this many items, and check that it suits them."""
         kind = supervision(count, has_target=has_target)
         loss = self.loss or _DEFAULT_LOSSES[kind]()
         if loss.supervision != kind or not loss.takes(count):
@@ -199,7 +199,7 @@ class Embedding(Task):
         return loss
 
     def described_in(self, bundle: Bundle) -> Bundle:
-        """The bundle, with a configuration that makes other libraries pool as this does."""
+        """Give the bundle a configuration that makes other libraries pool as this does."""
         bundle = super().described_in(bundle)
         if (self.pooling, self.normalize) == ("auto", "auto"):
             return bundle
@@ -210,7 +210,7 @@ class Embedding(Task):
         return Pooling.of(bundle, self.pooling, self.normalize, is_pooled=self.is_pooled)
 
     def _features(self, network: Network) -> Value:
-        """The output as (rows, features), or as (rows, positions, features)."""
+        """Build the output as (rows, features), or as (rows, positions, features)."""
         tensor = network.tensor(self.output)
         x = network.by_row(tensor, self.output)
         if all(dim == 1 for dim in x.shape[2:]):
@@ -220,7 +220,7 @@ class Embedding(Task):
         return x if x.rank == 3 else op.Reshape(x, vector(0, -1, size(x, -1)))
 
     def _encoded(self, encoder: Function, columns: Values) -> Value:
-        """The vectors of one item of each row.
+        """Build the vectors of one item of each row.
 
         A Scan's gradient runs its body again, so only one part's activations are ever in memory,
         though the loss sees all the vectors.
@@ -243,7 +243,7 @@ class Embedding(Task):
 
 
 def supervision(count: int, *, has_target: bool) -> Supervision:
-    """What rows of this many items say, with or without a y."""
+    """Tell what rows of this many items say, with or without a y."""
     if has_target and count <= 2:
         return "labels" if count == 1 else "similarities"
     if not has_target and count >= 2:
@@ -272,7 +272,7 @@ def _numbered(labels: np.ndarray) -> np.ndarray:
 
 
 def _read_target(y: Any, count: int) -> np.ndarray:
-    """The labels of single items, or the similarities of pairs."""
+    """Read the labels of single items, or the similarities of pairs."""
     if supervision(count, has_target=True) == "labels":
         target = dense(read_labels(y))
     else:
@@ -314,7 +314,7 @@ def _output(network: Network, chosen: str | None, pooling: str) -> str:
 
 
 def _mask(network: Network) -> Value | None:
-    """The input that is 1 at tokens and 0 at padding, if the model has one."""
+    """Find the input that is 1 at tokens and 0 at padding, if the model has one."""
     name = TextProcessor(network.bundle).mask
     if name is not None and input_key(name) in network.data:
         return network.data[input_key(name)]

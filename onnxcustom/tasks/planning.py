@@ -141,7 +141,7 @@ def _trained(
 def _with_plain_target(
     network: Network, names: list[str], losses: Losses, y: Any
 ) -> dict[str, Any]:
-    """A y with no names is for the one tensor that needs a target, if there is one."""
+    """Give a y with no names to the one tensor that needs a target, if there is one."""
     needy = [name for name in names if not _is_own_loss(network, name, loss_of(losses, name)[0])]
     if y is not None and len(needy) > 1:
         raise ValueError(f"y must be a dict with a target for each of {few(needy)}.")
@@ -157,13 +157,13 @@ def _looks_like_loss(network: Network, name: str) -> bool:
 
 
 def _is_surely_loss(network: Network, name: str) -> bool:
-    """A number for the batch may be a mere statistic, and a lone "loss" may be a sum of money."""
+    """Tell a loss from a statistic of the batch, and from a lone "loss" that is a sum of money."""
     is_alone = network.outputs() == [name]
     return name == "loss" and (network.is_for_whole_batch(network.tensor(name)) or not is_alone)
 
 
 def _predicted(network: Network, heads: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """The outputs and the trained tensors that have a result for each row and are not losses."""
+    """Find the row shape of each output or trained tensor that has rows and is not a loss."""
     shapes, has_own_loss = {}, None in heads.values()
     for name in dict.fromkeys([*network.graph.outputs, *heads]):
         value = network.graph.tensors[name]

@@ -38,7 +38,7 @@ class Pooling:
 
     @classmethod
     def of(cls, bundle: Bundle, pooling: str, normalize: Any, *, is_pooled: bool) -> Pooling:
-        """From the parameters, where "auto" stands for the model's own configuration."""
+        """Read the parameters, where "auto" stands for the model's own configuration."""
         config = bundle.config
         kinds = [kind for kind, _ in config.modules]
         is_unit = ("Normalize" in kinds or not kinds) if normalize == "auto" else bool(normalize)
@@ -59,7 +59,7 @@ class Pooling:
         return cls(modes or ("mean",), layers, is_unit)
 
     def __call__(self, x: Value, is_token: Value | None, bundle: Bundle) -> Value:
-        """`x` is pooled already, or is (rows, positions, features) with `is_token` 0 at padding."""
+        """Pool (rows, positions, features), with `is_token` 0 at padding; apply the layers."""
         if self.modes:
             ones = op.Expand(constant(1, x.dtype), op.Shape(x, end=2))
             shares = op.Unsqueeze(ones if is_token is None else cast(is_token, x.dtype), [2])
@@ -70,7 +70,7 @@ class Pooling:
         return unit(x) if self.normalize else x
 
     def described_in(self, bundle: Bundle, width: int, *, is_chosen: bool) -> Bundle:
-        """The bundle with modules that say this. `is_chosen` modes replace those that it has."""
+        """Write this into the bundle's modules. `is_chosen` modes replace those that it has."""
         modules = bundle.config.modules
         if self.modes and (is_chosen or not modules):
             modules = [("Transformer", ""), ("Pooling", bundle.config.pooling_folder)]
@@ -104,7 +104,7 @@ def _pooled(mode: str, x: Value, shares: Value) -> Value:
 
 
 def _dense(x: Value, bundle: Bundle, folder: str) -> Value:
-    """A layer that is stored beside the model. It is not trained."""
+    """Apply a layer that is stored beside the model. It is not trained."""
     config = bundle.config.of_module(folder)
     stored = bundle.companion(f"{folder}/model.safetensors")
     if stored is None or config.activation not in _ACTIVATIONS or config.is_residual:

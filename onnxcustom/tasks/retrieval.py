@@ -15,7 +15,7 @@ _BLOCK = 1 << 22
 
 
 def score_matches(vectors: np.ndarray, identities: np.ndarray, weights: np.ndarray) -> float:
-    """nDCG, where each distinct anchor searches all the distinct positives and negatives."""
+    """Compute nDCG as each distinct anchor searches all the distinct positives and negatives."""
     anchors, first, query = np.unique(identities[:, 0], return_index=True, return_inverse=True)
     documents, places = np.unique(identities[:, 1:], return_index=True)
     rows, columns = np.unravel_index(places, identities[:, 1:].shape)
@@ -31,7 +31,7 @@ def score_matches(vectors: np.ndarray, identities: np.ndarray, weights: np.ndarr
 
 
 def score_labels(vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
-    """nDCG, where each item searches all the others for those of its class, if there are any."""
+    """Compute nDCG as each item searches all the others for those of its class, if any."""
     numbers = np.arange(len(labels))
 
     def judge(part: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +42,7 @@ def score_labels(vectors: np.ndarray, labels: np.ndarray, weights: np.ndarray) -
 
 
 def score_similarities(vectors: np.ndarray, similarities: np.ndarray, weights: np.ndarray) -> float:
-    """Spearman's correlation with the pairs' cosines; 0 if those are all the same."""
+    """Compute Spearman's correlation with the pairs' cosines; 0 if those are all the same."""
     if len(np.unique(similarities[weights > 0])) < 2:
         raise ValueError("all the pairs have the same similarity, so there is no order to score.")
     cosines = (normalize(vectors[:, 0]) * normalize(vectors[:, 1])).sum(axis=1)
@@ -54,7 +54,7 @@ def score_similarities(vectors: np.ndarray, similarities: np.ndarray, weights: n
 
 
 def _ranks(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The middle rank of each value, as if it were there as many times as its weight says."""
+    """Compute the middle rank of each value, which counts as many times as its weight says."""
     places = stats.rankdata(values, "dense").astype(int) - 1
     masses = np.bincount(places, weights)
     return np.asarray((masses.cumsum() - masses / 2)[places])
@@ -66,7 +66,7 @@ def _ndcg(
     judge: Callable[[slice], tuple[np.ndarray, np.ndarray]],
     weights: np.ndarray,
 ) -> float:
-    """`judge` gives, for some queries, the documents that are relevant and those to pass over."""
+    """Compute nDCG. `judge` gives some queries' relevant documents, and those to pass over."""
     if len(documents) < 2 or not weights.any():
         raise ValueError(
             "there is nothing to search for. Score on several items, of which some belong together."

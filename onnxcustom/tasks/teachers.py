@@ -226,7 +226,7 @@ def _load(teachers: Any, constants: Any) -> list[EstimatorTeacher | ModelTeacher
 
 
 def _predicts_itself(teacher: Any) -> bool:
-    """Our other estimators, such as `OnnxLearner`, stand for their models."""
+    """Tell whether to ask a teacher itself. An `OnnxLearner`, say, stands for its model."""
     if is_learner(teacher):
         return bool(is_classifier(teacher) or is_regressor(teacher))
     return hasattr(teacher, "fit")

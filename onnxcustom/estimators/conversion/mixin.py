@@ -26,7 +26,7 @@ class ConvertibleMixin:
         register(cls)
 
     def onnx_parser(self) -> Any:
-        """For skl2onnx: declares the outputs."""
+        """Declare the outputs to skl2onnx."""
 
         def parse(scope: Any, inputs: list[Any]) -> list[Any]:
             _, outputs = self._as_values([np.float32] * len(inputs))
@@ -38,7 +38,7 @@ class ConvertibleMixin:
         return parse
 
     def onnx_shape_calculator(self) -> Any:
-        """For skl2onnx: types the outputs, which a meta-estimator declares without the parser."""
+        """Type the outputs for skl2onnx. A meta-estimator declares them without the parser."""
 
         def calculate(operator: Any) -> None:
             for variable, value in zip(operator.outputs, self._for(operator)[1]):
@@ -47,7 +47,7 @@ class ConvertibleMixin:
         return calculate
 
     def onnx_converter(self) -> Any:
-        """For skl2onnx: adds the nodes."""
+        """Add the nodes for skl2onnx."""
 
         def convert(scope: Any, operator: Any, container: Any) -> None:
             splice(*self._for(operator), scope, operator, container)
@@ -55,7 +55,7 @@ class ConvertibleMixin:
         return convert
 
     def _for(self, operator: Any) -> tuple[list[Value], list[Value]]:
-        """An operator's inputs and outputs. Floats are of the type that has been declared."""
+        """Build an operator's inputs and outputs, with floats of the declared type."""
         inputs, outputs = self._as_values([dtype_of(x) for x in operator.inputs])
         wanted = [dtype_of(variable) for variable in operator.outputs]
         return inputs, [
@@ -64,7 +64,7 @@ class ConvertibleMixin:
         ]
 
     def _as_values(self: Any, dtypes: list[Any]) -> tuple[list[Value], dict[str, Value]]:
-        """The trained model, on matrices of the types that the step before it gives."""
+        """Build the trained model, on matrices of the types that the step before it gives."""
         run = self._require_fit()
         fields = {key: field for key, field in run.fields.items() if key.startswith(input_key(""))}
         if len(fields) != len(dtypes):

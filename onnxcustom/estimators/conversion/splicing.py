@@ -15,12 +15,12 @@ from onnxcustom.graph.types import numpy_dtype
 
 
 def dtype_of(variable: Any) -> np.dtype[Any]:
-    """The element type of one of skl2onnx's variables."""
+    """Return the element type of one of skl2onnx's variables."""
     return numpy_dtype(variable.type.to_onnx_type().tensor_type.elem_type)
 
 
 def tensor_type(dtype: Any, shape: Sequence[Any]) -> Any:
-    """skl2onnx's type for a tensor. A size that is no number is left open."""
+    """Make skl2onnx's type for a tensor. A size that is no number is left open."""
     from skl2onnx.common.data_types import guess_data_type
 
     ((_, guessed),) = guess_data_type(np.zeros((1, 1), str if np.dtype(dtype) == object else dtype))

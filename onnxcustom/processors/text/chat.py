@@ -34,18 +34,18 @@ class ChatTemplate:
         self._tokens = bundle.config.special_tokens
 
     def text(self, messages: Conversation, *, to_answer: bool = False) -> str:
-        """The conversation; `to_answer`, with the opening of the assistant's next turn."""
+        """Render the conversation; `to_answer`, with the opening of the assistant's turn."""
         return self._render(messages=messages, add_generation_prompt=to_answer, **self._tokens)
 
     def answers(
         self, messages: Conversation, text: str, first: int = 0
     ) -> Iterator[tuple[int, int]]:
-        """Where the assistant's turns lie in the `text`, from message `first` on."""
+        """Find where the assistant's turns lie in the `text`, from message `first` on."""
         turns = [i for i, message in enumerate(messages) if message["role"] == ASSISTANT]
         return (self._span(messages[: i + 1], text) for i in turns if i >= first)
 
     def _span(self, messages: Conversation, text: str) -> tuple[int, int]:
-        """From the end of the prompt that the model would be given, through the end token."""
+        """Find an answer: from the end of the model's prompt, through the end token."""
         *earlier, last = messages
         content = last["content"].strip()
         if earlier:
@@ -69,7 +69,7 @@ class ChatTemplate:
 
 
 def shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many characters, or tokens, two texts begin with alike."""
+    """Count how many characters, or tokens, two texts begin with alike."""
     if first == second[: len(first)]:
         return len(first)
     differences = (i for i, (a, b) in enumerate(zip(first, second)) if a != b)
@@ -86,7 +86,7 @@ def _template_of(bundle: Bundle) -> str:
 
 
 def _compiled(template: str) -> Callable[..., str]:
-    """With the options, functions and tags that templates written for transformers count on."""
+    """Compile a template with the options, functions and tags that transformers gives it."""
     try:
         from jinja2 import TemplateError, ext, sandbox
     except ImportError as error:

@@ -38,17 +38,17 @@ class Tokenizer:
             raise ValueError(f"the tokenizer cannot be read: {brief(str(error))}") from error
 
     def cutting_at(self, limit: int) -> Tokenizer:
-        """One that keeps the special tokens of a long text, and shortens the longer of a pair."""
+        """Return a tokenizer that keeps the special tokens, and cuts the longer of a pair."""
         return Tokenizer(self._file, limit)
 
     def encodings(self, texts: Sequence[Any], *, special: bool = True) -> Iterator[Any]:
-        """For each text or pair, an object with its ``ids`` and ``type_ids``."""
+        """Encode each text or pair, as an object with its ``ids`` and ``type_ids``."""
         for start in range(0, len(texts), _BLOCK):
             block = list(texts[start : start + _BLOCK])
             yield from self._tokenizer.encode_batch(block, add_special_tokens=special)
 
     def ids(self, text: str) -> list[int]:
-        """Without the tokens that `frame` a text."""
+        """Encode a text, without the tokens that `frame` it."""
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     @cached_property
@@ -72,5 +72,5 @@ class Tokenizer:
         return found
 
     def text(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+        """Decode tokens, without the special ones."""
         return str(self._tokenizer.decode(list(ids)))

@@ -27,7 +27,7 @@ _ITS_SETTINGS = (
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
-    """What the ``tokenizer`` parameter stands for: a tokenizer, and the settings beside it."""
+    """Read the files that ``tokenizer`` stands for: a tokenizer, and the settings beside it."""
     if not isinstance(tokenizer, str | os.PathLike):
         if not isinstance(tokenizer, library().Tokenizer):
             raise ValueError(
@@ -44,7 +44,7 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def with_tokenizer(bundle: Bundle, tokenizer: Any) -> Bundle:
-    """The bundle with this tokenizer in place of any that it came with."""
+    """Return the bundle with this tokenizer in place of any that it came with."""
     if tokenizer is None:
         return bundle
     companions = dict(bundle.companions)
