@@ -57,7 +57,7 @@ class InMemory(Batches[Item]):
 class Stream(Batches[Item]):
     """The batches of an iterable, each mapped as it comes."""
 
-    def __init__(self, reader: Reader, convert: Callable[[Any], Item] = lambda x: x) -> None:
+    def __init__(self, reader: Prefetcher, convert: Callable[[Any], Item] = lambda x: x) -> None:
         self.reader, self._convert, self.length = reader, convert, reader.length
 
     def first(self) -> Item:
@@ -88,7 +88,7 @@ def read_ahead(items: Iterable[Any]) -> Generator[Any, None, None]:
             thread.submit(copies.close)
 
 
-class Reader:
+class Prefetcher:
     """Reads an iterable on a thread while the step runs, once for each pass. It must be closed."""
 
     def __init__(self, batches: Iterable[Any], name: str) -> None:

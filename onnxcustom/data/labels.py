@@ -81,7 +81,7 @@ def dense(y: Any) -> Any:
     return y.toarray() if sparse.issparse(y) else y
 
 
-def as_column(y: np.ndarray) -> np.ndarray:
+def one_per_row(y: np.ndarray) -> np.ndarray:
     """Return one label for each row."""
     if y.ndim == 2 and y.shape[1] == 1:
         warnings.warn(

@@ -16,7 +16,7 @@ _PER_SCATTERED, _PER_ZERO, _PER_MULTIPLY = 5e-9, 5e-10, 4e-11
 
 @dataclass(frozen=True)
 class Packing:
-    """How the rows of one column become the inputs of a `Matrix`."""
+    """How the rows of one column become the inputs of a sparse product."""
 
     key: str
     columns: int

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.data.batches import Reader, Stream
+from onnxcustom.data.batches import Prefetcher, Stream
 
 Batch = tuple[Any, Any, Any]
 """X, y and sample_weight."""
@@ -98,4 +98,4 @@ def circumstances(names: Container[str], data: Mapping[str, Any]) -> Iterator[st
 @contextmanager
 def streams_of(data: Mapping[str, Any], names: Iterable[str]) -> Iterator[dict[str, Stream[Any]]]:
     with ExitStack() as stack:
-        yield {k: Stream(stack.enter_context(closing(Reader(data[k], k)))) for k in names}
+        yield {k: Stream(stack.enter_context(closing(Prefetcher(data[k], k)))) for k in names}

@@ -36,9 +36,7 @@ class Callbacks(Observer):
     def __init__(self, estimator: Any, method: str, data: Mapping[str, Any], epochs: int) -> None:
         self._estimator = estimator
         self._fit = estimator._init_callback_context(task_name=method, max_subtasks=epochs)
-        self._sessions = (
-            SessionCache()
-        )  # the callbacks' copies share it, and leave training's alone
+        self._sessions = SessionCache()  # for the callbacks' copies, which leave training's alone
         given = {"estimator": estimator, "X": data["X"], "y": data["y"]}
         self._at_begin = given | {"metadata": _metadata(estimator, data, "on_fit_task_begin")}
         self._at_end = given | {"metadata": _metadata(estimator, data, "on_fit_task_end")}

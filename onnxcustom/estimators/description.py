@@ -150,31 +150,31 @@ def describe(
     inputs = {name: _text(known) for name, known in declared_inputs(structure).items()}
     declared = {info.name: Type.from_proto(info.type) for info in structure.graph.output}
     outputs = {name: _text(known) for name, known in declared.items()}
-    trial = dry_run(bundle, output, trainable, frozen, constants)
-    for name in trial.outputs:  # a declared shape may be wrong, but not the element type
-        assert trial.graph is not None
-        known = trial.graph.tensors[name].type
+    found = dry_run(bundle, output, trainable, frozen, constants)
+    for name in found.outputs:  # a declared shape may be wrong, but not the element type
+        assert found.graph is not None
+        known = found.graph.tensors[name].type
         if name not in declared or (declared[name].is_float and known.shape is not None):
             outputs[name] = _text(declared.get(name, known).with_shape(known.shape))
-    weights, fixed = _tensors(bundle, trial)
-    blockers, features = trial.blockers, _features(bundle, trial)
-    rows = trial.choice.verdicts.padding if trial.choice else {}
+    weights, fixed = _tensors(bundle, found)
+    blockers, features = found.blockers, _features(bundle, found)
+    rows = found.choice.verdicts.padding if found.choice else {}
     padding = {name: row for name, row in rows.items() if name in weights}
-    return Description(inputs, outputs, weights, blockers, fixed, trial.notes, features, padding)
+    return Description(inputs, outputs, weights, blockers, fixed, found.notes, features, padding)
 
 
-def _features(bundle: Bundle, trial: DryRun) -> dict[str, str]:
-    if trial.graph is None:
+def _features(bundle: Bundle, found: DryRun) -> dict[str, str]:
+    if found.graph is None:
         return {}
-    graph = trace(bundle) if bundle.mergeable else trial.graph  # an adapter splits its layer
-    names = (last_layer_input(graph, output) for output in trial.outputs)
+    graph = trace(bundle) if bundle.mergeable else found.graph  # an adapter splits its layer
+    names = (last_layer_input(graph, output) for output in found.outputs)
     return {name: _text(graph.tensors[name].type) for name in names if name is not None}
 
 
-def _tensors(bundle: Bundle, trial: DryRun) -> tuple[dict[str, WeightInfo], dict[str, FixedInfo]]:
-    if (choice := trial.choice) is None:
+def _tensors(bundle: Bundle, found: DryRun) -> tuple[dict[str, WeightInfo], dict[str, FixedInfo]]:
+    if (choice := found.choice) is None:
         return {}, {}
-    trained, weights, fixed = set(trial.trained), {}, {}
+    trained, weights, fixed = set(found.trained), {}, {}
     reasons = choice.reasons | dict.fromkeys({*choice.names} - trained, NO_GRADIENT)
     for name, size in choice.sizes.items():
         shape = bundle.arrays[name].shape

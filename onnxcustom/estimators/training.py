@@ -212,7 +212,7 @@ def _train(
     if route.params["verbose"] and route.reducer.rank == 0:
         observers.append(ProgressBar(trainer.chosen if is_fit else {}))
     callbacks = [Callbacks(estimator, method, data, epochs)] if callbacks_of(estimator) else []
-    outcome, concerns = trainer.train(
+    outcome, messages = trainer.train(
         batches,
         epochs,
         validation,
@@ -225,6 +225,6 @@ def _train(
         observer.on_fitted()
     if outcome == "interrupted":
         warn("Training was interrupted. The weights so far are kept.")
-    for concern in concerns:
-        warn(concern, ConvergenceWarning)
+    for message in messages:
+        warn(message, ConvergenceWarning)
     return outcome

@@ -14,7 +14,7 @@ from onnxcustom.adapters import to_onnx
 from onnxcustom.analysis.verdicts import Verdicts
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.rows import Arrays, Field
-from onnxcustom.fitting.warm_start import Optimizer, carried_over, earlier_updates
+from onnxcustom.fitting.warm_start import Optimizer, earlier_updates, warm_state
 from onnxcustom.frontend.copies import rounded_back
 from onnxcustom.passes.modes import switch_to_inference
 from onnxcustom.step.gradient import Gradient
@@ -139,7 +139,7 @@ class Run:
         settings, weights = step.settings, step.gradient.weights
         trained = tuple(dict.fromkeys((*self.weights, *(key.weight for key in weights))))
         state = self.tensors | self.starts(settings) | self.sensitivities
-        state |= carried_over(self.state, self.optimizer, step)
+        state |= warm_state(self.state, self.optimizer, step)
         optimizer, verdicts = Optimizer.of(settings, weights), step.gradient.verdicts
         return replace(self, state=state, weights=trained, optimizer=optimizer, verdicts=verdicts)
 

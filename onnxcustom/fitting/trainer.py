@@ -21,7 +21,7 @@ from onnxcustom.fitting.replacing import with_replaced_weights
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.validation import Validation
-from onnxcustom.fitting.warnings import review
+from onnxcustom.fitting.warnings import warnings_for
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.runtime import available_threads
@@ -148,7 +148,7 @@ class Trainer:
         if not (keep_sessions and reducer.is_alone):
             sessions.release_training()  # before the state is copied out, to lower the peak
         self.run = monitor.finish(restore_best=outcome != "interrupted")
-        return outcome, list(review(monitor, self.run, settings, rows))
+        return outcome, list(warnings_for(monitor, self.run, settings, rows))
 
     def _validated(
         self, validation: Validation, settings: Settings, reducer: Reducer, run: Run

@@ -59,7 +59,7 @@ def earlier_updates(state: State, old: Optimizer, new: Optimizer) -> dict[str, i
     return counts
 
 
-def carried_over(state: State, old: Optimizer, step: StepGraph) -> State:
+def warm_state(state: State, old: Optimizer, step: StepGraph) -> State:
     """Build a step's whole state from an earlier one, keeping the slots of frozen weights."""
     settings = step.settings
     new = Optimizer.of(settings, step.gradient.weights)

@@ -22,20 +22,21 @@ _UNSCALED = 10
 """Standardized features are hardly ever this large."""
 
 
-def review(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> Iterator[str]:
+def warnings_for(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> Iterator[str]:
     """Yield the warnings for a call that has ended in this run. `rows` are some of its data."""
     if not monitor.records:
         return
-    if run.start is not None and run.best_epoch == run.start["epoch"]:
-        name = "val_score" if "val_score" in run.start else "val_loss"
-        yield (
-            f"No epoch beat the starting weights, so they are kept: {name} was "
-            f"{run.start[name]:.3g} at the start, and {monitor.records[-1][name]:.3g} at the end. "
-        ) + (
+    if (start := run.start) is not None and run.best_epoch == start["epoch"]:
+        name, last = "val_score" if "val_score" in start else "val_loss", monitor.records[-1]
+        advice = (
             "val_loss did fall, so the score may need more epochs, a higher learning_rate, or "
             "more validation rows to show it."
-            if monitor.records[-1]["val_loss"] < run.start["val_loss"]
-            else f"Unless this data has nothing to teach the model, {_cause(run, settings, rows)}"
+            if last["val_loss"] < start["val_loss"]
+            else f"Unless this data has nothing to teach the model, {_advice(run, settings, rows)}"
+        )
+        yield (
+            f"No epoch beat the starting weights, so they are kept: {name} was "
+            f"{start[name]:.3g} at the start, and {last[name]:.3g} at the end. {advice}"
         )
     for pattern, schedule in settings.learning_rate.items():
         is_zero = monitor.records[-1].get(rate_of(pattern)) == 0
@@ -47,7 +48,7 @@ def review(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> Iterat
             )
 
 
-def _cause(run: Run, settings: Settings, rows: Rows) -> str:
+def _advice(run: Run, settings: Settings, rows: Rows) -> str:
     if settings.lbfgs:
         return "it has overfitted. Set a penalty."
     if "learning_rate" in run.choices.values:

@@ -99,9 +99,8 @@ def _statistics(problem: Problem, link: str, dtype: Any, of_y: bool) -> dict[str
     assert problem.moments is not None
     x, y = problem.moments()
     found = {X_MEAN: x.mean, X_STD: x.scale(dtype)}
-    if (
-        of_y and y.mass and link == "exp"
-    ):  # Poisson's variance is its mean, and predictions stay positive
+    if of_y and y.mass and link == "exp":
+        # Poisson's variance is its mean, and predictions stay positive.
         found[Y_STD] = Moments(y.mass, 0, y.mean**2).scale(dtype)
     elif of_y and y.mass:
         found |= {Y_MEAN: y.mean, Y_STD: y.scale(dtype)}

@@ -52,7 +52,7 @@ class DryRun:
     notes: list[str] = field(default_factory=list)
     """Warnings, and refusals that only some estimators would make."""
 
-    def refused(self, error: ValueError) -> None:
+    def block(self, error: ValueError) -> None:
         if not self.blockers:  # ``fit`` stops at the first
             self.blockers = str(error).splitlines()
             self.notes += getattr(error, "__notes__", ())
@@ -71,7 +71,7 @@ def dry_run(
         inputs = Inputs(bundle, "describe")
         check_opset(bundle.structure())
     except ValueError as error:
-        result.refused(error)
+        result.block(error)
     try:
         result.graph = graph = _traced(bundle, inputs.constants(constants) if inputs else {})
         result.outputs = names = float_tensors(graph, output)
@@ -86,7 +86,7 @@ def dry_run(
         result.trained = _differentiated(graph, results, choice.names)
         result.notes += filter(None, [choice.warning(result.trained)])
     except UnsupportedModelError as error:
-        result.refused(error)
+        result.block(error)
     return result
 
 

@@ -34,10 +34,10 @@ _STATE = dict[tuple[str, str] | str, np.ndarray]
 _LABEL = {"identity": dict[str, str], "seed": int, "answers": np.ndarray | None}
 
 
-_MODEL_FORM = _LABEL | {"fitted": dict}
+_MODEL_SCHEMA = _LABEL | {"fitted": dict}
 
 
-_EPOCH_FORM = _LABEL | {
+_EPOCH_SCHEMA = _LABEL | {
     "epoch": int,
     "patience": {
         "best_loss": float,
@@ -99,7 +99,7 @@ class Folder:
             raise CheckpointError(
                 f"{self.path} has no checkpoint of epoch {epoch}, only {few(epochs)}."
             )
-        document = _read(path := self._file(epoch), _EPOCH_FORM)
+        document = _read(path := self._file(epoch), _EPOCH_SCHEMA)
         latest = document["history"]
         is_whole = document["weights"] and latest and all("loss" in record for record in latest)
         earlier = epoch - len(latest)
@@ -152,7 +152,7 @@ class Folder:
 
     def read_model(self) -> Document:
         """Read what the epochs have in common."""
-        return _read(self._model, _MODEL_FORM)
+        return _read(self._model, _MODEL_SCHEMA)
 
     def write_model(self, document: Document) -> None:
         # Beside the epochs of a run, it is that run's own file, damaged.
@@ -164,8 +164,8 @@ class Folder:
         archive.write(self._model, document)
 
 
-def _read(path: Path, form: Document) -> Document:
-    if not conforms(document := archive.read(path), form):
+def _read(path: Path, schema: Document) -> Document:
+    if not conforms(document := archive.read(path), schema):
         raise archive.Damaged(f"{path} is damaged: it does not hold what a checkpoint does.")
     return dict(document)
 

@@ -126,7 +126,7 @@ def read_progress(stored: Mapping[str, Any], bundle: Bundle, params: Any) -> dic
 def from_file(state: Mapping[str, Any], estimator: Any) -> tuple[dict[str, Any], Run]:
     """Read a fitted estimator that is stored without its parameters, and check all of it."""
     check_format(type(estimator).__name__, state["format"], FORMAT)
-    form = {
+    schema = {
         "seed": int,
         "state": dict[Any, np.ndarray],
         "weights": tuple[str, ...],
@@ -136,7 +136,7 @@ def from_file(state: Mapping[str, Any], estimator: Any) -> tuple[dict[str, Any],
         "task": tuple[str, dict[str, Any]],
         "fields": dict[str, tuple[str, tuple[int | str, ...]]],
     }
-    is_whole = conforms(state, {"attributes": dict[str, Any], "run": form})
+    is_whole = conforms(state, {"attributes": dict[str, Any], "run": schema})
     if not is_whole or any(name[-1:] != "_" or name[0] == "_" for name in state["attributes"]):
         raise ValueError("it does not hold what a fitted estimator does.")
     attributes, run = from_state(state, estimator)

@@ -26,7 +26,7 @@ from onnxcustom.stored.schema import conforms
 logger = logging.getLogger("onnxcustom")
 _NOT_IDENTIFYING = ["student", *(name for name, row in TABLE.items() if not row.identifies_run)]
 """A student counts by its own parameters."""
-_FORM = {
+_SCHEMA = {
     "defaults": Defaults,
     "choices": {"values": dict[str, Any], "purpose": str},
     "patience": {"best_epoch": int | None, "best_parts": np.ndarray | None},
@@ -67,7 +67,7 @@ def _upgraded(saved: Document, estimator: Any) -> Document:
     start = saved["patience"]["start"]
     with suppress(LookupError, TypeError, ValueError, AttributeError):
         as_parameters(saved["choices"]["values"])
-        if conforms(saved, _FORM) and (
+        if conforms(saved, _SCHEMA) and (
             start is None or conforms(start, {"epoch": int, "val_loss": float})
         ):
             return saved

@@ -1,4 +1,4 @@
-"""Whether plain data from a file has the form that its reader counts on."""
+"""Whether plain data from a file fits the schema that its reader counts on."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
 
-def conforms(value: Any, form: Any) -> bool:
+def conforms(value: Any, schema: Any) -> bool:
     """Tell whether a value fits a schema: a type annotation, or a dict of required keys."""
-    if isinstance(form, dict):
-        is_complete = isinstance(value, dict) and value.keys() >= form.keys()
-        return is_complete and all(conforms(value[key], form[key]) for key in form)
-    kind, inner = get_origin(form) or form, get_args(form)
+    if isinstance(schema, dict):
+        is_complete = isinstance(value, dict) and value.keys() >= schema.keys()
+        return is_complete and all(conforms(value[key], schema[key]) for key in schema)
+    kind, inner = get_origin(schema) or schema, get_args(schema)
     if kind in (Union, UnionType):
         return any(conforms(value, option) for option in inner)
     if kind is not Any and not isinstance(value, int | float if kind is float else kind):
@@ -20,6 +20,6 @@ def conforms(value: Any, form: Any) -> bool:
     if inner and isinstance(value, Mapping):
         return all(conforms(k, inner[0]) and conforms(v, inner[1]) for k, v in value.items())
     if inner and isinstance(value, list | tuple):
-        forms = [inner[0]] * len(value) if kind is list or inner[-1] is ... else inner
-        return len(forms) == len(value) and all(map(conforms, value, forms))
+        schemas = [inner[0]] * len(value) if kind is list or inner[-1] is ... else inner
+        return len(schemas) == len(value) and all(map(conforms, value, schemas))
     return True

@@ -199,7 +199,7 @@ class Classification(Task):
         if isinstance(y, Tags):
             return {target_key(): y.by_row(labels.to_columns(y.labels, self.classes))}
         if not self.multilabel:
-            y = labels.dense(y) if self.per_item else labels.as_column(y)
+            y = labels.dense(y) if self.per_item else labels.one_per_row(y)
             return {target_key(): labels.to_columns(y, self.classes)}
         if y.shape[1:] != self.classes.shape:
             raise ValueError(

@@ -139,7 +139,7 @@ class ModelTeacher:
         rows = Reader(self._processors, constants=constants).read(X)
         if self._started is None:
             network = Network(self.bundle, rows.fields, rows)
-            reading = _Reading(self._output(network), classifies=classifies)
+            reading = _TeacherTask(self._output(network), classifies=classifies)
             self._started = SessionCache(network), Run(self.bundle, reading, 0, {})
         sessions, run = self._started
         return sessions.predict(run, rows, None, target)
@@ -156,7 +156,7 @@ class ModelTeacher:
 
 
 @dataclass(frozen=True, eq=False)
-class _Reading(Task):
+class _TeacherTask(Task):
     """What is read from a teacher. It has "probabilities" only if it is known to end in them."""
 
     classifies: bool = False
