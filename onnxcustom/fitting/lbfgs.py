@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import minimize
 
+from onnxcustom.analysis.choice import Choice
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.program import Program
 from onnxcustom.compiler.trunk import find_trunk
@@ -22,7 +23,6 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.warm_start import Optimizer
 from onnxcustom.graph import Function
 from onnxcustom.step.gradient import differentiate
-from onnxcustom.step.network import Network
 from onnxcustom.step.objective import LOSS, Objective, mass_of, mean_of
 from onnxcustom.step.preconditioning import step_scales
 from onnxcustom.step.settings import Settings
@@ -53,25 +53,22 @@ class _Point(NamedTuple):
 class _FullBatch:
     """The objective as a function of one float64 vector. Its memory does not grow with the rows."""
 
-    def __init__(self, network: Network, run: Run, settings: Settings, rows: Rows) -> None:
-        objective, target = Objective.of(network, run.task, run.fields), settings.target()
+    def __init__(
+        self, run: Run, objective: Objective, choice: Choice, settings: Settings, rows: Rows
+    ) -> None:
+        target = settings.target()
         masses = {key: objective.function.outputs[key] for key in map(mass_of, objective.terms)}
         counter = Evaluator(Function(objective.function.inputs, masses), target)
         part = objective.as_part_of(_sums(counter, [rows], {}))
-        initial = {name: run.bundle.arrays[name] for name in run.raw}
-        gradient = differentiate(part, settings, initial, verdicts=run.verdicts)
-        self.verdicts = gradient.verdicts
+        self.gradient = gradient = differentiate(part, choice, settings, run.initial)
         if gradient.is_random or gradient.statistics:
             raise ValueError(
                 "optimizer='lbfgs' cannot be combined with Dropout or BatchNormalization in "
                 "training mode, since it needs the same loss each time. Choose another "
                 "optimizer."
             )
-        self.start, self._terms, function = (
-            gradient.weights,
-            list(objective.terms),
-            gradient.function,
-        )
+        self.start, self._terms = gradient.weights, list(objective.terms)
+        function = gradient.function
         if (trunk := find_trunk(function, rows, target)) is not None:
             function, rows = trunk.cut(function), trunk(rows)
         self._loss = Evaluator(function, target, objective.group_size)
@@ -86,7 +83,7 @@ class _FullBatch:
         penalty = gradient.penalty()
         self._penalty = None if penalty is None else Program(penalty, replace(target, n_threads=1))
         keys = (key for key in (penalty.inputs if penalty else ()) if key.role == START)
-        self.starts = {key: self.start[Key(key.weight)] for key in keys} | run.starts(settings)
+        self.starts = {key: run.state.get(key, self.start[Key(key.weight)]) for key in keys}
 
     def __call__(self, vector: np.ndarray) -> _Point:
         weights, rest = {}, vector * self.scales
@@ -95,9 +92,8 @@ class _FullBatch:
                 weights[key] = rest[: like.size].reshape(like.shape).astype(like.dtype)
                 rest = rest[like.size :]
             sums = _sums(self._loss, self._batches, weights)
-            for key, array in (
-                self._penalty(weights | self.starts) if self._penalty else {}
-            ).items():
+            penalty = self._penalty(weights | self.starts) if self._penalty else {}
+            for key, array in penalty.items():
                 sums[key] = sums[key] + array
         terms = {name: float(sums[mean_of(name)]) for name in self._terms}
         gradient = _flat([sums[Key(name, GRADIENT)] for name, _ in weights]) * self.scales
@@ -121,13 +117,12 @@ class Lbfgs:
 
     batches_per_epoch = 1
 
-    def __init__(self, run: Run, network: Network, settings: Settings, rows: Rows) -> None:
-        self._evaluate, self._settings = _FullBatch(network, run, settings, rows), settings
-        weights = self._evaluate.start
-        trained = tuple(dict.fromkeys((*run.weights, *(key.weight for key in weights))))
-        state = run.tensors | run.sensitivities | self._evaluate.starts
-        run = replace(run, verdicts=self._evaluate.verdicts)
-        self.run = replace(run, state=state, weights=trained, optimizer=Optimizer("lbfgs"))
+    def __init__(
+        self, run: Run, objective: Objective, choice: Choice, settings: Settings, rows: Rows
+    ) -> None:
+        self._evaluate = evaluate = _FullBatch(run, objective, choice, settings, rows)
+        self._settings, weights = settings, evaluate.start
+        self.run = run.with_optimizer(Optimizer("lbfgs"), evaluate.gradient, evaluate.starts)
         self.learned_keys = list(weights)
         self._first = self._point = self._evaluate(self._vector(weights))
         if not self._first.is_finite:

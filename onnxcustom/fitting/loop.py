@@ -219,7 +219,7 @@ class Loop:
         # The first batch may just have been an easy one, or the targets may be large. A stream may
         # not be read again, so it is judged on its worst batch.
         rows = self._worst_rows
-        before = self._sessions.losses(self.run, self._settings, [rows], self._reducer)[""]
+        before = self._sessions.validate(self.run, self._settings, [rows], self._reducer)[0][""]
         targets = [column for key, column in rows.columns.items() if key.startswith(target_key())]
         parts = (part for y in targets if y.dtype.kind == "f" for part in blocks(y))
         floor = max([1, *(np.mean(np.square(part, dtype=float)) for part in parts)])

@@ -19,7 +19,6 @@ from onnxcustom.frontend.copies import rounded_back
 from onnxcustom.passes.modes import switch_to_inference
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.graph import StepGraph
-from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import AVERAGE, AVERAGE_COUNT, SENSITIVITY, START, Key, State
 
 Record = dict[str, Any]
@@ -114,20 +113,9 @@ class Run:
         return object()
 
     @property
-    def tensors(self) -> State:
-        """`raw` by key: the state without anything of the optimizer's."""
-        return {key: array for key, array in self.state.items() if not key.role}
-
-    @property
-    def sensitivities(self) -> State:
-        """What ``precondition`` has measured so far."""
-        return {key: a for key, a in self.state.items() if key.role.startswith(SENSITIVITY)}
-
-    def starts(self, settings: Settings) -> State:
-        """Return what the penalty has measured the weights from so far, if it still does so."""
-        if settings.penalty is None or not settings.penalty.from_start:
-            return {}
-        return {key: array for key, array in self.state.items() if key.role == START}
+    def initial(self) -> Arrays:
+        """The tensors of `raw`, as the model had them before training."""
+        return {name: self.bundle.arrays[name] for name in self.raw}
 
     def earlier_updates(self, gradient: Gradient) -> dict[str, int]:
         """Count the updates that each weight had before training began on this gradient's."""
@@ -136,12 +124,23 @@ class Run:
 
     def prepared_for(self, step: StepGraph) -> Run:
         """Give the run the whole of a step's state."""
-        settings, weights = step.settings, step.gradient.weights
-        trained = tuple(dict.fromkeys((*self.weights, *(key.weight for key in weights))))
-        state = self.tensors | self.starts(settings) | self.sensitivities
-        state |= warm_state(self.state, self.optimizer, step)
-        optimizer, verdicts = Optimizer.of(settings, weights), step.gradient.verdicts
-        return replace(self, state=state, weights=trained, optimizer=optimizer, verdicts=verdicts)
+        optimizer = Optimizer.of(step.settings, step.gradient.weights)
+        state = warm_state(self.state, self.optimizer, step)
+        return self.with_optimizer(optimizer, step.gradient, state)
+
+    def with_optimizer(self, optimizer: Optimizer, gradient: Gradient, state: State) -> Run:
+        """Put an optimizer's `state` in place of the last one's, to train a gradient's weights.
+
+        The tensors and their sensitivities stay, and so do their starts if the penalty reads them.
+        """
+        penalty = gradient.settings.penalty
+        roles = ("", START) if penalty is not None and penalty.from_start else ("",)
+        kept = {
+            k: a for k, a in self.state.items() if k.role in roles or k.role.startswith(SENSITIVITY)
+        }
+        trained = tuple(dict.fromkeys((*self.weights, *(key.weight for key in gradient.weights))))
+        run = replace(self, state=kept | state, weights=trained, optimizer=optimizer)
+        return replace(run, verdicts=gradient.choice.verdicts)
 
     def ended(self, patience: Patience, *, restore_best: bool) -> Run:
         """Return the run as ``fit`` leaves it."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from onnxcustom.analysis.choice import Choice, choose
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.data.rows import Arrays, Field, Rows, generalise
@@ -27,7 +28,7 @@ from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Objective
 from onnxcustom.step.preconditioning import step_scales
-from onnxcustom.step.reducer import ALONE, Reducer
+from onnxcustom.step.reducer import Reducer
 from onnxcustom.step.settings import Settings
 from onnxcustom.step.state import MEASURED
 from onnxcustom.step.stepper import Stepper
@@ -50,12 +51,25 @@ class SessionCache:
             return self._network(run, run.fields, rows)
         return Network(with_weights(run.bundle, run.raw), run.fields, rows)
 
+    def objective(self, run: Run, settings: Settings, rows: Rows) -> tuple[Objective, Choice]:
+        """Return the losses to train on from here, and the weights that the settings choose."""
+        patterns = settings.trainable, settings.frozen
+
+        def build() -> tuple[Objective, Choice]:
+            network = self.network(run, rows)
+            with blaming_long_rows(run.bundle, rows):
+                objective = Objective.of(network, run.task, run.fields)
+            model = network.graph, objective.model_outputs, network.bundle
+            return objective, choose(*model, *patterns, run.initial, run.verdicts)
+
+        weights = run.identity if run.raw else None
+        key = run.fields, rows.constants, run.task, patterns, run.verdicts, weights
+        return self._cached("objective", key, build)
+
     def gradient(
         self, run: Run, settings: Settings, rows: Rows, batch: int | None = None
     ) -> Gradient:
-        objective = Objective.of(self.network(run, rows), run.task, run.fields)
-        initial = {name: run.bundle.arrays[name] for name in run.raw}
-        gradient = differentiate(objective, settings, initial, batch, run.verdicts)
+        gradient = differentiate(*self.objective(run, settings, rows), settings, run.initial, batch)
         if not settings.precondition:
             return gradient
         return replace(gradient, scales=step_scales(run.state, gradient.weights, run.bundle.arrays))
@@ -82,6 +96,7 @@ class SessionCache:
         if "stepper" in self._built:
             self._built.pop("stepper")[1].retire()
         self._built.pop("losses", None)
+        self._built.pop("objective", None)
 
     def predict(self, run: Run, rows: Rows, name: str | None, target: Target) -> Arrays:
         """Compute the task's predictions; or, to save memory, at least the one with this name.
@@ -134,16 +149,15 @@ class SessionCache:
         if any(np.isnan(value) for chunk in chunks for value in chunk.values()):
             raise ValueError("Input X contains NaN in a column that the model does not impute.")
 
-    def losses(
-        self, run: Run, settings: Settings, data: Iterable[Rows], reducer: Reducer = ALONE
-    ) -> dict[str, float]:
-        """Compute the mean of each term in inference mode, and their weighted sum as ``""``."""
-        return self.validate(run, settings, data, reducer, recurs=False)[0]
-
     def validate(
-        self, run: Run, settings: Settings, data: Iterable[Rows], reducer: Reducer, *, recurs: bool
+        self,
+        run: Run,
+        settings: Settings,
+        data: Iterable[Rows],
+        reducer: Reducer,
+        recurs: bool = False,
     ) -> tuple[dict[str, float], np.ndarray]:
-        """Measure the `losses`, and those of each part of the rows.
+        """Measure each term in inference mode, their weighted sum as ``""``, and that by part.
 
         Rows that `recurs` is set for will be given again, with other weights.
         """

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.analysis.choice import Choice, choose
+from onnxcustom.analysis.choice import choose
 from onnxcustom.data.batches import Batches, InMemory
 from onnxcustom.data.rows import Rows
 from onnxcustom.fitting.job import Job, Misfit, job_of, misfit_of
@@ -25,8 +25,6 @@ from onnxcustom.fitting.warnings import warnings_for
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.runtime import available_threads
-from onnxcustom.step.lengths import blaming_long_rows
-from onnxcustom.step.objective import Objective
 from onnxcustom.step.preconditioning import is_measured, measured
 from onnxcustom.step.reducer import ALONE, Reducer
 from onnxcustom.step.settings import Settings
@@ -61,12 +59,13 @@ class Trainer:
 
     def job(self, rows: Rows, new: frozenset[str]) -> Job:
         """Measure what the defaults go by. `new` names the weights that are still random."""
-        return job_of(*self._objective_and_choice(rows), rows, self.run.task.plain, new)
+        objective, choice = self.sessions.objective(self._run_on(rows), self.settings, rows)
+        return job_of(objective, choice, rows, self.run.task.plain, new)
 
     def misfit(self, rows: Rows, reducer: Reducer) -> Misfit:
         """Measure how the model does on some of these rows, against a guess."""
         # A model that cannot be trained is refused before any of it is run.
-        self.sessions.gradient(replace(self.run, fields=dict(rows.fields)), self.settings, rows)
+        self.sessions.gradient(self._run_on(rows), self.settings, rows)
         return misfit_of(self.run, rows, lambda row: self.loss(InMemory(row, 1)), reducer)
 
     def measure(self, rows: Rows, reducer: Reducer = ALONE) -> None:
@@ -75,22 +74,15 @@ class Trainer:
         is_same_choice = self._measured_for is self.settings
         if not self.settings.precondition or (is_same_choice and is_measured(run.state, ())):
             return
-        objective, choice = self._objective_and_choice(rows)
+        objective, choice = self.sessions.objective(self._run_on(rows), self.settings, rows)
         choice.check()
         if not is_measured(run.state, choice.names):
             found = measured(run.state, objective, choice.names, rows, reducer)
             self.run = replace(run, state=run.state | found)
         self._measured_for = self.settings
 
-    def _objective_and_choice(self, rows: Rows) -> tuple[Objective, Choice]:
-        run, settings = replace(self.run, fields=dict(rows.fields)), self.settings
-        network = self.sessions.network(run, rows)
-        with blaming_long_rows(run.bundle, rows):
-            objective = Objective.of(network, run.task, run.fields)
-        results = network.originals(term.prediction for term in objective.terms.values())
-        known = {name: run.bundle.arrays[name] for name in run.raw}, run.verdicts
-        patterns = settings.trainable, settings.frozen
-        return objective, choose(network.graph, results, network.bundle, *patterns, *known)
+    def _run_on(self, rows: Rows) -> Run:
+        return replace(self.run, fields=dict(rows.fields))
 
     def continue_from(self, run: Run) -> None:
         """Take over a run of the same model: from a checkpoint, a saved step or another process."""
@@ -118,12 +110,12 @@ class Trainer:
         self,
         batches: Batches[Rows],
         epochs: int,
-        validation: Validation | None = None,
-        observers: Sequence[Observer] = (),
-        reducer: Reducer = ALONE,
+        validation: Validation | None,
+        observers: Sequence[Observer],
+        reducer: Reducer,
         *,
-        may_stop: bool = False,
-        keep_sessions: bool = True,
+        may_stop: bool,
+        keep_sessions: bool,
     ) -> tuple[Outcome, list[str]]:
         """Run up to this many more epochs; fewer if the loss has settled and it `may_stop`.
 
@@ -136,8 +128,8 @@ class Trainer:
             settings = settings.replace(n_threads=settings.n_threads or share)
         solver: Solver
         if settings.lbfgs:
-            run = replace(self.run, fields=dict(rows.fields))
-            solver = Lbfgs(run, sessions.network(run, rows), settings, rows)
+            run = self._run_on(rows)
+            solver = Lbfgs(run, *sessions.objective(run, settings, rows), settings, rows)
         else:
             solver = Loop(self.run, sessions, settings, batches, reducer, may_stop=may_stop)
         validate = partial(self._validated, validation, settings, reducer) if validation else None
@@ -162,7 +154,7 @@ class Trainer:
 
     def take_weights(self, rows: Rows) -> None:
         """Take the weights as they are, in place of training on rows that have no loss."""
-        run, settings = replace(self.run, fields=dict(rows.fields)), self.settings
+        run, settings = self._run_on(rows), self.settings
         network = self.sessions.network(run, rows)
         graph, results = network.graph, network.originals(run.task.predictions(network).values())
         patterns = settings.trainable, settings.frozen
@@ -178,4 +170,4 @@ class Trainer:
 
     def loss(self, batches: Batches[Rows]) -> float:
         """Compute the weighted sum of the task's losses, without the penalty."""
-        return self.sessions.losses(self.run, self.settings, batches)[""]
+        return self.sessions.validate(self.run, self.settings, batches, ALONE)[0][""]

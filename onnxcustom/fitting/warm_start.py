@@ -39,7 +39,7 @@ class Optimizer:
 
     @classmethod
     def of(cls, settings: Settings, weights: Iterable[Key]) -> Optimizer:
-        update = type(settings.update).__name__
+        update = type(settings.optimizer).__name__
         if settings.relative_steps is not None:  # its slots are in other units
             update += f" on filters of size {settings.relative_steps}"
         update += ", preconditioned" * settings.precondition
@@ -73,7 +73,7 @@ def warm_state(state: State, old: Optimizer, step: StepGraph) -> State:
     earlier = earlier_updates(state, old, new)
     if new.weights != old.weights:
         state = {k: a for k, a in state.items() if k != UPDATES and not _is_of_a_schedule(k)}
-    slots = settings.update.slots
+    slots = settings.optimizer.slots
     aside = {key: array for key, array in state.items() if key.weight and key.role in slots}
     whole = aside | step.start(state)
     whole |= {Key("", _EARLIER + name): np.array(n, np.int64) for name, n in earlier.items()}
@@ -87,7 +87,7 @@ def _is_of_a_schedule(key: Key) -> bool:
 def _converted_slots(state: State, settings: Settings, slots: Collection[Key]) -> State:
     """Convert the slots whose units a change of settings has changed, and note the new units."""
     converted = {}
-    for slot, unit in settings.update.slot_units().items():
+    for slot, unit in settings.optimizer.slot_units().items():
         note = Key("", f"optimizer.unit.{slot}")
         converted[note] = np.array(unit, float)
         if (ratio := float(state.get(note, unit)) / unit) != 1:

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxcustom.analysis.choice import NOTHING_TO_TRAIN, choose
-from onnxcustom.analysis.verdicts import Verdicts
-from onnxcustom.analysis.weights import Weight
+from onnxcustom.analysis.choice import NOTHING_TO_TRAIN, Choice
 from onnxcustom.autodiff.sweep import Blocked, backward, lower
 from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
@@ -41,11 +39,9 @@ class Gradient:
     """The weights that a gradient reaches, as the network has them."""
     statistics: State
     """The running means and variances, likewise."""
-    candidates: Mapping[str, Weight]
-    """Every tensor that could be trained, for patterns to be matched with."""
+    choice: Choice
     initial: Mapping[str, np.ndarray]
     """As the file has them, the tensors that training has changed since."""
-    verdicts: Verdicts
     scales: State = field(default_factory=dict)
     """With ``precondition``, what the update divides each weight by."""
 
@@ -73,7 +69,7 @@ class Gradient:
                 start = placeholder(weight.dtype, weight.shape)
                 inputs |= {key: weight, Key(key.weight, START): start}
                 parts[key] = penalty.graph(weight=weight, start=start)
-            elif not self.candidates[key.weight].is_bias:
+            elif not self.choice.weights[key.weight].is_bias:
                 inputs[key], parts[key] = weight, penalty.graph(weight=weight)
         if not parts:
             return None
@@ -83,10 +79,10 @@ class Gradient:
 
 def differentiate(
     objective: Objective,
+    choice: Choice,
     settings: Settings,
-    initial: Mapping[str, np.ndarray] | None = None,
+    initial: Mapping[str, np.ndarray],
     batch: int | None = None,
-    verdicts: Verdicts | None = None,
 ) -> Gradient:
     """Differentiate an objective. `initial` has the first values of trained tensors.
 
@@ -94,9 +90,6 @@ def differentiate(
     """
     network = objective.network
     stored = network.graph.stored
-    predictions = network.originals(term.prediction for term in objective.terms.values())
-    patterns = settings.trainable, settings.frozen
-    choice = choose(network.graph, predictions, network.bundle, *patterns, initial, verdicts)
     choice.check()
     running = set(running_statistics(objective.function.outputs.values()))
     statistics = {Key(name): value for name, value in stored.items() if value in running}
@@ -133,9 +126,8 @@ def differentiate(
         run_passes(Stage.GRADIENT, function, settings.target("training")),
         weights={Key(name): numbers_of(stored[name]) for name in gradients},
         statistics={key: numbers_of(value) for key, value in statistics.items()},
-        candidates=choice.weights,
-        initial=initial or {},
-        verdicts=choice.verdicts,
+        choice=choice,
+        initial=initial,
     )
 
 

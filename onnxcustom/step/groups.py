@@ -43,7 +43,7 @@ def weight_groups(gradient: Gradient, earlier: Mapping[str, int]) -> list[Weight
 
 def _by_rate(gradient: Gradient) -> dict[str, set[str]]:
     """Find the weights that each pattern is the first to match, frozen ones too."""
-    known, patterns = gradient.candidates, gradient.settings.learning_rate
+    known, patterns = gradient.choice.weights, gradient.settings.learning_rate
     if ONE_RATE in patterns:
         return {ONE_RATE: set(known)}
     left, found = set(known), {}
@@ -63,7 +63,7 @@ def _by_rate(gradient: Gradient) -> dict[str, set[str]]:
 
 
 def _by_update(gradient: Gradient) -> list[tuple[BaseLearningUpdate, set[str]]]:
-    known, update = gradient.candidates, gradient.settings.update
+    known, update = gradient.choice.weights, gradient.settings.optimizer
     if not isinstance(update, AdamW) or not update.exclude:
         return [(update, set(known))]
     patterns = [update.exclude] if isinstance(update.exclude, str) else update.exclude

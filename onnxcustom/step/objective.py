@@ -85,6 +85,11 @@ class Objective:
         return self.network.group_size(x for x in predictions if BATCH in x.shape[:1])
 
     @property
+    def model_outputs(self) -> list[Value]:
+        """The terms' predictions as parts of the model's own graph, for an analysis of that."""
+        return self.network.originals(term.prediction for term in self.terms.values())
+
+    @property
     def compares_rows(self) -> bool:
         return any(term.compares_rows for term in self.terms.values())
 

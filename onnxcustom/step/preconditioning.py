@@ -151,8 +151,7 @@ def _shared_axes(
     Only a first layer has one for each input. Hidden units change as they learn, and one that is
     nearly dead now would get huge steps for good.
     """
-    network = objective.network
-    outputs = network.originals(term.prediction for term in objective.terms.values())
+    network, outputs = objective.network, objective.model_outputs
     uses = Uses(network.graph.inputs.values(), with_floats(outputs, packed=False))
     layers = {node for node in uses.nodes if is_product(node)}
     late, hidden = uses.after(layers), uses.before(layers)

@@ -32,8 +32,7 @@ def channel_scales(gradient: Gradient) -> State:
     """
     if (common := gradient.settings.relative_steps) is None:
         return {}
-    network = gradient.objective.network
-    outputs = network.originals(term.prediction for term in gradient.objective.terms.values())
+    network, outputs = gradient.objective.network, gradient.objective.model_outputs
     uses = Uses(network.graph.inputs.values(), with_floats(outputs, packed=False))
     hidden = uses.before({node for node in uses.nodes if node.op_type in _LAYERS})
     scales = {}

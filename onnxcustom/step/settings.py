@@ -9,7 +9,6 @@ from typing import Any
 from onnxcustom.compiler.pipeline import Mode, Target
 from onnxcustom.configurable import snapshot_of
 from onnxcustom.step.parameters import GUARD, TABLE, is_lbfgs, read
-from onnxcustom.training.updates import SGD, BaseLearningUpdate
 
 ALL_ROWS = 2**31
 """What ``batch_size=None`` stands for."""
@@ -34,13 +33,8 @@ class Settings(SimpleNamespace):
 
     @property
     def lbfgs(self) -> bool:
-        """Whether there is no step, so that `update` and the learning rate are not used."""
+        """Whether there is no step, so that the learning rate is not used."""
         return is_lbfgs(self.optimizer)
-
-    @property
-    def update(self) -> BaseLearningUpdate:
-        update: BaseLearningUpdate = SGD() if self.lbfgs else self.optimizer
-        return update
 
     @property
     def stops_early(self) -> bool:

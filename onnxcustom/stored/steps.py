@@ -58,7 +58,7 @@ def portable_step(run: Run, settings: Settings, rows: Rows, target: str) -> Trai
     model.metadata_props.extend([] if device.is_host else [_FOR_GPU])
     arrays = run.bundle.arrays
     for key, plain in {
-        _VERDICTS: vars(step.gradient.verdicts),
+        _VERDICTS: vars(step.gradient.choice.verdicts),
         _CHOICES: vars(run.choices),
         _STATISTICS: {name: arrays[name].tolist() for name in STANDARDIZING if name in arrays},
     }.items():
