@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import UserDict
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,13 @@ from onnxcustom.graph.types import Type, widened
 from onnxcustom.messages import brief
 
 
-class Constants(Mapping[str, np.ndarray]):
+class Constants(UserDict[str, np.ndarray]):
     """Arrays by input name. They are compiled into graphs, so they compare by their elements."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray] | None = None) -> None:
-        self._arrays = dict(arrays or {})
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Constants) or self._arrays.keys() != other._arrays.keys():
+        if not isinstance(other, Constants) or self.data.keys() != other.data.keys():
             return False
-        return all(np.array_equal(array, other[name]) for name, array in self._arrays.items())
+        return all(np.array_equal(array, other[name]) for name, array in self.data.items())
 
 
 def fits(shape: tuple[int, ...], known: Type) -> bool:

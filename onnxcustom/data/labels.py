@@ -95,9 +95,9 @@ def one_per_row(y: np.ndarray) -> np.ndarray:
     return y
 
 
-def is_multilabel(y: np.ndarray, rank: int) -> bool:
+def is_multilabel(y: np.ndarray) -> bool:
     """Tell whether y has a column for each of several labels."""
-    return y.ndim == max(rank, 2) and y.shape[-1] > 1
+    return y.ndim == 2 and y.shape[-1] > 1
 
 
 def _are_indicators(y: Any) -> bool:

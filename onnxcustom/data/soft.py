@@ -57,9 +57,7 @@ def read_soft(y: Any, *, may_be_certain: bool = False) -> SoftLabels | None:
 
     Zeros and ones alone mark several labels, except to a model that is known to choose one.
     """
-    if sparse.issparse(y) or has_masked(y):
-        return None
-    if is_uneven(y):
+    if sparse.issparse(y) or has_masked(y) or is_uneven(y):
         return None
     array = to_array(y)
     if array.ndim != 2 or array.shape[1] < 2 or array.dtype.kind not in "fiub" or not array.size:

@@ -143,9 +143,7 @@ class Inputs:
         if known.shape is None:
             return row
         wanted: Any = known.shape[1:]
-        if len(row) == len(wanted) and all(
-            not isinstance(d, int) or d == n for d, n in zip(wanted, row)
-        ):
+        if fits(row, known.with_shape(wanted)):
             return row
         is_flat = len(row) == 1 or (not row and label != "X")
         if is_flat and math.prod(row) == width_of(known):

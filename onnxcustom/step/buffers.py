@@ -77,11 +77,9 @@ class Buffer:
         )
 
     def unpack(self, buffer: np.ndarray) -> State:
-        if len(self.shapes) == 1:
-            return {self.key: buffer}
-        arrays, start = {}, 0
+        arrays, flat, start = {}, buffer.reshape(-1), 0
         for (key, shape), size in zip(self.shapes.items(), self._sizes):
-            arrays[key] = buffer[start : start + size].reshape(shape)
+            arrays[key] = flat[start : start + size].reshape(shape)
             start += size
         return arrays
 

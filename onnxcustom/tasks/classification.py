@@ -93,7 +93,7 @@ class Classification(Task):
         if isinstance(y, Tags):
             y, rank = y.labels, 3
         y = y.classes if isinstance(y, SoftLabels) else y
-        if rank == 2 and labels.is_multilabel(y, rank):
+        if rank == 2 and labels.is_multilabel(y):
             return LastLayer(y.shape[-1], "multilabel")
         seen = labels.seen_classes(y.ravel() if rank == 2 else y, classes)
         if len(seen) == 2:
@@ -120,7 +120,7 @@ class Classification(Task):
         if len(row) > 1 and not task.per_item:
             raise _unpooled(output, row, y)
         count = row[-1]
-        if not task.per_item and labels.is_multilabel(y, 2):
+        if not task.per_item and labels.is_multilabel(y):
             if scores.link == "softmax":
                 raise ValueError(
                     f"y has {y.shape[1]} columns, but the model's classes exclude one another. "

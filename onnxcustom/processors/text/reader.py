@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections import UserDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -39,23 +40,14 @@ _SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
 
 
 @dataclass(frozen=True, eq=False)
-class Tokens(Mapping[str, Any]):
+class Tokens(UserDict[str, Any]):
     """An X by input name, in which the inputs of the tokens are `Ragged`."""
 
-    inputs: Mapping[str, Any]
+    data: dict[str, Any]
     target: Ragged | None = None
     """A label for each token, where the text is its own target."""
     words: Ragged | None = None
     """For rows of words, the position of the first token of each word that was not cut off."""
-
-    def __getitem__(self, name: str) -> Any:
-        return self.inputs[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.inputs)
-
-    def __len__(self) -> int:
-        return len(self.inputs)
 
     def with_columns(self, rows: Rows) -> Rows:
         """Add the target and the words to the rows of the inputs."""
@@ -140,7 +132,7 @@ class TextProcessor(Processor):
             tokens = self._of_lists({name: X[name] for name in names if name and name in X})
         else:
             return None
-        return tokens and replace(tokens, inputs={**X, **tokens})
+        return tokens and replace(tokens, data={**X, **tokens})
 
     def _is_unpadded(self, X: Any) -> bool:
         """Tell whether X is lists of ids. Even ones may as well be a matrix for the inputs."""
