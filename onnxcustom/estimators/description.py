@@ -64,7 +64,7 @@ class Description:
     """The row that stands for no token, in each table that has one. Lookups do not train it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"fixed": {}, "notes": [], "features": {}, "padding": {}} | state)
+        Description.__init__(self, **state)  # which gives a field that is absent its default
 
     def _tables(self) -> Iterator[Section]:
         yield Section("Inputs", list(self.inputs.items()))

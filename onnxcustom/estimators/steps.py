@@ -48,6 +48,5 @@ def load_state(estimator: Any, step: TrainingStep, X: Any, y: Any) -> None:
     with route.all_or_nothing():
         if not route.is_new:
             return load(route.begin((X, y, None)))
-        seed, ties = route.seed(), [False, True] if defaults else [False]
-        models = rebuilding.candidates(params["model"], step.state, defaults, ties)
+        seed, models = route.seed(), rebuilding.candidates(params["model"], step.state, defaults)
         return rebuilding.first_that_fits(models, attempt)

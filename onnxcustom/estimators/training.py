@@ -144,8 +144,7 @@ def _begin_again(route: Route, saved: Beginning, data: Data, stream: Stream[Any]
             raise CheckpointError(f"the checkpoint's tensor {odd[0]!r} does not fit the model.")
         return rows
 
-    ties = [saved.ties_equal_tensors]
-    models = rebuilding.candidates(params["model"], saved.shapes, saved.defaults, ties)
+    models = rebuilding.candidates(params["model"], saved.shapes, saved.defaults, saved.is_tied)
     return rebuilding.first_that_fits(models, attempt)
 
 

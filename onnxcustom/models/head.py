@@ -15,6 +15,7 @@ from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import feature_axis, float_tensors
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
+from onnxcustom.configurable import WHEN_ABSENT, defaults_of
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value, constant, op
@@ -104,7 +105,7 @@ class Head(Recipe):
         bundle = bundle_of(self.model, dataclasses.replace(problem, is_under_head=True))
         graph, saved = trace(bundle), dict[str, Any]()
         if "weights" in bundle.head:
-            saved = {"pooling": None, "replace": False} | bundle.head["settings"]
+            saved = defaults_of(self, WHEN_ABSENT) | bundle.head["settings"]
         chosen = {k: saved[k] for k in ("pooling", "replace") if saved and vars(self)[k] == "auto"}
         head = dataclasses.replace(self, **chosen)
         if head.replace == "auto":

@@ -33,14 +33,15 @@ def first_that_fits(models: Iterator[Any], attempt: Callable[[Any], Result]) -> 
 
 
 def candidates(
-    model: Any, trained: Collection[str], defaults: Defaults, ties: Collection[bool]
+    model: Any, trained: Collection[str], defaults: Defaults, tied: bool | None = None
 ) -> Iterator[Any]:
     """Yield what the ``model`` parameter may have stood for, in a run with these `defaults`.
 
-    `ties` lists whether it may have trained the tensors that an exporter merged as one.
+    `tied` says whether it trained the tensors that an exporter merged as one, if that is known.
     """
     model, left = with_defaults(MLP() if model is None else model, defaults), factors("")[0]
     adapters = [name.removesuffix(left) for name in trained if name.endswith(left)]
+    ties = [False, True] if tied is None and defaults else [bool(tied)]
     for is_tied, targets in product(ties, [None, adapters] if adapters else [None]):
         yield _as_it_was(model, is_tied, targets, sees_adapters=True)
         if adapters and defaults:

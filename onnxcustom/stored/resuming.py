@@ -45,7 +45,8 @@ class Beginning:
     """Those of the weights that it has trained."""
     defaults: Defaults
     """The defaults that it began with, where today's are others."""
-    ties_equal_tensors: bool
+    is_tied: bool
+    """Whether it trained the tensors that an exporter merged as one."""
     rates: Defaults
     """Those of the `defaults` that its learning rate went by."""
 
