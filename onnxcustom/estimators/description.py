@@ -30,7 +30,7 @@ class WeightInfo(NamedTuple):
     nodes: tuple[str, ...]
     """The names of the nodes that use it, which patterns match too."""
 
-    def cells(self, padding: int | None = None) -> tuple[str, ...]:
+    def cells(self, padding: int | None) -> tuple[str, ...]:
         nodes = self.nodes if len(self.nodes) <= 2 else (*self.nodes[:2], "...")
         state = "trainable" if self.trainable else "frozen"
         if self.trainable and padding is not None:

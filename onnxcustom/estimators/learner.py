@@ -90,7 +90,11 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
         It is the only one; else the only one that the trained tensors are computed from; else
         the only trained one.
         """
-        name = self._encoding()
+        if (name := self._task.encoding) is None:
+            raise ValueError(
+                "transform needs one float output, but the model has "
+                f"{few(self._task.outputs)}. Use predict, which gives them all by name."
+            )
         encoded = self.outputs(X, name)[name]
         if encoded.ndim > 2 and self._may_be_padded(X):
             warnings.warn(
@@ -118,14 +122,6 @@ class OnnxLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstimat
             return any(np.ptp(np.asarray(X[name], float)) for name in masks)
         tokens = [known for known in types.values() if np.dtype(known.dtype).kind == "i"]
         return bool(masks) or any(known.shape is None or len(known.shape) == 2 for known in tokens)
-
-    def _encoding(self) -> str:
-        if self._task.encoding is None:
-            raise ValueError(
-                "transform needs one float output, but the model has "
-                f"{few(self._task.outputs)}. Use predict, which gives them all by name."
-            )
-        return str(self._task.encoding)
 
     @property
     def _n_features_out(self) -> int:

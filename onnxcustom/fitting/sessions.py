@@ -135,7 +135,7 @@ class SessionCache:
 
         def build() -> Evaluator:
             network = self._network(run, fields, rows)
-            results = list(run.task.predictions(network).values())
+            results = list(run.task.plain.predictions(network).values())
             layers = [node for node in nodes_of(results) if node.op_type in PRODUCTS]
             early = dependents(results, network.data.values())
             early -= dependents(results, [node.output for node in layers])

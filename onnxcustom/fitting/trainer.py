@@ -156,7 +156,10 @@ class Trainer:
         """Take the weights as they are, in place of training on rows that have no loss."""
         run, settings = self._run_on(rows), self.settings
         network = self.sessions.network(run, rows)
-        graph, results = network.graph, network.originals(run.task.predictions(network).values())
+        graph, results = (
+            network.graph,
+            network.originals(run.task.plain.predictions(network).values()),
+        )
         patterns = settings.trainable, settings.frozen
         names = choose(graph, results, network.bundle, *patterns, verdicts=run.verdicts).names
         state = {Key(name): numbers_of(graph.stored[name]) for name in names} | run.state

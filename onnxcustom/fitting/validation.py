@@ -50,7 +50,7 @@ class Validator:
         target: Target,
         recurring: Rows | None,
         batch_size: int,
-        parts: int = 1,
+        parts: int,
     ) -> None:
         self._batch_size = None
         if recurring is not None and (objective.compares_rows or parts > 1):

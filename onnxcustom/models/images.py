@@ -200,8 +200,8 @@ class _Slot:
         is_first, is_last = (d in _CHANNELS or "channel" in str(d).lower() for d in dims[::2])
         channels_last = is_last and not is_first
         channels = dims.pop(2 if channels_last else 0)
-        is_fixed = isinstance(channels, int)
-        if is_fixed and channels not in _CHANNELS:
+        count = channels if isinstance(channels, int) else None
+        if count not in (None, *_CHANNELS):
             raise UnsupportedModelError(
                 f"Images: the model's input {names[0]!r} is {known}, but pictures have 1, 3 or 4 "
                 "channels, on axis 1 or on the last. Pass such data as it is, without Images."
@@ -210,7 +210,6 @@ class _Slot:
             raise UnsupportedModelError(
                 f"Images: the model's input {names[0]!r} is {known}, not floats or uint8."
             )
-        count = channels if isinstance(channels, int) else None
         return cls(names[0], known, known.dtype, rows, dims, count, channels_last)
 
 

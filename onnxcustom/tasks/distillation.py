@@ -74,9 +74,6 @@ class Distillation(Task):
         shares = {"teachers": (soft, self.alpha), "labels": (hard, 1 - self.alpha)}
         return {name: replace(term, share=share) for name, (term, share) in shares.items()}
 
-    def predictions(self, network: Network) -> dict[str, Value]:
-        return dict(self.student.predictions(network))
-
 
 @dataclass(frozen=True, eq=False)
 class DistilledClassification(Distillation):

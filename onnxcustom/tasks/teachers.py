@@ -93,7 +93,7 @@ class EstimatorTeacher:
 class ModelTeacher:
     """An ONNX model, run in inference mode. Its session is kept from one call to the next."""
 
-    def __init__(self, model: Any, name: str, constants: Any = None) -> None:
+    def __init__(self, model: Any, name: str, constants: Any) -> None:
         self.bundle, self.name = Bundle.load(model), name
         self._constants = constants if isinstance(constants, Mapping) else {}
         self.classes = class_labels(self.bundle.structure(), self.bundle.arrays)

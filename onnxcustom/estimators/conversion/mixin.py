@@ -76,7 +76,7 @@ class ConvertibleMixin:
         bundle = with_weights(run.bundle, run.learned)
         constants = self._trainer.processors.inputs.constants(self._params()["constants"])
         network = Network(bundle, fields, Rows(blank, fields, constants=Constants(constants)))
-        outputs = run.task.plain.converted(run.task.predictions(network))
+        outputs = run.task.plain.converted(run.task.plain.predictions(network))
         inputs = [placeholder(dtype, [BATCH, None]) for dtype in dtypes]
         fed = {
             own: cast(reshape(given, -1, *shapes[key]), own.dtype)

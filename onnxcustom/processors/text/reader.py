@@ -142,11 +142,11 @@ class TextProcessor(Processor):
         fills = self.width is not None and len(first) > self.width
         return np.ndim(first) == 1 and (is_uneven(X) or not (fills or self.mask is None))
 
-    def of_texts(self, rows: Sequence[Any], name: str = "X") -> Tokens:
+    def of_texts(self, rows: Sequence[Any]) -> Tokens:
         """Tokenize texts, or pairs of texts."""
-        texts = [_text_or_pair(row, number, name) for number, row in enumerate(rows)]
+        texts = [_text_or_pair(row, number) for number, row in enumerate(rows)]
         if len(kinds := {isinstance(text, tuple) for text in texts}) > 1:
-            raise ValueError(f"{name} has both single texts and pairs. Give one kind.")
+            raise ValueError("X has both single texts and pairs. Give one kind.")
         self._check_room(
             len(next(self.tokenizer.encodings([("", "") if True in kinds else ""])).ids)
         )
@@ -266,13 +266,13 @@ def _could_be_ids(known: Type) -> bool:
     return known.dtype is not None and known.dtype.kind in "iu" and _is_matrix(known)
 
 
-def _text_or_pair(row: Any, number: int, name: str) -> str | tuple[str, ...]:
+def _text_or_pair(row: Any, number: int) -> str | tuple[str, ...]:
     if not isinstance(row, SEQUENCES):
-        return check_text(row, number, name)
+        return check_text(row, number, "X")
     if len(row) not in (1, 2):
         raise ValueError(
-            f"row {number} of {name} has {len(row)} strings, but it has to be one text or a pair. "
+            f"row {number} of X has {len(row)} strings, but it has to be one text or a pair. "
             "To tag words, give y a label for each."
         )
-    texts = tuple(check_text(text, number, name) for text in row)
+    texts = tuple(check_text(text, number, "X") for text in row)
     return texts if len(texts) == 2 else texts[0]
