@@ -126,3 +126,8 @@ def test_it_needs_validation_data_and_predictions():
             method(X, Y)
     with pytest.raises(ValueError, match=r"OnnxEmbedder\.score"):
         oc.OnnxEmbedder(scoring="accuracy", early_stopping=True).fit(X, Y)
+
+
+def test_a_score_that_too_few_rows_leave_nothing_to_measure_on_is_refused():
+    with pytest.raises(ValueError, match=r"scoring='accuracy' .* pass X_val"):
+        oc.OnnxClassifier(scoring="accuracy").fit(X[:60], Y[:60])

@@ -1,4 +1,4 @@
-"""The one table of the settings, methods and kinds of data that cannot go together."""
+"""The settings, methods and kinds of data that cannot go together, whatever the model is."""
 
 from __future__ import annotations
 
@@ -72,12 +72,12 @@ _CONFLICTS = (
         "between calls",
     ),
     ("preconditioning", "relative steps", "each sets the size of a weight's steps"),
+    ("load_state", "lbfgs", _NO_STEPS),
     ("training_step", "lbfgs", _NO_STEPS),
     ("training_step", "accumulation", "it is one batch"),
     ("training_step", "average by epoch", _BY_EPOCH),
     ("training_step", "rate by epoch", _BY_EPOCH),
     ("training_step", "rate over the fit", _NO_END),
-    ("load_state", "lbfgs", _NO_STEPS),
     ("a checkpoint", "no epochs", "there is no epoch to save. To open one, use load_checkpoint"),
     ("DataParallel", "lbfgs", _NO_STEPS),
     ("DataParallel", "scoring", "the scores of the ranks' rows do not add up to that of all"),

@@ -16,7 +16,7 @@ from onnxcustom.configurable import with_defaults
 from onnxcustom.data.batches import Batches, InMemory, Stream, read_ahead
 from onnxcustom.data.rows import WEIGHT, Rows
 from onnxcustom.data.splitting import hold_out
-from onnxcustom.estimators import shards
+from onnxcustom.estimators import conflicts, shards
 from onnxcustom.estimators.batches import Batch, circumstances, parts, streamed, streams_of
 from onnxcustom.estimators.callbacks import Callbacks, callbacks_of
 from onnxcustom.estimators.resolving import resolve_for_fit, resolve_for_steps
@@ -178,6 +178,8 @@ def _validation(
         strata = route.task.plain.strata(rows)
         rows, held = hold_out(rows, params["validation_fraction"], run.seed, strata)
     else:
+        if params["max_iter"] != 0:  # there may have been too few rows to set any aside
+            conflicts.check(params, route.given, "fit without validation data")
         return rows, None
     scoring = params["scoring"]
     score = None if scoring is None else score_of_run(route.estimator, scoring, data, held)

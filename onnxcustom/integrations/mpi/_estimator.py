@@ -81,7 +81,7 @@ class DataParallel(Configurable):
     def _fresh(self) -> Any:
         if not isinstance(self.learner, OnnxEstimator) or hasattr(self.learner, "teachers"):
             raise ValueError(
-                "learner must be an OnnxClassifier, an OnnxRegressor or an OnnxLearner, not "
+                "learner must be one of this package's estimators, and no distilled one, not "
                 f"{type(self.learner).__name__}."
             )
         learner = clone(self.learner)
