@@ -19,12 +19,19 @@ class Processor:
     It is made from the model, which a run stores with its configuration. So training, validation,
     prediction and a pickle all read X alike.
 
+    Parameters
+    ----------
+    bundle : object
+        The model, as the estimator holds it.
+    max_length : int, optional
+        The estimator's parameter.
+    constants : collection of str, optional
+        The names of the inputs that X does not fill.
+
     Attributes
     ----------
     types : dict
         The ``dtype`` and the ``shape`` of each of the model's inputs, by name.
-    max_length : int or None
-        The estimator's parameter.
 
     Examples
     --------
@@ -52,6 +59,11 @@ class Processor:
 
 def processor(kind: Kind) -> Kind:
     """Have every estimator ask this `Processor` first. Use it as a class's decorator.
+
+    Parameters
+    ----------
+    kind : type
+        A subclass of `Processor`.
 
     Examples
     --------

@@ -58,6 +58,11 @@ def parameter(default: Any, read: Read = Parameter.read, **facts: Any) -> Any:
 def with_parameters(cls: Class) -> Class:
     """Give an estimator a constructor that takes its base's parameters and its annotated ones.
 
+    Parameters
+    ----------
+    cls : type
+        A subclass of `OnnxEstimator`. Its task finds the new parameters in ``configured``.
+
     Examples
     --------
     >>> from onnxcustom.extending import OnnxEstimator, with_parameters

@@ -61,7 +61,8 @@ def upgraded_epoch(saved: dict[str, Any], estimator: Any) -> dict[str, Any]:
     patience = dict.fromkeys(["best_epoch", "start", "best_parts"]) | saved["patience"]
     # Format 1 had plain names for keys, and format 2 marked a run that began in it.
     is_first = "kept" in saved or any(isinstance(key, str) for key in saved["state"])
-    lacking = {"defaults": DEFAULTS, "choices": vars(earlier_choices(estimator))}
+    defaults = DEFAULTS if saved.get("earlier_defaults", True) else {}
+    lacking = {"defaults": defaults, "choices": vars(earlier_choices(estimator))}
     return lacking | {"ties_equal_tensors": is_first} | saved | {"patience": patience}
 
 
