@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from onnxcustom.adapters.editing import Editor, Place
+from onnxcustom.graph.traits import BINARY_ARITHMETIC, SCALINGS
 
-_SCALINGS = ("Div", "Mul")
-_ARITHMETIC = ("Add", "Cast", "Sub", *_SCALINGS)
+_ARITHMETIC = (*BINARY_ARITHMETIC, "Cast")
 _ON_THE_WAY = (*_ARITHMETIC, "DequantizeLinear", "Identity", "Reshape", "Transpose")
 _LONGEST = 8
 """No more nodes are followed, so that a long chain on the data costs nothing."""
@@ -31,13 +31,13 @@ def origin(
 
 
 def is_scaled(steps: list[Place]) -> bool:
-    return any(step.op_type in _SCALINGS for step in steps)
+    return any(step.op_type in SCALINGS for step in steps)
 
 
 def scaling_after(place: Place, editor: Editor) -> list[Place]:
     """List the nodes that make a layer's result real: up to its stored scale, and no further."""
     steps = [place]
-    allowed = _ARITHMETIC if place.op_type == "Gather" else ("Cast", *_SCALINGS)
+    allowed = _ARITHMETIC if place.op_type == "Gather" else ("Cast", *SCALINGS)
     while not is_scaled(steps) and len(steps) < _LONGEST:
         if (reader := steps[-1].only_reader(*allowed)) is None:
             return []

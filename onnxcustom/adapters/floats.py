@@ -12,10 +12,11 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import reshape_like
+from onnxcustom.graph.traits import CONVERSIONS, MATRIX_PRODUCTS
 from onnxcustom.graph.types import product, widened
 
 _RESHAPING = ("Flatten", "Reshape", "Squeeze")
-_ON_THE_WAY = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose", *_RESHAPING)
+_ON_THE_WAY = (*CONVERSIONS, "Transpose", *_RESHAPING)
 _KINDS = {"Gemm": "dense", "MatMul": "dense", "Gather": "embedding"}
 
 
@@ -85,7 +86,7 @@ def with_adapters(graph: Graph, bundle: Bundle) -> Graph:
         if node.op_type == "Transpose" and is_factored(node.input) and node["perm"] != (0, 1):
             w, left, right = map(op.Transpose, parts[node.input])
             parts[node.output] = w, right, left
-        if node.op_type not in ("MatMul", "Gemm") or not is_factored(node.inputs[1]):
+        if node.kind not in MATRIX_PRODUCTS or not is_factored(node.inputs[1]):
             return None
         x, (w, left, right) = node.input, parts[node.inputs[1]]
 

@@ -18,11 +18,11 @@ from onnxcustom.bundle.validation import opset_of
 from onnxcustom.frontend.lowerings.packed import MATRICES
 from onnxcustom.frontend.lowerings.quantized import MICROSOFT
 from onnxcustom.frontend.modules import PROJECTION
+from onnxcustom.graph.traits import QUANTIZERS
 from onnxcustom.graph.types import Type
 
 Update = Callable[[str], str]
 """Writes the nodes of a branch that reads this tensor, and gives the name of their result."""
-_QUANTIZERS = ("DynamicQuantizeLinear", "QuantizeLinear")
 _HAS_AXIS = 13  # the opset from which DequantizeLinear takes a scale for each channel
 _FLOAT = np.dtype(np.float32)
 
@@ -181,11 +181,11 @@ class Dynamic(Layer):
             case "DynamicQuantizeMatMul":
                 is_whole = True
             case "MatMulIntegerToFloat":
-                is_whole = place.maker(0, *_QUANTIZERS) is not None
+                is_whole = place.maker(0, *QUANTIZERS) is not None
             case "MatMulInteger" | "ConvInteger":
                 converted = place.only_reader("Cast")
                 scaled = converted and converted.only_reader("Mul")
-                is_whole = bool(scaled and (place.maker(0, *_QUANTIZERS) or _scale(scaled, editor)))
+                is_whole = bool(scaled and (place.maker(0, *QUANTIZERS) or _scale(scaled, editor)))
             case _:
                 return None
         return cls._of(place, place.input(1), editor) if is_whole else None
@@ -197,10 +197,10 @@ class Dynamic(Layer):
 
     def real_input(self, editor: Editor) -> str:
         place = self.place
-        if place.op_type.endswith("Integer") and not place.maker(0, *_QUANTIZERS):
+        if place.op_type.endswith("Integer") and not place.maker(0, *QUANTIZERS):
             scale = _scale(self.last, editor)  # the codes are rows of a quantized table
             return editor.add("DequantizeLinear", place.input(0), scale, place.input(2))
-        return (place.maker(0, *_QUANTIZERS) or place).input(0)
+        return (place.maker(0, *QUANTIZERS) or place).input(0)
 
 
 def _scale(scaled: Place, editor: Editor) -> str:
@@ -246,7 +246,7 @@ class IntegerAttention(Layer):
 
     @classmethod
     def at(cls, place: Place, editor: Editor) -> Self | None:
-        if place.op_type != "QAttention" or place.maker(0, *_QUANTIZERS) is None:
+        if place.op_type != "QAttention" or place.maker(0, *QUANTIZERS) is None:
             return None
         settings = place.attributes
         is_plain = not (settings.get("do_rotary") or settings.get("past_present_share_buffer"))

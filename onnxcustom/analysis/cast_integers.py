@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxcustom.analysis.uses import RESHAPES, Uses
+from onnxcustom.analysis.uses import Uses
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.graph.builder import Node, Value
+from onnxcustom.graph.traits import ADDITIONS, CARRIERS, MATRIX_PRODUCTS, VIEWS
 
-_REARRANGING = (*RESHAPES, "Expand", "Gather", "Slice", "Tile")
-_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_REARRANGING = VIEWS | {"Cast", "Gather", "Tile"}
 
 
 def is_scaling(node: Node) -> bool:
@@ -22,7 +22,7 @@ def is_scale_or_zero(stored: Value, uses: Uses) -> bool:
     pending, is_read = [stored], False
     while pending:
         for node in uses.readers.get(value := pending.pop(), ()):
-            if node.op_type in _REARRANGING and node.input is value:
+            if node.kind in _REARRANGING and node.input is value:
                 pending.append(node.output)
             elif (codes := _codes_met(node, uses)) is None or numbers_of(stored).size >= codes.size:
                 return False
@@ -33,7 +33,7 @@ def is_scale_or_zero(stored: Value, uses: Uses) -> bool:
 
 def _codes_met(node: Node, uses: Uses) -> np.ndarray | None:
     """Find the integers to which a node applies a scale, a zero point or an offset."""
-    if node.op_type not in ("Add", "Sub"):
+    if node.kind not in ADDITIONS:
         return _scaled_codes(node)
     for x in node.inputs:
         # What is added to the data after the scale is a bias, or an embedding of positions.
@@ -44,10 +44,10 @@ def _codes_met(node: Node, uses: Uses) -> np.ndarray | None:
 
 
 def _scaled_codes(node: Node) -> np.ndarray | None:
-    for x in {"Mul": node.inputs, "Div": node.inputs[:1]}.get(node.op_type, ()):
-        while carrier := x.made_by(*RESHAPES):
+    for x in {"Mul": node.inputs, "Div": node.inputs[:1]}.get(node.kind, ()):
+        while carrier := x.made_by(*CARRIERS):
             x = carrier.input
-        product = x.made_by(*_PRODUCTS)
+        product = x.made_by(*MATRIX_PRODUCTS, "Conv")
         if (codes := _codes(product.inputs[1] if product else x)) is not None:
             return codes
     return None
@@ -56,8 +56,8 @@ def _scaled_codes(node: Node) -> np.ndarray | None:
 def _codes(x: Value) -> np.ndarray | None:
     """Find the stored integers that a value holds, rearranged or shifted but not yet scaled."""
     shifts = 0
-    while (node := x.made_by(*_REARRANGING, "Add", "Sub")) and shifts < 2:
-        shifts += node.op_type in ("Add", "Sub")
+    while (node := x.made_by(*_REARRANGING, *ADDITIONS)) and shifts < 2:
+        shifts += node.kind in ADDITIONS
         x = node.input
     array = x.const
     if array is None or array.itemsize > 2 or "int" not in array.dtype.name or array.ndim < 2:

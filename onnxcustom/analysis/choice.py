@@ -16,6 +16,7 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Node, Value, constant, nodes_of, with_bodies
 from onnxcustom.graph.rewriting import substitute
+from onnxcustom.graph.traits import NBITS
 from onnxcustom.graph.types import product
 from onnxcustom.messages import few
 
@@ -145,7 +146,7 @@ def _unpacked_size(value: Value, readers: Sequence[Node]) -> int:
     size = product(value.shape)
     assert isinstance(size, int)
     for node in readers:
-        if node.op_type == "MatMulNBits" and node.inputs[1] is value:
+        if node.kind == NBITS and node.inputs[1] is value:
             return int(node["K"] * node["N"])
         if node.op_type == "GatherBlockQuantized" and node.input is value and value.dtype == "u1":
             return size * 8 // (node["bits"] or 4)

@@ -8,10 +8,10 @@ import numpy as np
 
 from onnxcustom.analysis import constants, structure
 from onnxcustom.analysis.roles import LAYERS, PARAMETERS, SCALING, Role, Use
-from onnxcustom.analysis.uses import ARITHMETIC, LOOKUPS, RESHAPES, Uses
+from onnxcustom.analysis.uses import Uses
 from onnxcustom.graph.builder import Node
+from onnxcustom.graph.traits import ARITHMETIC, CARRIERS, LOOKUPS, SCALINGS
 
-_ELEMENTWISE = (*ARITHMETIC, "Concat")
 _PICKS = "a matrix that only selects"
 _SMALL = 64
 """The most values that anyone types into a matrix."""
@@ -38,12 +38,14 @@ def find_computed(
     layers = {use.node for use in matrices if use not in found}
     fixed_layers = {use.node for use in found if _is_matrix(use)} - layers
     for use in candidates:
-        added_to = [uses.maker(x) for x in uses.fed(use.node) if use.node.op_type == "Add"]
+        added_to = [uses.maker(x) for x in uses.fed(use.node) if use.node.kind == "Add"]
         is_bias = use not in found and not fixed_layers.isdisjoint([use.node, *added_to])
         if is_bias and not _is_noise(use.array):
             found[use] = "the bias of a fixed layer"
     if has_layers:
-        elementwise = [u for u in candidates if u.node.op_type in _ELEMENTWISE and u not in found]
+        elementwise = [
+            u for u in candidates if u.node.kind in (*ARITHMETIC, "Concat") and u not in found
+        ]
         found |= _Surroundings(uses, layers, candidates).computed(elementwise)
     return found
 
@@ -52,7 +54,7 @@ def _is_matrix(use: Use) -> bool:
     """Whether a tensor is what a layer multiplies by, or looks rows up in."""
     node = use.node
     if node.op_type not in PARAMETERS or node.op_type.endswith(("Normalization", "PRelu")):
-        return node.op_type in LOOKUPS
+        return node.kind in LOOKUPS
     return any(node.optional(position) is use.carried for position in PARAMETERS[node.op_type][0])
 
 
@@ -78,7 +80,7 @@ def _by_numbers(use: Use) -> str | None:
 
 def _simple_matrix(uses: Uses, use: Use, has_noise: bool) -> str | None:
     array, node = use.array, use.node
-    if node.op_type not in LAYERS or not (fed := uses.fed(node)):
+    if node.kind not in LAYERS or not (fed := uses.fed(node)):
         return None
     if structure.is_selection(array) and not _starts_as_identity(uses, use):
         return _PICKS
@@ -88,7 +90,7 @@ def _simple_matrix(uses: Uses, use: Use, has_noise: bool) -> str | None:
         return SCALING
     if array.size in array.shape and structure.is_ramp(array):
         maker = uses.maker(fed[0])
-        if array.size >= 8 or (maker is not None and maker.op_type == "Softmax"):
+        if array.size >= 8 or (maker is not None and maker.kind == "Softmax"):
             return "the indices of bins"
     if "Conv" in node.op_type and structure.is_symmetric_kernel(array):
         return "a symmetric filter"
@@ -102,7 +104,7 @@ def _starts_as_identity(uses: Uses, use: Use) -> bool:
     array, node = use.array, use.node
     if not structure.is_identity(array):
         return "Conv" in node.op_type and array.shape[1] == 1  # a depthwise Dirac kernel
-    adders = (n for n in uses.readers.get(node.output, ()) if n.op_type == "Add")
+    adders = (n for n in uses.readers.get(node.output, ()) if n.kind == "Add")
     has_bias = len(node.inputs) > 2 or any(len(uses.fed(n)) == 1 for n in adders)
     return has_bias or array.ndim > 2 or array.shape[0] == array.shape[1]
 
@@ -132,21 +134,21 @@ class _Surroundings:
     def _belongs_to_a_layer(self, use: Use) -> bool:
         """Whether a tensor is a layer's bias, or the gain or shift of a spelt-out normalization."""
         node, fed = use.node, self.uses.fed(use.node)
-        if not fed or node.op_type == "Concat":
+        if not fed or node.kind == "Concat":
             return False
         maker = self.uses.maker(fed[0])
-        if node.op_type == "Add" and maker in self.layers and maker not in self.with_bias:
+        if node.kind == "Add" and maker in self.layers and maker not in self.with_bias:
             return use.array.size in use.array.shape or not structure.is_ramp(use.array)
-        if node.op_type == "Add" and maker is not None and maker.op_type == "Add":
+        if node.kind == "Add" and maker is not None and maker.kind == "Add":
             terms = [self.uses.maker(x) for x in maker.inputs]  # as in a recurrent cell
             if self.layers.issuperset(terms):
                 return True
-        maker = self.uses.maker(fed[0], (*RESHAPES, "Mul") if node.op_type == "Add" else RESHAPES)
+        maker = self.uses.maker(fed[0], (*CARRIERS, "Mul") if node.kind == "Add" else CARRIERS)
         if maker is None or use.array.size not in use.array.shape:
             return False
-        if maker.op_type in ("Div", "Mul") and len(set(self.uses.fed(maker))) == 2:
+        if maker.kind in SCALINGS and len(set(self.uses.fed(maker))) == 2:
             spreads = (self.uses.maker(x) for x in maker.inputs)
-            return any(n and n.op_type in ("Sqrt", "Reciprocal", "Div", "Pow") for n in spreads)
+            return any(n and n.kind in ("Sqrt", "Reciprocal", "Div", "Pow") for n in spreads)
         return maker.op_type.endswith("Normalization")
 
     def _is_first(self, use: Use) -> bool:
@@ -154,17 +156,17 @@ class _Surroundings:
 
     def _is_last(self, use: Use) -> bool:
         """Whether the result is an output, but for rearranging and for more such scalings."""
-        through = (*RESHAPES, "Clip", "Concat", "Slice")
+        through = (*CARRIERS, "Clip", "Concat", "Slice")
         pending = [use.node]
         while pending:
             readers = self.uses.next_readers(pending.pop().output, through)
-            if any(n.op_type not in ARITHMETIC or len(self.uses.fed(n)) > 1 for n in readers):
+            if any(n.kind not in ARITHMETIC or len(self.uses.fed(n)) > 1 for n in readers):
                 return False
             pending += readers
         return use.node.output not in self.before_layers
 
     def _is_at_an_end(self, use: Use) -> bool:
-        return use.node.op_type in ARITHMETIC and (self._is_first(use) or self._is_last(use))
+        return use.node.kind in ARITHMETIC and (self._is_first(use) or self._is_last(use))
 
     def _reason(self, use: Use) -> str | None:
         array, node = use.array, use.node
@@ -198,13 +200,13 @@ class _Surroundings:
 
         Those look like noise, but a learned gain stays near 1, and a learned shift near 0.
         """
-        array, kind = use.array, use.node.op_type
+        array, kind = use.array, use.node.kind
         if constants.is_statistic(use.name):
             return True
         if kind in ("Sub", "Div") and self._is_first(use):
             return use.carried is use.node.inputs[1]
         typical = np.median(abs(array))
-        if kind in ("Mul", "Div"):
+        if kind in SCALINGS:
             is_far = not 1 / 4 < typical < 4 or array.max() > 10 * array.min()
             return bool(array.min() > 0 and is_far)
         return bool(typical > 4)

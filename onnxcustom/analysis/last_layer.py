@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Container
 
 from onnxcustom.analysis.logits import find_scores
-from onnxcustom.analysis.uses import ARITHMETIC, QUANTIZERS, RESHAPES
 from onnxcustom.bundle.bundle import factors
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.rewriting import dependents
+from onnxcustom.graph.traits import (
+    ARITHMETIC,
+    CARRIERS,
+    CONVOLUTIONS,
+    PRODUCTS,
+    QUANTIZERS,
+    STATIC_PRODUCTS,
+)
 
-_PRODUCTS = (
-    "Gemm", "MatMul", "MatMulBnb4", "MatMulInteger", "MatMulNBits", "QGemm", "QLinearMatMul",
-)  # fmt: skip
 _CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # with the kernel's position
-_BEFORE = (*RESHAPES, *QUANTIZERS)
+_BEFORE = (*CARRIERS, *QUANTIZERS)
 _AFTER = (
     *_BEFORE, *ARITHMETIC, "DequantizeLinear", "Dropout", "Exp", "LogSoftmax", "QLinearAdd",
     "QLinearSigmoid", "QLinearSoftmax", "Relu", "Sigmoid", "Softmax", "Softplus", "Tanh",
@@ -66,9 +70,9 @@ def _is_dense(node: Node, data: set[Value]) -> bool:
         matrix = node.inputs[_CONVOLUTIONS[node.op_type]]
         is_pointwise = {*(matrix.type.shape or ())[2:], *(node["strides"] or ())} == {1}
         return is_pointwise and node["group"] in (None, 1) and matrix not in data
-    if node.op_type not in _PRODUCTS or node["transA"]:
+    if node.kind not in PRODUCTS - CONVOLUTIONS or node["transA"]:
         return False
-    return node.input in data and node.inputs[3 if node.op_type[0] == "Q" else 1] not in data
+    return node.input in data and node.inputs[3 if node.kind in STATIC_PRODUCTS else 1] not in data
 
 
 def _float_name(x: Value, graph: Graph) -> str | None:

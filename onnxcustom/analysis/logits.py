@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value, nodes_of
 from onnxcustom.graph.tensors import reshape_like, transpose
-
-_RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+from onnxcustom.graph.traits import RESHAPES
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,9 @@ def find_scores(output: Value) -> Scores:
     node = output.node
     if node is None:
         return Scores(output)
-    match node.op_type:
+    match node.kind:
         case "Softmax" | "LogSoftmax":
-            own = output if node.op_type == "Softmax" else None
+            own = output if node.kind == "Softmax" else None
             return Scores(node.input, "softmax", own, node["axis"])
         case "Log" if (inner := find_scores(node.input)).link is not None:
             return inner
@@ -57,7 +56,7 @@ def find_scores(output: Value) -> Scores:
         case "Div" if (shares := _normalised(*node.inputs)) is not None:
             if (inner := find_scores(shares)).link is not None:
                 return replace(inner, probabilities=output)
-        case kind if kind in _RESHAPES and (inner := find_scores(node.input)).link is not None:
+        case kind if kind in RESHAPES and (inner := find_scores(node.input)).link is not None:
             if node.input.type.shape == output.type.shape:
                 return inner
             if inner.probabilities in (None, node.input):
@@ -110,7 +109,7 @@ def _normalised(top: Value, bottom: Value) -> Value | None:
     """The ``p`` of ``p / sum(p)``, where either may have a guard against a sum of zero."""
     guarded = top.made_by("Add")
     for shares in (top, *([guarded.input] if guarded else [])):
-        between = {node.op_type for node in nodes_of([top, bottom], stop={shares})}
+        between = {node.kind for node in nodes_of([top, bottom], stop={shares})}
         guards = {"Abs", "Add", "Cast", "Equal", "Mul", "Not"}
         if between - guards == {"ReduceSum"}:
             return shares

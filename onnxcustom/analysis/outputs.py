@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Value, nodes_of, values_of
+from onnxcustom.graph.traits import CONVOLUTIONS, MATRIX_PRODUCTS, RECURRENT
 from onnxcustom.messages import few, hint
 
-_FOR_IMAGES = ("Conv", "ConvTranspose", "ConvInteger", "Pool", "BatchNormalization")
-_DENSE = ("MatMul", "MatMulInteger", "Gemm", "Einsum", "LayerNormalization", "LSTM", "GRU", "RNN")
+_FOR_IMAGES = (*CONVOLUTIONS, "ConvInteger", "Pool", "BatchNormalization")
+_DENSE = (*MATRIX_PRODUCTS, *RECURRENT, "MatMulInteger", "Einsum", "LayerNormalization")
 
 
 def float_tensors(graph: Graph, chosen: str | Sequence[str] | None = None) -> list[str]:
@@ -42,8 +43,8 @@ def only_output(names: Sequence[str]) -> str:
 
 def _is_label(value: Value, graph: Graph) -> bool:
     """Whether a value is only looked up by an ArgMax. Labels may be floats."""
-    decisions = {node.output for node in nodes_of([value]) if node.op_type == "ArgMax"}
-    if not decisions or any(node.op_type in _DENSE for node in nodes_of([value], decisions)):
+    decisions = {node.output for node in nodes_of([value]) if node.kind == "ArgMax"}
+    if not decisions or any(node.kind in _DENSE for node in nodes_of([value], decisions)):
         return False  # before a layer, an ArgMax finds a bin or a code
     return set(graph.inputs.values()).isdisjoint(values_of([value], decisions))
 
@@ -52,7 +53,7 @@ def feature_axis(x: Value) -> int | None:
     """The axis along which the last layer before a value has put its outputs, if that shows."""
     orders = []
     while (node := x.node) is not None and not node.op_type.endswith(_FOR_IMAGES + _DENSE):
-        if node.op_type == "Transpose" and node["perm"]:
+        if node.kind == "Transpose" and node["perm"]:
             orders.append(node["perm"])
         if not (computed := [value for value in node.inputs if value.const is None]):
             return None

@@ -11,22 +11,18 @@ import numpy as np
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.graph.builder import Node, Value, nodes_of, with_bodies
-
-_CARRIERS = (
-    "Add", "Cast", "Clip", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose",
-)  # fmt: skip
-"""What may lie between a table and its lookup. An Add is that of an adapter."""
+from onnxcustom.graph.traits import CARRIERS, CONVERSIONS
 
 
 def table_of(node: Node, tables: Container[Value]) -> tuple[Value, int] | None:
     """Find the table whose rows a node looks up, and the axis on which it stores them."""
-    if node.op_type != "Gather" or len(node.input.type.shape or ()) != 2:
+    if node.kind != "Gather" or len(node.input.type.shape or ()) != 2:
         return None
     x, axis = node.input, node["axis"] % 2
-    while x not in tables:
-        if (carrier := x.made_by(*_CARRIERS)) is None:
+    while x not in tables:  # an Add is that of an adapter
+        if (carrier := x.made_by(*CARRIERS, *CONVERSIONS, "Add", "Clip")) is None:
             return None
-        if carrier.op_type == "Transpose":
+        if carrier.kind == "Transpose":
             axis ^= carrier["perm"] != (0, 1)
         elif carrier.input.type.shape != x.type.shape:
             return None

@@ -13,9 +13,9 @@ def longest_rows(outputs: Iterable[Value], length: Symbol) -> int | None:
     """The most that a length can be before a table is too short for it; None if none is seen."""
     limits = []
     for node in nodes_of(outputs):
-        if node.op_type not in ("Gather", "Slice") or not (table := node.input.type.shape):
+        if node.kind not in ("Gather", "Slice") or not (table := node.input.type.shape):
             continue
-        if node.op_type == "Slice":
+        if node.kind == "Slice":
             cuts = zip(table, node.output.type.shape or ())
             limits += [n for n, cut in cuts if isinstance(cut, Symbol) and cut.is_cap_of(length)]
         elif isinstance(count := table[node["axis"]], int):
@@ -28,13 +28,13 @@ def _first_position(indices: Value, length: Symbol) -> int | None:
     """Where indices start, if they count along the length. RoBERTa's start at 2."""
     offset = 0
     while (node := indices.node) is not None:
-        if node.op_type in ("CumSum", "Range"):
+        if node.kind in ("CumSum", "Range"):
             counts = length in (indices.type.shape or ())
-            return offset + (node.op_type == "CumSum") if counts else None
+            return offset + (node.kind == "CumSum") if counts else None
         numbers = [x.const.item() for x in node.inputs if x.const is not None and x.const.size == 1]
-        if node.op_type == "Add":
+        if node.kind == "Add":
             offset += int(sum(numbers))
-        elif not is_move(node) and node.op_type not in ("Max", "Mul", "Sub"):
+        elif not is_move(node) and node.kind not in ("Max", "Mul", "Sub"):
             return None
         indices = next((x for x in node.inputs if x.const is None), node.input)
     return None

@@ -11,14 +11,24 @@ import numpy as np
 
 from onnxcustom.analysis import constants, structure
 from onnxcustom.analysis.cast_integers import is_scale_or_zero
-from onnxcustom.analysis.uses import ARITHMETIC, LOOKUPS, Uses
+from onnxcustom.analysis.uses import Uses
 from onnxcustom.bundle.bundle import factors
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.graph.builder import Node, Value
+from onnxcustom.graph.traits import (
+    ADDITIONS,
+    ARITHMETIC,
+    CARRIERS,
+    FLOAT_PRODUCTS,
+    INTEGER_PRODUCTS,
+    LOOKUPS,
+    LOOPS,
+    NBITS,
+    RECURRENT,
+)
 from onnxcustom.graph.types import product
 
-RECURRENT = ("LSTM", "GRU", "RNN")
-LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+LAYERS = FLOAT_PRODUCTS | {"Einsum"}
 # operator: (positions of its weights, positions of its biases)
 PARAMETERS: dict[str, tuple[Sequence[int], Sequence[int]]] = {
     **dict.fromkeys(("MatMul", "FusedMatMul"), ((0, 1), ())),
@@ -38,7 +48,7 @@ PARAMETERS: dict[str, tuple[Sequence[int], Sequence[int]]] = {
     "PRelu": ((1,), ()),
 }
 _QUANTIZED = ("Quantiz", "Dequantiz", "QLinear", "QGemm", "QAttention", "NBits", "Bnb4", "Integer")
-_MEETING = (*ARITHMETIC, *LOOKUPS, "Concat", "Loop", "Scan")
+_MEETING = ARITHMETIC | LOOKUPS | LOOPS | {"Concat"}
 """Operators whose stored operands may be parameters, wherever they stand."""
 _QUANTIZED_BIAS = {"DynamicQuantizeLSTM": 3, "QAttention": 2}
 LONE_NUMBER = "a lone number"
@@ -101,7 +111,7 @@ class Roles:
             return Role.WEIGHT
         if use.name in constants.STANDARDIZING:
             return SCALING
-        if node.op_type == "MatMulNBits" and positions == {5}:
+        if node.kind == NBITS and positions == {5}:
             return Role.BIAS
         if _QUANTIZED_BIAS.get(node.op_type) in positions:
             return "the bias of a layer that computes in integers"
@@ -117,40 +127,40 @@ class Roles:
             weights, biases = PARAMETERS[node.op_type]
             if positions & {*weights, *biases}:
                 return Role.WEIGHT if positions & {*weights} else Role.BIAS
-            if node.op_type == "BatchNormalization" and positions & {3, 4}:
+            if node.kind == "BatchNormalization" and positions & {3, 4}:
                 return "a running statistic"
-        elif node.op_type in _MEETING and constants.is_literal(use.name, array):
+        elif node.kind in _MEETING and constants.is_literal(use.name, array):
             return LONE_NUMBER if array.size == 1 else "a constant in the module's code"
-        elif node.op_type in ARITHMETIC:
+        elif node.kind in ARITHMETIC:
             return self._in_arithmetic(use)
-        elif node.op_type in _MEETING and array.size > 1 and positions and not self.only_layers:
+        elif node.kind in _MEETING and array.size > 1 and positions and not self.only_layers:
             return Role.WEIGHT
         return f"a setting of {node.op_type}"
 
     def _in_arithmetic(self, use: Use) -> Role | str:
         array, node = use.array, use.node
-        adds = node.op_type in ("Add", "Sub", "Sum")
+        adds = node.kind in ADDITIONS
         follows_layer = any(value.made_by(*LAYERS) for value in node.inputs)
         if adds and follows_layer and (array.size > 1 or array.ndim or _is_column(node.output)):
             return Role.BIAS
-        if self.only_layers or (node.op_type in ("Sub", "Div") and node.input in self.uses.raw):
+        if self.only_layers or (node.kind in ("Sub", "Div") and node.input in self.uses.raw):
             return SCALING
         if array.size > 1:
             return Role.BIAS if adds else Role.WEIGHT
         readers = self.uses.readers.get(node.output, ())
-        if any(reader.op_type in ("Sqrt", "Log", "Pow", "Reciprocal", "Div") for reader in readers):
+        if any(reader.kind in ("Sqrt", "Log", "Pow", "Reciprocal", "Div") for reader in readers):
             return LONE_NUMBER  # an epsilon
         if self.from_torch and constants.is_attribute(use.name) and not use.name.endswith(".scale"):
             return Role.BIAS if adds else Role.GAIN
-        if node.op_type == "Add" and not readers:
+        if node.kind == "Add" and not readers:
             return Role.BIAS
         return Role.AFFINE if self._is_learned_affine(node) else Role.SCALAR
 
     def _is_learned_affine(self, node: Node) -> bool:
         """Whether a node is half of ``a * x + b``, with numbers that no formula seems to give."""
-        pair = [node.input.node, node] if node.op_type == "Add" else [node]
-        pair += self.uses.readers.get(node.output, []) if node.op_type == "Mul" else []
-        if [half and half.op_type for half in pair] != ["Mul", "Add"]:
+        pair = [node.input.node, node] if node.kind == "Add" else [node]
+        pair += self.uses.readers.get(node.output, []) if node.kind == "Mul" else []
+        if [half and half.kind for half in pair] != ["Mul", "Add"]:
             return False
         numbers = [x for half in pair if half for x in half.inputs if x.const is not None]
         return len(numbers) == 2 and all(
@@ -163,15 +173,15 @@ class Roles:
 
     def _is_quantization_scale(self, use: Use) -> bool:
         node = use.node
-        if node.op_type != "Mul":
+        if node.kind != "Mul":
             return is_quantized(node) and use.carried is not node.input
         # Integer products are scaled by ``Cast(product) * (scale of the data * scale of weights)``.
         for value in self.uses.fed(node):
             maker = value.node
-            if maker and maker.op_type == "DynamicQuantizeLinear":
+            if maker and maker.kind == "DynamicQuantizeLinear":
                 return True
-            cast = maker.input if maker and maker.op_type == "Cast" else None
-            if cast is not None and cast.made_by("MatMulInteger", "ConvInteger"):
+            cast = maker.input if maker and maker.kind == "Cast" else None
+            if cast is not None and cast.made_by(*INTEGER_PRODUCTS):
                 return True
         return False
 
@@ -184,20 +194,20 @@ class Roles:
             return "a table of sines and cosines"
         if array.size in array.shape and self._is_angle(node.output):
             return "the frequencies of a position embedding"
-        if node.op_type.endswith("Normalization") or node.op_type in RECURRENT:
+        if node.op_type.endswith("Normalization") or node.kind in RECURRENT:
             is_unnamed = self.from_torch and not constants.is_attribute(use.name)
             is_unnamed |= constants.is_literal(use.name, array)  # quantizers replace the producer
             if is_unnamed and structure.is_uniform(array) and array.flat[0] in (0, 1):
                 return "a filler for an operand that the module does not have"
             return None
         readers = (node, *self.uses.readers[use.stored])
-        in_arithmetic = any(reader.op_type in ARITHMETIC for reader in readers)
+        in_arithmetic = any(reader.kind in ARITHMETIC for reader in readers)
         return "a mask" if in_arithmetic and constants.is_mask(array) else None
 
     def _is_angle(self, value: Value) -> bool:
         """Whether a value is only rearranged for its sine and its cosine to be taken."""
-        through = ("Cast", "Concat", "Reshape", "Transpose", "Unsqueeze")
-        return {node.op_type for node in self.uses.next_readers(value, through)} == {"Sin", "Cos"}
+        through = CARRIERS | {"Concat"}
+        return {node.kind for node in self.uses.next_readers(value, through)} == {"Sin", "Cos"}
 
 
 def _is_column(value: Value) -> bool:

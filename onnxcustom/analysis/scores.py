@@ -5,61 +5,64 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from onnxcustom.graph.builder import Node, Value, nodes_of
-
-_RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_RISING = ("Add", "Clip", "Exp", "Log", "Max", "Relu", "Sigmoid", "Sqrt", "Tanh")
-"""Elementwise operators that keep the order of their one computed input."""
-_PICKS = ("ArgMax", "ArgMin", "TopK")
-_NORMS = ("ReduceL1", "ReduceL2", "ReduceSumSquare")
+from onnxcustom.graph.traits import (
+    CARRIERS,
+    CONVOLUTIONS,
+    KEEP_ORDER,
+    MATRIX_PRODUCTS,
+    NORMS,
+    RANKINGS,
+    SUMS,
+)
 
 
 def are_distances(scores: Value, outputs: Iterable[Value]) -> bool:
     """Whether the least of the scores is the best: the model picks it, or they are distances."""
-    chain = list(_traced_back(scores, _RESHAPES + _RISING))
+    chain = list(_traced_back(scores))
     nodes = nodes_of(outputs)
 
     def is_picked_by(node: Node) -> bool:
-        return not set(chain).isdisjoint(_traced_back(node.input, _RESHAPES + _RISING))
+        return not set(chain).isdisjoint(_traced_back(node.input))
 
-    picks = {_picks_least(node) for node in nodes if node.op_type in _PICKS and is_picked_by(node)}
+    picks = {_picks_least(node) for node in nodes if node.kind in RANKINGS and is_picked_by(node)}
     return picks == {True} if picks else _is_distance(chain[-1])
 
 
 def _picks_least(node: Node) -> bool:
-    return node.op_type == "ArgMin" or (node.op_type == "TopK" and node["largest"] == 0)
+    return node.kind == "ArgMin" or (node.kind == "TopK" and node["largest"] == 0)
 
 
 def _is_distance(value: Value) -> bool:
-    if value.made_by("CDist"):
+    if value.made_by("com.microsoft.CDist"):
         return True
-    if norm := value.made_by(*_NORMS):
+    if norm := value.made_by(*NORMS):
         return norm.input.made_by("Sub") is not None
-    total = value.made_by("ReduceSum", "ReduceMean")
+    total = value.made_by(*SUMS)
     size = None if total is None else total.input.made_by("Abs", "Pow", "Mul")
-    if size is None or (size.op_type == "Mul" and size.input is not size.inputs[1]):
+    if size is None or (size.kind == "Mul" and size.input is not size.inputs[1]):
         return False
     return size.input.made_by("Sub") is not None
 
 
 def layer_width(scores: Value) -> int | None:
     """How many numbers the last layer gives at each position, if the scores are just those."""
-    *_, last = _traced_back(scores, _RESHAPES + _RISING)
+    *_, last = _traced_back(scores)
     node, shape = last.node, last.type.shape
     if node is None or not shape:
         return None
-    if node.op_type in ("Conv", "ConvTranspose"):
+    if node.kind in CONVOLUTIONS:
         width = shape[1]
-    elif node.op_type in ("Gemm", "MatMul") and node.inputs[1].const is not None:
+    elif node.kind in MATRIX_PRODUCTS and node.inputs[1].const is not None:
         width = shape[-1] if node.inputs[1].rank > 1 else 1
     else:
         return None
     return width if isinstance(width, int) else None
 
 
-def _traced_back(value: Value, through: tuple[str, ...]) -> Iterator[Value]:
-    """A value, and those that it is made from by these operators alone."""
+def _traced_back(value: Value) -> Iterator[Value]:
+    """Yield a value, and those that it is made from with no change in their order."""
     yield value
-    while node := value.made_by(*through):
+    while node := value.made_by(*CARRIERS, *KEEP_ORDER):
         computed = [x for x in node.inputs if x is not None and x.const is None and x.type.is_float]
         if len(computed) != 1:
             return

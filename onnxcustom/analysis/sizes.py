@@ -9,6 +9,7 @@ from operator import mul
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.tensors import Size, size, vector
+from onnxcustom.graph.traits import SHAPE_READERS
 from onnxcustom.graph.types import Dim, Symbol
 
 
@@ -33,8 +34,8 @@ class InputSizes:
 
     def measure(self, node: Node) -> Value | None:
         """A rewrite of Shape and Size nodes, after which they read the inputs."""
-        dims = node.output.type.content if node.op_type in ("Shape", "Size") else None
+        dims = node.output.type.content if node.kind in SHAPE_READERS else None
         if not dims or None in dims or not self.knows(*dims):
             return None
         sizes = vector(*(self[dim] for dim in dims))
-        return sizes if node.op_type == "Shape" else op.Squeeze(sizes)
+        return sizes if node.kind == "Shape" else op.Squeeze(sizes)

@@ -6,28 +6,31 @@ from collections.abc import Container, Iterable, Iterator
 
 from onnxcustom.analysis.structure import is_uniform
 from onnxcustom.graph.builder import Node, Value, nodes_of, values_of, with_bodies
+from onnxcustom.graph.traits import (
+    ACTIVATIONS,
+    ARITHMETIC,
+    CARRIERS,
+    CONVERSIONS,
+    LOOPS,
+    MOVES,
+    QUANTIZERS,
+    SHAPE_READERS,
+    SUMS,
+)
 
-LOOKUPS = ("Gather", "GatherElements", "GatherND")
-ARITHMETIC = ("Add", "Sub", "Sum", "Mul", "Div")
-RESHAPES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-QUANTIZERS = ("DynamicQuantizeLinear", "QuantizeLinear")
-SHAPE_READERS = ("Shape", "Size")
 # What a weight may go through on its way to the operator that uses it.
-_CARRIERS = frozenset({
-    "Abs", "Concat", "DequantizeLinear", "Exp", "Expand", "Neg", "QuantizeLinear", "ReduceMax",
-    "Sigmoid", "Slice", "Softmax", "Softplus", "Split", "Tanh", "Tile", *RESHAPES, *LOOKUPS,
-    *ARITHMETIC,
-})  # fmt: skip
+_TOWARDS_A_USE = (MOVES - {"Compress"}) | CONVERSIONS | ARITHMETIC | {
+    "Abs", "Concat", "Exp", "Neg", "ReduceMax", "Sigmoid", "Softmax", "Softplus", "Tanh",
+}  # fmt: skip
 # These too, by the positions at which they take it; their other operands are settings. Roots,
 # powers and waves are left out: what is stored before those is a variance or a frequency.
 _TRANSFORMS: dict[str, Container[int]] = {
     **dict.fromkeys((
-        "AveragePool", "Celu", "CenterCropPad", "Clip", "Col2Im", "Compress", "CumSum",
-        "DepthToSpace", "Dropout", "Elu", "Gelu", "GlobalAveragePool", "GlobalMaxPool",
-        "GridSample", "HardSigmoid", "HardSwish", "InstanceNormalization", "LayerNormalization",
-        "LeakyRelu", "LogSoftmax", "LpNormalization", "LpPool", "MaxPool", "Mish", "Pad",
-        "RMSNormalization", "ReduceMean", "ReduceSum", "Relu", "Resize", "ReverseSequence", "Selu",
-        "Softsign", "SpaceToDepth", "Trilu",
+        *ACTIVATIONS, *SUMS, "AveragePool", "CenterCropPad", "Col2Im", "Compress", "CumSum",
+        "DepthToSpace", "Dropout", "GlobalAveragePool", "GlobalMaxPool", "GridSample",
+        "InstanceNormalization", "LayerNormalization", "LogSoftmax", "LpNormalization", "LpPool",
+        "MaxPool", "Pad", "RMSNormalization", "Relu", "Resize", "ReverseSequence", "Softsign",
+        "SpaceToDepth", "Trilu",
     ), (0,)),
     **dict.fromkeys(("ScatterElements", "ScatterND"), (0, 2)),
     **dict.fromkeys(("Max", "Mean", "Min", "Where"), range(8)),
@@ -35,8 +38,8 @@ _TRANSFORMS: dict[str, Container[int]] = {
 
 
 def _transforms(node: Node, value: Value) -> bool:
-    is_marker = node.op_type == "Max" and len(node.operands) == 1  # of a rotary layer's tables
-    positions = () if is_marker else _TRANSFORMS.get(node.op_type, ())
+    is_marker = node.kind == "Max" and len(node.operands) == 1  # of a rotary layer's tables
+    positions = () if is_marker else _TRANSFORMS.get(node.kind, ())
     return any(x is value and i in positions for i, x in enumerate(node.operands))
 
 
@@ -68,11 +71,15 @@ class Uses:
         self.data |= self.parameters
         for node in self.nodes:
             fed = self.fed(node)
-            if fed and node.op_type not in SHAPE_READERS:
+            if fed and node.kind not in SHAPE_READERS:
                 self.data.update(node.outputs)
-            floats = [value for value in fed if value.type.is_float or node.op_type == "Cast"]
-            are_pixels = node.op_type == "Cast" and node.input.type.dtype == "uint8"
-            if floats and node.op_type in _CARRIERS and (are_pixels or self.raw.issuperset(floats)):
+            floats = [value for value in fed if value.type.is_float or node.kind == "Cast"]
+            are_pixels = node.kind == "Cast" and node.input.type.dtype == "uint8"
+            if (
+                floats
+                and node.kind in _TOWARDS_A_USE
+                and (are_pixels or self.raw.issuperset(floats))
+            ):
                 self.raw.update(node.outputs)
         rounded = [node.input for node in self.nodes if node.op_type == "DynamicQuantizeLSTM"]
         self.trunk = set(values_of(rounded))
@@ -80,7 +87,7 @@ class Uses:
         self.codes: set[Value] = set()
         """The integers that floats were rounded to, which pass a gradient straight through."""
         for node in self.nodes:
-            if node.op_type in QUANTIZERS or not self.codes.isdisjoint(node.inputs):
+            if node.kind in QUANTIZERS or not self.codes.isdisjoint(node.inputs):
                 self.codes.update(y for y in node.outputs[:1] if _may_be_codes(y))
         self.reached = set(outputs)
         self.readers: dict[Value, list[Node]] = {}
@@ -105,7 +112,7 @@ class Uses:
             carried = pending.pop()
             for node in self.readers.get(carried, ()):
                 is_setting = "Linear" in node.op_type and carried is not node.input
-                carries = node.op_type in _CARRIERS or node.output in self.codes
+                carries = node.kind in _TOWARDS_A_USE or node.output in self.codes
                 carries = carries or (_transforms(node, carried) and not _is_filler(value))
                 if not carries or node.output in self.data or is_setting:
                     yield node, carried
@@ -113,9 +120,9 @@ class Uses:
                     pending += [output for output in node.outputs if output not in seen]
                     seen.update(node.outputs)
 
-    def maker(self, value: Value, through: Container[str] = RESHAPES) -> Node | None:
+    def maker(self, value: Value, through: Container[str] = CARRIERS) -> Node | None:
         """The node that made some data, looking through those that only rearrange it."""
-        while (node := value.node) is not None and node.op_type in through:
+        while (node := value.node) is not None and node.kind in through:
             floats = [x for x in self.fed(node) if x.type.is_float]
             if len(floats) != 1:
                 break
@@ -127,10 +134,10 @@ class Uses:
         pending, seen, found = [value], {value}, set()
         while pending:
             for node in self.readers.get(pending.pop(), ()):
-                if node.op_type in through:
+                if node.kind in through:
                     pending += [output for output in node.outputs if output not in seen]
                     seen.update(node.outputs)
-                elif node.op_type not in SHAPE_READERS:
+                elif node.kind not in SHAPE_READERS:
                     found.add(node)
         return found
 
@@ -139,7 +146,7 @@ class Uses:
         found = set(self.parameters)
         for node in self.nodes:
             read = [*node.inputs, *(y for body in node.bodies for y in body.results)]
-            if node in nodes or (node.op_type not in SHAPE_READERS and not found.isdisjoint(read)):
+            if node in nodes or (node.kind not in SHAPE_READERS and not found.isdisjoint(read)):
                 found.update(node.outputs)
         return found
 
@@ -147,9 +154,9 @@ class Uses:
         """The values from whose elements these nodes' inputs are computed, or may be."""
         found: set[Value] = set()
         for node in reversed(self.nodes):
-            is_read = node.op_type not in SHAPE_READERS and not found.isdisjoint(node.outputs)
+            is_read = node.kind not in SHAPE_READERS and not found.isdisjoint(node.outputs)
             if is_read or node in nodes:
                 found.update(node.inputs)
-            if is_read or node.op_type in ("Loop", "Scan"):
+            if is_read or node.kind in LOOPS:
                 found.update(y for body in node.bodies for y in body.results)
         return found

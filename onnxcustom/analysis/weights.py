@@ -10,9 +10,10 @@ from onnxcustom.analysis.cast_integers import is_scaling
 from onnxcustom.analysis.computed import find_computed
 from onnxcustom.analysis.roles import LAYERS, LONE_NUMBER, Role, Roles, Use, is_quantized
 from onnxcustom.analysis.uses import Uses
-from onnxcustom.frontend.lowerings.quantized import INTEGER_PRODUCTS, PACKED, with_floats
+from onnxcustom.frontend.lowerings.quantized import PACKED, with_floats
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Node, Value, nodes_of, values_of, with_bodies
+from onnxcustom.graph.traits import INTEGER_PRODUCTS
 from onnxcustom.messages import hint
 
 Patterns = str | Sequence[str] | None
@@ -71,7 +72,7 @@ def find_weights(graph: Graph, outputs: Iterable[Value], producer: str = "") -> 
     matrices = {
         use.name
         for use, role in roles.items()
-        if role is Role.WEIGHT and use.node.op_type in LAYERS and not use.is_factor
+        if role is Role.WEIGHT and use.node.kind in LAYERS and not use.is_factor
     }
     return {
         name: Weight(
@@ -92,10 +93,10 @@ def _under_a_head(
     """The integer weights and what lies behind integer kernels, if a float layer comes after."""
     parameters = [use for use in parameters if not use.is_factor]
     integers = [use for use in parameters if use.stored.const is None]
-    kernels = [n for n in nodes if n.op_type in INTEGER_PRODUCTS or n.op_type.startswith(_STATIC)]
+    kernels = [n for n in nodes if n.kind in INTEGER_PRODUCTS or n.op_type.startswith(_STATIC)]
     behind = set(values_of(x for node in kernels for x in node.inputs))
     trunk = behind.union(values_of(x for use in integers for x in use.node.inputs))
-    layers = (use for use in parameters if roles[use] is Role.WEIGHT and use.node.op_type in LAYERS)
+    layers = (use for use in parameters if roles[use] is Role.WEIGHT and use.node.kind in LAYERS)
     if all(use.stored in trunk for use in layers):
         return []
     return [use for use in parameters if use.stored.const is None or use.stored in behind]

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from onnxcustom.autodiff.registry import NoGradient
 from onnxcustom.autodiff.sweep import backward, carrying, lower
 from onnxcustom.autodiff.tangents import stand_in, zero
 from onnxcustom.graph import Body, Node, Value
-from onnxcustom.graph.builder import nodes_of
+from onnxcustom.graph.builder import nodes_of, with_bodies
 from onnxcustom.graph.rewriting import substitute
-
-_RANDOM = frozenset({
-    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
-    "RandomUniformLike",
-})  # fmt: skip
+from onnxcustom.graph.traits import RANDOM
 
 
 class Reversal:
@@ -65,20 +61,14 @@ class Reversal:
 
     def evaluate(self, formulas: Sequence[Value], known: Mapping[Value, Value]) -> list[Value]:
         """The formulas in the caller's scope. What is not `known` of the run is computed again."""
-        for node in _with_bodies(nodes_of(formulas, stop=known)):
+        for node in with_bodies(nodes_of(formulas, stop=known)):
             if _is_random(node):
                 raise NoGradient(f"{node} in its subgraph draws numbers that cannot be drawn again")
         return substitute(formulas, {**self._outer, **known}, copy=True)
 
 
-def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for body in node.bodies:
-            yield from _with_bodies(body.nodes)
-
-
 def _is_random(node: Node) -> bool:
-    if node.op_type == "Dropout" and (training := node.optional(2)) is not None:
-        return training.const is None or bool(training.const)
-    return node.op_type in _RANDOM
+    if node.kind == "Dropout":
+        training = node.optional(2)
+        return training is not None and (training.const is None or bool(training.const))
+    return node.kind in RANDOM

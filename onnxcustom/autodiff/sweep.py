@@ -18,21 +18,18 @@ from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of, with
 from onnxcustom.graph.custom_gradient import GivenGradient
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, cast
+from onnxcustom.graph.traits import PERMUTATIONS, QUANTIZERS
 from onnxcustom.messages import FEW, brief, few
 
 _MAX_SHOWN = 4
 """Blocked nodes that an error describes."""
-_REARRANGING = frozenset({
-    "Clip", "Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
-    "Unsqueeze",
-})  # fmt: skip
+_REARRANGING = PERMUTATIONS | {"Clip", "Concat", "Slice"}
 """The operators whose rules hold for quantized tensors too."""
 _SELECTING = frozenset({
     "DepthToSpace", "Expand", "Gather", "GatherElements", "Max", "MaxPool", "Min", "Pad", "Relu",
     "Resize", "SpaceToDepth", "Split", "Tile", "Where",
 })  # fmt: skip
 """The operators that quantizers apply to codes as they are, and whose rules need floats."""
-_QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear")
 _ON_CODES = "it computes on quantized integers"
 
 
@@ -103,25 +100,25 @@ def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
     """
     if isinstance(node.operator, GivenGradient) and len(node.inputs) == 1:
         return []
-    if node.op_type in _QUANTIZING:
+    if node.kind in QUANTIZERS:
         return list(node.outputs[:2])
     is_quantized = any(x in varying and not _is_differentiable(x) for x in node.inputs)
     if node.bodies and any(map(_is_narrow_integer, node.outputs)):
-        is_quantized |= any(inner.op_type in _QUANTIZING for inner in with_bodies([node]))
+        is_quantized |= any(inner.kind in QUANTIZERS for inner in with_bodies([node]))
     return [
         y for y in node.outputs if _is_differentiable(y) or (is_quantized and _is_narrow_integer(y))
     ]
 
 
 def _is_integer_arithmetic(node: Node) -> bool:
-    has_rule = node.op_type in ("QuantizeLinear", *_REARRANGING) or key(node) in MEANINGS
+    has_rule = node.kind in ("QuantizeLinear", *_REARRANGING) or key(node) in MEANINGS
     return not (has_rule or node.bodies) and not any(map(_is_differentiable, node.outputs))
 
 
 def _on_floats(node: Node) -> list[Value]:
     """A node that picks among codes, as one that picks among the same numbers in floats."""
     dtype = node.output.dtype
-    if node.op_type not in _SELECTING or dtype not in (np.int8, np.uint8, np.int16, np.uint16):
+    if node.kind not in _SELECTING or dtype not in (np.int8, np.uint8, np.int16, np.uint16):
         raise NoGradient(_ON_CODES)
     results = node.with_operands(lambda x: cast(x, np.float32) if x.type.dtype == dtype else x)
     one, zero = np.float32(1), np.zeros((), dtype)

@@ -13,8 +13,8 @@ from onnxcustom.compiler.program import Program
 from onnxcustom.graph import Function, Value, Values
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.cost import seconds
+from onnxcustom.graph.traits import SHAPE_READERS, may_be_random
 from onnxcustom.graph.types import Symbol
-from onnxcustom.passes.simplify import is_random
 from onnxcustom.runtime import Binding, OrtValue
 from onnxcustom.runtime.buffers import shape_of
 
@@ -110,8 +110,8 @@ def _computed_early(
     """
     varying, forward = set(inputs), set(nodes_of(results))
     for node in nodes_of([*results, *gradients]):
-        is_early = node in forward or node.op_type in ("Shape", "Size", "Identity")
-        varies = node in forward and (is_random(node) or bool(node.bodies))
+        is_early = node in forward or node.kind in (*SHAPE_READERS, "Identity")
+        varies = node in forward and (may_be_random(node.kind) or bool(node.bodies))
         if is_early and (varies or not varying.isdisjoint(node.inputs)):
             varying.update(node.outputs)
     return {value for value in varying if value.node is not None}

@@ -61,7 +61,7 @@ def _is_private(layer: OutputLayer, summed: Node, results: Sequence[Value]) -> b
     """Whether nothing but the loss needs the logits."""
     readers, allowed = consumers(results), {*layer.nodes, summed.input.node}
     others = (node for x in layer.made for node in readers.get(x, ()) if node not in allowed)
-    is_read = any(node.op_type != "Shape" for node in others) or readers[summed.input] != [summed]
+    is_read = any(node.kind != "Shape" for node in others) or readers[summed.input] != [summed]
     return not is_read and layer.made.isdisjoint(results) and summed.input not in results
 
 
@@ -71,7 +71,7 @@ def _shapes_from_outside(layer: OutputLayer, results: Sequence[Value]) -> dict[V
     hidden = next(node.input for node in layer.nodes if "MatMul" in node.op_type)
     found = {}
     for node in nodes_of(results):
-        if node.op_type == "Shape" and node.input in made and hidden not in made:
+        if node.kind == "Shape" and node.input in made and hidden not in made:
             dims: Any = [*sizes(hidden)[:count], *node.input.shape[count:]]
             found[node.output] = vector(*dims[node["start"] : node["end"]])
     return found

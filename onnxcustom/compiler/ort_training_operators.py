@@ -30,10 +30,10 @@ def restated(outputs: Iterable[Value]) -> list[Value]:
 
 
 def _restate(node: Node) -> Value | Sequence[Value] | None:
-    if node.operator.domain or not node.inputs or node.input.type.shape is None:
+    if not node.inputs or node.input.type.shape is None:
         return None
     x = node.input
-    match node.op_type:
+    match node.kind:
         case "BatchNormalization":  # it would switch to the statistics of the batch
             per_channel = (reshape(v, -1, *[1] * (x.rank - 2)) for v in node.inputs[1:])
             scale, bias, centre, variance = per_channel
@@ -60,12 +60,12 @@ def check_nodes(outputs: Iterable[Value], live: Container[Value]) -> None:
 
 
 def _fault(node: Node, live: Container[Value]) -> str | None:
-    if node.operator.domain or node.op_type not in CHECKED:
+    if node.kind not in CHECKED:
         return "it has no checked gradient for this operator"
     if any(value.type.shape is None for value in (*node.inputs, *node.outputs)):
         return "the rank of one of its tensors is not known"
     x, y = node.input, node.output
-    match node.op_type:
+    match node.kind:
         case "Conv" | "MaxPool" | "AveragePool" if x.rank > 4:
             return "3-D windows can abort the process"
         case "Conv" | "MaxPool" | "AveragePool" if node["auto_pad"].startswith("SAME"):

@@ -18,9 +18,8 @@ from onnxcustom.data.rows import BATCH, Arrays, Rows, fields_of
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Function, Node, Value
 from onnxcustom.graph.builder import nodes_of, values_of
-from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import dependents
-from onnxcustom.passes.simplify import is_random
+from onnxcustom.graph.traits import PRODUCTS, may_be_random
 
 MAX_CACHE = 1 << 29
 """Bytes. Beyond this the trunk's results are not kept, and it is run again in each epoch."""
@@ -67,7 +66,7 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
     results, columns = list(function.outputs.values()), set(data.values())
     nodes, values = nodes_of(results), values_of(results)
     changing = [v for v in values if v.node is None and v.const is None and v not in columns]
-    changing += [v for node in nodes if is_random(node) for v in node.outputs]
+    changing += [v for node in nodes if may_be_random(node.kind) for v in node.outputs]
     fixed = dependents(results, columns) - dependents(results, changing)
     text = [value for value in columns if value.dtype == object]
     heavy = [v for node in nodes if _is_heavy(node) for v in node.outputs]
@@ -93,7 +92,7 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
 
 
 def _is_heavy(node: Node) -> bool:
-    return node.op_type.endswith(PRODUCTS) or bool(node.operator.domain or node.bodies)
+    return node.kind in (*PRODUCTS, "DeformConv") or bool(node.operator.domain or node.bodies)
 
 
 def _is_column(value: Value) -> bool:

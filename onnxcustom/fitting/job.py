@@ -11,12 +11,12 @@ import numpy as np
 
 from onnxcustom.analysis.choice import Choice
 from onnxcustom.analysis.constants import X_STD, Y_STD
-from onnxcustom.analysis.uses import RESHAPES
 from onnxcustom.bundle.bundle import Bundle, factors
 from onnxcustom.data.rows import BATCH, Rows, target_key
 from onnxcustom.fitting.run import Run
 from onnxcustom.graph.builder import Node, nodes_of
-from onnxcustom.graph.cost import elements, is_product
+from onnxcustom.graph.cost import elements
+from onnxcustom.graph.traits import CARRIERS, MATRIX_PRODUCTS, PRODUCTS
 from onnxcustom.graph.types import Symbol
 from onnxcustom.step.objective import Objective
 from onnxcustom.step.preconditioning import sampled
@@ -102,8 +102,8 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
         for x in predictions
     )
     nodes = nodes_of(choice.outputs)
-    layers = [node for node in nodes if is_product(node) or node.bodies]
-    is_one_layer = len(layers) == 1 and layers[0].op_type in ("Gemm", "MatMul")
+    layers = [node for node in nodes if node.kind in PRODUCTS or node.bodies]
+    is_one_layer = len(layers) == 1 and layers[0].kind in MATRIX_PRODUCTS
     return Job(
         roles=trained,
         patterns=_patterns(roles, choice),
@@ -166,7 +166,7 @@ def _row_bytes(objective: Objective, rows: Rows) -> int:
     lengths = rows.lengths()
     longest = 1 if lengths is None else int(lengths.max())
     nodes = nodes_of(objective.function.outputs.values())
-    values = [y for node in nodes if node.op_type not in RESHAPES for y in node.outputs]
+    values = [y for node in nodes if node.kind not in CARRIERS for y in node.outputs]
     values = [y for y in values if y.type.is_float and y.type.shape is not None]
     symbols = {name for y in values for n in y.shape if isinstance(n, Symbol) for name in n.factors}
     one, none = (dict.fromkeys(symbols, longest) | {str(BATCH): count} for count in (1, 0))

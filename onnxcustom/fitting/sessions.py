@@ -20,8 +20,8 @@ from onnxcustom.fitting.validation import Validator
 from onnxcustom.frontend.copies import with_weights
 from onnxcustom.graph import Function, Values, op
 from onnxcustom.graph.builder import nodes_of, uncollected
-from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import dependents
+from onnxcustom.graph.traits import FLOAT_PRODUCTS
 from onnxcustom.step.gradient import Gradient, differentiate
 from onnxcustom.step.lengths import blaming_long_rows
 from onnxcustom.step.network import Network
@@ -120,7 +120,7 @@ class SessionCache:
         def build() -> Evaluator:
             network = self._network(run, fields, rows)
             results = list(run.task.predictions(network).values())
-            layers = [node for node in nodes_of(results) if node.op_type in PRODUCTS]
+            layers = [node for node in nodes_of(results) if node.kind in FLOAT_PRODUCTS]
             early = dependents(results, network.data.values())
             early -= dependents(results, [node.output for node in layers])
             read = [v for node in layers for v in node.inputs if v in early]

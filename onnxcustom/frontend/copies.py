@@ -18,9 +18,9 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, constant, nodes_of, with_bodies
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import earliest
+from onnxcustom.graph.traits import PERMUTATIONS
 
 _CODES = (np.int8, np.uint8, np.int16, np.uint16, np.int32)
-_REARRANGING = ("Gather", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # Quantizers keep within these so that kernels do not overflow, and so must training.
 _NARROW = {"int8": [(-64, 64), (-127, 127)], "uint8": [(0, 127)]}
 
@@ -62,9 +62,9 @@ def find_grids(graph: Graph) -> dict[str, Grid]:
     found: dict[str, list[Grid | None]] = {}
     if any(value.dtype != np.int32 for value in names):
         nodes = with_bodies(nodes_of(with_floats(graph.outputs.values(), packed=False)))
-        for node in (node for node in nodes if node.op_type == "DequantizeLinear"):
+        for node in (node for node in nodes if node.kind == "DequantizeLinear"):
             codes = node.input
-            while carrier := codes.made_by(*_REARRANGING):
+            while carrier := codes.made_by(*PERMUTATIONS, "Gather"):
                 codes = carrier.input
             if codes in names:
                 found.setdefault(names[codes], []).append(_grid(node, codes))

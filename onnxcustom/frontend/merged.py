@@ -15,11 +15,11 @@ import onnx
 
 from onnxcustom.bundle import storage
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.graph.traits import FLOAT_PRODUCTS
 
 _FX_NODE = "pkg.torch.onnx.fx_node"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _ANONYMOUS = re.compile(r"onnx::.*|\d+")
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def unmerged(bundle: Bundle) -> Bundle:
@@ -186,14 +186,14 @@ def _owners_by_layer(graph: _Graph) -> Owners:
             if node is None:
                 break
             matrices = [k for k in node.input if k in graph.stored and graph.arrays[k].ndim > 1]
-            if matrices and node.op_type in (*_LAYERS, "Gather"):
+            if matrices and node.op_type in (*FLOAT_PRODUCTS, "Gather"):
                 return str(matrices[0])
             node = next((graph.makers[k] for k in node.input if k in graph.makers), None)
         return None
 
     def owner(use: _Use, fill: float, size: int) -> Hashable:
         node, position = use.node, use.position
-        is_bias = (node.op_type in _LAYERS and position == 2) or (
+        is_bias = (node.op_type in FLOAT_PRODUCTS and position == 2) or (
             node.op_type == "Add" and size > 1
         )
         is_gain = node.op_type == "Mul" and size > 1

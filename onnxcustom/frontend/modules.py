@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import onnx
 
 from onnxcustom.bundle import storage
+from onnxcustom.graph.traits import CONVERSIONS
 
 GENAI = "onnxruntime-genai"
 """The producer of the models that its builder writes."""
@@ -22,7 +23,7 @@ _SCOPE = re.compile(
 )
 _PARAMETER = re.compile(r"([\w.]+)\.(?:weight|bias)(?:_\w+)?")
 _SCOPES_OF_DYNAMO = "pkg.torch.onnx.name_scopes"
-_CARRIERS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose")
+_CARRIERS = (*CONVERSIONS, "Reshape", "Transpose")
 _CODES = {getattr(onnx.TensorProto, f"{u}INT{bits}") for u in ("", "U") for bits in (4, 8, 16)}
 # The module that follows an attention: what the projections before it are called in that family.
 _PROJECTIONS = {

@@ -11,7 +11,7 @@ import onnx
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.folding import MAX_CONTENT
-from onnxcustom.graph.schemas import ML
+from onnxcustom.graph.schemas import MICROSOFT, ML
 from onnxcustom.graph.types import Dim, Symbol, Type
 from onnxcustom.runtime import output_types
 
@@ -35,7 +35,7 @@ _COLUMNS: dict[tuple[str, str], Callable[[Node], Dim]] = {
     (ML, "SVMRegressor"): lambda node: 1,
     (ML, "TreeEnsembleClassifier"): lambda node: _classes(node.attributes),
     (ML, "TreeEnsembleRegressor"): lambda node: node["n_targets"],
-    ("com.microsoft", "CDist"): lambda node: node.inputs[1].shape[0],
+    (MICROSOFT, "CDist"): lambda node: node.inputs[1].shape[0],
 }
 """Operators that give a row of numbers for each row, with shapes that nobody infers: its length."""
 
@@ -47,7 +47,7 @@ def is_untyped(node: Node) -> bool:
 
 def _only_changes_case(node: Node) -> bool:
     """``onnx`` leaves the number of texts open even where there is no stop word to drop."""
-    return node.op_type == "StringNormalizer" and not node.attributes.get("stopwords")
+    return node.kind == "StringNormalizer" and not node.attributes.get("stopwords")
 
 
 def _lacks_rows(node: Node) -> bool:

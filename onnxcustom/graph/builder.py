@@ -19,7 +19,7 @@ import numpy as np
 
 from onnxcustom.graph.folding import is_constant, is_followed
 from onnxcustom.graph.inference import infer
-from onnxcustom.graph.schemas import Operator, earliest
+from onnxcustom.graph.schemas import Operator, earliest, kind_of
 from onnxcustom.graph.types import Dim, Shape, Type, numpy_dtype
 
 # Everything is made after what it depends on, so the order of birth is a topological order.
@@ -84,9 +84,9 @@ class Value:
     def rank(self) -> int:
         return len(self.shape)
 
-    def made_by(self, *op_types: str) -> Node | None:
-        """The node that made this value, if it is one of these operators."""
-        return self.node if self.node is not None and self.node.op_type in op_types else None
+    def made_by(self, *kinds: str) -> Node | None:
+        """Return the node that made this value, if it is of one of these kinds."""
+        return self.node if self.node is not None and self.node.kind in kinds else None
 
     __add__, __radd__ = _infix("Add"), _infix("Add", reflected=True)
     __sub__, __rsub__ = _infix("Sub"), _infix("Sub", reflected=True)
@@ -126,6 +126,8 @@ class Node:
     name: str = ""
     outputs: tuple[Value, ...] = ()
     op_type: str = field(init=False)
+    kind: str = field(init=False)
+    """The operator with its domain, as in "Relu" or "com.microsoft.Gelu". Passes go by this."""
     bodies: tuple[Body, ...] = field(init=False)
     captures: tuple[Value, ...] = field(init=False)
     """The outer values that the node's bodies read."""
@@ -137,6 +139,7 @@ class Node:
         # Every pass builds every node again, so the usual node takes the short way.
         operands: Any = self.operands
         self.op_type, self.bodies, self.captures = self.operator.op_type, (), ()
+        self.kind = kind_of(self.op_type, self.operator.domain)
         self.inputs = tuple(v for v in operands if v is not None) if None in operands else operands
         if Body in map(type, self.attributes.values()):
             self.bodies = tuple(v for v in self.attributes.values() if isinstance(v, Body))

@@ -8,26 +8,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from onnxcustom.graph.builder import Node, Value, nodes_of
+from onnxcustom.graph.traits import PRODUCTS, RESHAPES, SHAPE_READERS, STATIC_PRODUCTS
 from onnxcustom.graph.types import Dim, product
 
-PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
-# operator: the position of its second factor
-_QUANTIZED_PRODUCTS = {
-    **dict.fromkeys(("ConvInteger", "MatMulBnb4", "MatMulInteger", "MatMulNBits"), 1),
-    **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), 3),
-}
 _PER_NODE, _PER_ELEMENT, _PER_MULTIPLY = 1e-6, 3e-10, 4e-11
 _UNKNOWN_SIZE = 64
+_FREE = SHAPE_READERS | RESHAPES - {"Flatten"}
 
 
 def seconds(outputs: Iterable[Value], sizes: Mapping[str, int]) -> float:
     """About how long one core takes, with these numbers for the symbols."""
     return sum(_seconds(node, sizes) for node in nodes_of(outputs))
-
-
-def is_product(node: Node) -> bool:
-    """Whether it is a product of matrices or a convolution, quantized or not."""
-    return node.op_type in PRODUCTS or node.op_type in _QUANTIZED_PRODUCTS
 
 
 def elements(value: Value, sizes: Mapping[str, int]) -> int:
@@ -47,13 +38,13 @@ def _number(dim: Dim, sizes: Mapping[str, int]) -> int:
 def _seconds(node: Node, sizes: Mapping[str, int]) -> float:
     if node.bodies:
         once = sum(_seconds(inner, sizes) for body in node.bodies for inner in body.nodes)
-        return once * (1 if node.op_type == "If" else _UNKNOWN_SIZE)
+        return once * (1 if node.kind == "If" else _UNKNOWN_SIZE)
     written = elements(node.output, sizes)
-    if node.op_type in ("Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"):
+    if node.kind in _FREE:
         return _PER_NODE
-    if not is_product(node) or any(v.type.shape is None for v in node.inputs):
+    if node.kind not in PRODUCTS or any(v.type.shape is None for v in node.inputs):
         return _PER_NODE + _PER_ELEMENT * written
-    a, b = node.input, node.inputs[_QUANTIZED_PRODUCTS.get(node.op_type, 1)]
+    a, b = node.input, node.inputs[3 if node.kind in STATIC_PRODUCTS else 1]
     depth = a.shape[0 if node["transA"] else -1]
     if "Conv" in node.op_type:
         depth = product(b.shape[1:])

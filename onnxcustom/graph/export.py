@@ -70,7 +70,7 @@ class _Writer:
         results = [unwrapped(value, given) for _, value in outputs]
         wanted = {value: name for (name, _), value in zip(outputs, results)}
         for node in nodes_of(results, stop=given):
-            if node.op_type == "Identity":
+            if node.kind == "Identity":
                 scope[node.output] = self.name(node.input, scope)
                 continue
             made = [(v not in given and wanted.get(v)) or self.fresh("t") for v in node.outputs]
@@ -89,7 +89,7 @@ class _Writer:
         operator = node.operator
         self.opsets[operator.domain] = max(self.opsets.get(operator.domain, 1), operator.version)
         proto.op_type, proto.domain = operator.op_type, operator.domain
-        proto.name = self.fresh(node.name or node.op_type)
+        proto.name = self.fresh(node.name or node.kind)
         self.nodes[proto.name] = node
         proto.input.extend("" if v is None else self.name(v, scope) for v in node.operands)
         proto.output.extend(made)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.graph.traits import SHAPE_READERS, VIEWS
 from onnxcustom.graph.types import Symbol, Type, product, quotient
 
 MAX_CONTENT = 64
@@ -40,7 +41,7 @@ def content_of(
         return None
     first = inputs[0]
     assert first is not None
-    if op_type in ("Shape", "Size"):
+    if op_type in SHAPE_READERS:
         if first.shape is None:
             return None
         dims = first.shape[attributes.get("start", 0) : attributes.get("end")]
@@ -161,9 +162,5 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Sub": _on_integers(operator.sub),
     "Where": lambda condition, a, b: None if condition is None else a if condition else b,
 }
-_FOLDED = {
-    *_ELEMENTWISE,
-    *("Cast", "Concat", "ConstantOfShape", "Expand", "Gather", "Identity", "Range"),
-    *("ReduceProd", "Reshape", "ScatterElements", "Shape", "Size", "Slice", "Squeeze"),
-    *("Transpose", "Unsqueeze"),
-}
+_FOLDED = {*_ELEMENTWISE, *SHAPE_READERS, *VIEWS - {"Flatten"}}
+_FOLDED |= {"Cast", "Concat", "ConstantOfShape", "Gather", "Range", "ReduceProd", "ScatterElements"}

@@ -16,15 +16,9 @@ from onnxcustom.graph import einsum
 from onnxcustom.graph.folding import MAX_CONTENT, content_of, is_constant, window
 from onnxcustom.graph.schemas import Operator
 from onnxcustom.graph.standard import standard_types
+from onnxcustom.graph.traits import ARITHMETIC, BROADCASTING, EXTREMA, FUNCTIONS
 from onnxcustom.graph.types import Dim, Shape, Symbol, Type, broadcast, product, quotient
 
-BROADCASTING = frozenset({
-    "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater",
-    "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow",
-    "PRelu", "Sub", "Sum", "Where", "Xor",
-})  # fmt: skip
-_UNARY = frozenset({"Abs", "Exp", "Log", "Neg", "Relu", "Sigmoid", "Sign", "Sqrt", "Tanh"})
-_BINARY = frozenset({"Add", "Div", "Max", "Min", "Mul", "Sub"})
 _READS_FLOAT_CONSTANTS = frozenset({"OneHot", "Range", "Resize"})
 _OR_EQUAL = ("GreaterOrEqual", "LessOrEqual")
 _NO_END = 2**31 - 1
@@ -112,10 +106,11 @@ def _evident(operator: Operator, inputs: Sequence[Type | None]) -> Type | None:
     first = inputs[0] if inputs else None
     if operator.domain or first is None or not first.is_float:
         return None
-    if operator.op_type in _UNARY and len(inputs) == 1:
+    if operator.op_type in FUNCTIONS and len(inputs) == 1:
         return first
     shapes = [t.shape for t in inputs if t and t.shape is not None and t.dtype == first.dtype]
-    if operator.op_type in _BINARY and len(shapes) == len(inputs) == 2:
+    is_arithmetic = operator.op_type in ARITHMETIC or operator.op_type in EXTREMA
+    if is_arithmetic and len(shapes) == len(inputs) == 2:
         return Type(first.dtype, broadcast(*shapes))
     return None
 

@@ -15,9 +15,14 @@ OPSET = 21
 
 Older models are upgraded to it. Later opsets only add to it, so a node that needs one keeps it.
 """
-ML = "ai.onnx.ml"
+ML, MICROSOFT, OWN = "ai.onnx.ml", "com.microsoft", "onnxcustom"
 BLOCKED = "com.microsoft.nchwc"
 """The domain of the runtime's kernels for images whose channels lie in blocks."""
+
+
+def kind_of(op_type: str, domain: str) -> str:
+    """Name an operator as ONNX's text format does: after its domain, unless it is standard."""
+    return f"{domain}.{op_type}" if domain else op_type
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def without_stops(values: Iterable[Value]) -> list[Value]:
 
 def activate_dropout(node: Node) -> Sequence[Value] | None:
     """The exporter writes the dropout of attention without the flag that switches it on."""
-    if node.op_type == "Dropout" and node.optional(2) is None:
+    if node.kind == "Dropout" and node.optional(2) is None:
         return op.Dropout.many(2, node.input, node.optional(1), True)
     return None
 

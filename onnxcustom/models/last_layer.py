@@ -9,6 +9,7 @@ import onnx
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph.traits import BINARY_ARITHMETIC
 from onnxcustom.messages import few
 from onnxcustom.models.graph_surgery import reads
 
@@ -19,9 +20,8 @@ _OTHER_LAYERS = (
     "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "QGemm", "QLinearConv", "QLinearMatMul",
     "SVMClassifier", "TreeEnsemble", "TreeEnsembleClassifier",
 )  # fmt: skip
-_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _FOR_ANY_WIDTH = (
-    *_ARITHMETIC, "Abs", "ArgMax", "Cast", "Clip", "Dropout", "Equal", "Exp", "Flatten",
+    *BINARY_ARITHMETIC, "Abs", "ArgMax", "Cast", "Clip", "Dropout", "Equal", "Exp", "Flatten",
     "GlobalAveragePool", "Greater", "Identity", "Log", "LogSoftmax", "Neg", "Normalizer", "Not",
     "Reciprocal", "ReduceMax", "ReduceMean", "ReduceSum", "Relu", "Reshape", "Resize", "Sigmoid",
     "Softmax", "Squeeze", "TopK", "Transpose", "Unsqueeze", "ZipMap",
@@ -74,7 +74,7 @@ def find_ending(model: onnx.ModelProto, bundle: Bundle, output: str | None) -> E
         elif node.op_type == "Add" and others and layer.output[0] in node.input:
             is_fine = True
             axes.update([file.parameter(others[0], -3 if layer.op_type == "Conv" else -1)])
-        elif node.op_type in (*_ARITHMETIC, "Equal", "Greater"):
+        elif node.op_type in (*BINARY_ARITHMETIC, "Equal", "Greater"):
             is_fine = all(file.is_number(name) for name in others)
         else:
             is_fine = node.op_type in _FOR_ANY_WIDTH

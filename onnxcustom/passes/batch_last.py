@@ -17,7 +17,7 @@ from onnxcustom.graph.builder import Node, Value, apply, values_of
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import reshape_like, unwrapped
-from onnxcustom.passes.simplify import ELEMENTWISE
+from onnxcustom.graph.traits import PRIMITIVES, SUMS
 
 MIN_BATCH = 32
 """With fewer rows than this, the usual layout is the quicker one."""
@@ -30,15 +30,15 @@ def with_batch_last(outputs: Iterable[Value]) -> list[Value]:
     def move(node: Node) -> Value | None:
         if len(node.outputs) > 1 or any(v.type.shape is None for v in (*node.inputs, node.output)):
             return None
-        if node.op_type == "Conv" and not node.operator.domain:
+        if node.kind == "Conv":
             return _convolution(node)
         if all(_moved(x) is None for x in node.inputs):
             return None
-        if node.op_type == "BatchNormalization":
+        if node.kind == "BatchNormalization":
             return _on_a_volume(node, node.inputs[1:])
-        if node.op_type in ("ReduceMean", "ReduceSum"):
+        if node.kind in SUMS:
             return _by_channel(node)
-        if node.op_type in ELEMENTWISE - {"Identity"} | {"HardSigmoid", "LeakyRelu"}:
+        if node.kind in PRIMITIVES - {"Identity"} | {"HardSigmoid", "LeakyRelu"}:
             return _elementwise(node)
         return None
 

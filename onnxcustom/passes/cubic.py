@@ -29,4 +29,4 @@ def with_cubic_layout(outputs: Iterable[Value]) -> list[Value]:
 
 
 def _is_cubic(node: Node) -> bool:
-    return node.op_type == "Resize" and node["mode"] == "cubic"
+    return node.kind == "Resize" and node["mode"] == "cubic"

@@ -15,12 +15,13 @@ from onnxcustom.graph.builder import Node, Value, apply, nodes_of, values_of
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.rewriting import dependents, rewrite, substitute
 from onnxcustom.graph.tensors import assume, size, vector
+from onnxcustom.graph.traits import AXES_AS_OPERAND, PRIMITIVES, RESHAPES, SUMS, may_be_random
 from onnxcustom.graph.types import Symbol, product
-from onnxcustom.passes.simplify import ELEMENTWISE, is_random, simplify
+from onnxcustom.passes.simplify import simplify
 
 _SMALL = 256
 """In elements for each row. Larger tensors are better off in the body, where they stay in cache."""
-_ALONG_AXES = ("ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze")
+_ALONG_AXES = AXES_AS_OPERAND & (SUMS | RESHAPES)
 
 
 def scanned(step: Function) -> Function:
@@ -66,7 +67,9 @@ def hoisted_scan(
             steps = op.Squeeze(vector(count))
             lasts[state], ahead[state] = first[state] + steps, first[state] + op.Range(0, steps, 1)
     carried = [state for state in first if state not in lasts]
-    random = [value for node in nodes_of(results) if is_random(node) for value in node.outputs]
+    random = [
+        value for node in nodes_of(results) if may_be_random(node.kind) for value in node.outputs
+    ]
     varying = dependents(results, [*carried, *ahead, *random])
     for node in nodes_of(results):
         inputs = varying.intersection(node.inputs)
@@ -117,23 +120,19 @@ def _can_stack(node: Node, varying: set[Value]) -> bool:
         )
         if not isinstance(width, int) or width > _SMALL:
             return False
-    if node.op_type in _ALONG_AXES:
+    if node.kind in _ALONG_AXES:
         axes = node.optional(1)
         if axes is None:
             return (
-                node.op_type != "Squeeze"
-                and node.input.rank > 0
-                and not node["noop_with_empty_axes"]
+                node.kind != "Squeeze" and node.input.rank > 0 and not node["noop_with_empty_axes"]
             )
         return axes.const is not None and axes.const.size > 0
-    return node.op_type in ELEMENTWISE or (
-        node.op_type == "Expand" and node.inputs[1] not in varying
-    )
+    return node.kind in PRIMITIVES or (node.kind == "Expand" and node.inputs[1] not in varying)
 
 
 def _stacked(node: Node, stacks: Mapping[Value, Value]) -> Value:
     """A node applied to all iterations at once, which lie along a new first axis."""
-    if node.op_type in _ALONG_AXES:
+    if node.kind in _ALONG_AXES:
         axes = node.optional(1)
         listed = (
             range(node.input.rank) if axes is None or axes.const is None else axes.const.tolist()

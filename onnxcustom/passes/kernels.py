@@ -11,6 +11,7 @@ from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.cost import elements
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import reshape, reshape_like, size, vector
+from onnxcustom.graph.traits import BINARY_ARITHMETIC, EXTREMA
 from onnxcustom.graph.types import product
 
 _LARGE, _MANY = 1 << 20, 1 << 10
@@ -20,7 +21,7 @@ def with_quick_kernels(outputs: Iterable[Value]) -> list[Value]:
     """The same results, but for rounding."""
 
     def choose(node: Node) -> Value | None:
-        quicker = _QUICKER.get(node.op_type)
+        quicker = _QUICKER.get(node.kind)
         return quicker(node) if quicker and node.output.type.dtype == np.float32 else None
 
     return rewrite(outputs, choose, copy=True)  # copying all nodes keeps them in their order
@@ -84,5 +85,5 @@ def _as_a_matrix(node: Node) -> Value | None:
 
 
 _QUICKER = {"Cast": _relu_mask, "ReduceSum": _column_sums, "ScatterElements": _late_zeros}
-_QUICKER |= dict.fromkeys(("Add", "Div", "Max", "Min", "Mul", "Sub"), _long_runs)
+_QUICKER |= dict.fromkeys(BINARY_ARITHMETIC | EXTREMA, _long_runs)
 _QUICKER["Transpose"] = _as_a_matrix

@@ -41,11 +41,11 @@ class Lifting:
         if any(isinstance(fact, Meeting) for fact in read) or node.bodies:
             return None
         with suppress(UnknownShapeError):
-            if node.op_type == "Reshape":
+            if node.kind == "Reshape":
                 return self._reshaped(node)
-            if node.op_type.startswith("Random") and self._analysis[node.output] is FREE:
+            if node.kind.startswith("Random") and self._analysis[node.output] is FREE:
                 return self._drawn(node)
-            if node.op_type == "Squeeze" and self._rows > 1 and (y := squeezed(node)) is not None:
+            if node.kind == "Squeeze" and self._rows > 1 and (y := squeezed(node)) is not None:
                 return [y]
             if isinstance(self._analysis[node.output], Meeting):
                 return self._resized(node) or self._lined_up(node)
@@ -62,7 +62,7 @@ class Lifting:
         if y.shape[:1] != (self._rows,):
             return None
         like = op.ConstantOfShape(vector(self._batch, *sizes(y)[1:]), value=np.zeros(1, y.dtype))
-        operator = earliest(node.op_type.removesuffix("Like") + "Like")
+        operator = earliest(node.kind.removesuffix("Like") + "Like")
         settings = {key: value for key, value in node.attributes.items() if key != "shape"}
         return apply(operator, [like], settings, 1, node.name)
 
@@ -118,14 +118,14 @@ class Lifting:
     def _resized(self, node: Node) -> Sequence[Value] | None:
         """A node with the exported size in a list of sizes, of bounds or of indices."""
         along, facts = self._facts[node.input], self._facts
-        if not isinstance(along, Along) or node.operator.domain:
+        if not isinstance(along, Along):
             return None
-        if node.op_type in ("Gather", "GatherND"):
+        if node.kind in ("Gather", "GatherND"):
             indices = renumbered(node, along, self._rows, self._batch)
             return None if indices is None else _with_operands(node, {1: indices})
         x, count = node.input, self._exported(along.size)
         new: Size = size(x, along.axis)
-        match node.op_type:
+        match node.kind:
             case "Expand":
                 position, place, new = 1, along.axis - x.rank, 1
             case "AffineGrid":
@@ -140,9 +140,7 @@ class Lifting:
         found: Any = elements(listed, facts)
         if listed is None or not found or listed.dtype != np.int64 or place < -len(found):
             return None
-        is_past = (
-            node.op_type == "Slice" and isinstance(found[place], int) and isinstance(count, int)
-        )
+        is_past = node.kind == "Slice" and isinstance(found[place], int) and isinstance(count, int)
         if not (found[place] >= count if is_past else found[place] == count):
             return None
         parts: list[Size] = [
@@ -208,7 +206,7 @@ class Lifting:
                 copies[x] = x.const.shape[axis]
             elif (node := x.node) is None:
                 return False
-            elif node.op_type == "Expand":
+            elif node.kind == "Expand":
                 pending.append((node.input, axis + node.input.rank - x.rank))
             else:
                 signature, index = self._analysis.signature(node), node.outputs.index(x)
@@ -254,7 +252,7 @@ def only_batch_size(values: Iterable[Value], analysis: RowAnalysis) -> int | Non
 def _equal_sizes(node: Node, analysis: RowAnalysis) -> Iterable[tuple[Dim, Dim]]:
     """Sizes that depend on the number of rows, each with a size that the node needs it to equal."""
     facts = analysis.facts
-    if node.op_type == "Reshape" and (dims := integers(node.inputs[1], facts)) and min(dims) > 0:
+    if node.kind == "Reshape" and (dims := integers(node.inputs[1], facts)) and min(dims) > 0:
         yield product(facts.shape(node.input)), product(dims)
     signature = analysis.signature(node)
     label, along = (signature and signature.label_of_rows(node, facts)) or (None, None)

@@ -18,16 +18,7 @@ from onnxcustom.graph.control import branch
 from onnxcustom.graph.padding import pad
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, unwrapped
-from onnxcustom.passes.simplify import ELEMENTWISE
-
-_MOVING = (
-    "Compress", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape",
-    "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
-)  # fmt: skip
-_KEEPING_ZERO = (
-    "Abs", "Add", "Cast", "Identity", "Max", "Min", "Neg", "Relu", "Sign", "Sqrt", "Sub", "Sum",
-    "Tanh",
-)  # fmt: skip
+from onnxcustom.graph.traits import KEEP_ZERO, MOVES, PRIMITIVES, REDUCTIONS
 
 
 class Parts(NamedTuple):
@@ -42,9 +33,9 @@ def sources_of(ids: Value) -> set[Value]:
     found, pending = set(), [ids]
     while pending:
         node = (value := pending.pop()).node
-        if node is not None and node.op_type == "Concat":
+        if node is not None and node.kind == "Concat":
             pending += node.inputs
-        elif node is not None and (node.op_type in _MOVING or _is_widening(node)):
+        elif node is not None and (node.kind in MOVES or _is_widening(node)):
             pending.append(node.input)
         else:
             found.add(value)
@@ -52,11 +43,11 @@ def sources_of(ids: Value) -> set[Value]:
 
 
 def _is_widening(node: Node) -> bool:
-    return node.op_type == "Cast" and np.can_cast(node.input.dtype, node.output.dtype)
+    return node.kind == "Cast" and np.can_cast(node.input.dtype, node.output.dtype)
 
 
 def is_lookup(node: Node, table: Value) -> bool:
-    return node.op_type == "Gather" and node.input is table and node["axis"] % table.rank == 0
+    return node.kind == "Gather" and node.input is table and node["axis"] % table.rank == 0
 
 
 def with_live_rows(
@@ -117,7 +108,7 @@ class _Cutter:
 
     def visit(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            if node.op_type == "If" and not self.lost.isdisjoint(node.captures):
+            if node.kind == "If" and not self.lost.isdisjoint(node.captures):
                 self._branch(node)
                 continue
             if (parts := self._in_parts(node)) is not None:
@@ -133,16 +124,16 @@ class _Cutter:
         y = node.output
         if y.type.shape != self._table.shape:
             return None
-        if node.op_type == "ConstantOfShape" and not np.any(node["value"]):
+        if node.kind == "ConstantOfShape" and not np.any(node["value"]):
             return Parts(op.ConstantOfShape(self.live_shape, value=np.zeros(1, y.dtype)), None)
-        if node.op_type == "ScatterElements" and node["axis"] % y.rank == 0:
+        if node.kind == "ScatterElements" and node["axis"] % y.rank == 0:
             base, ids, items = node.inputs
             places, whole = self._placed(ids), self.whole(items)
             if base not in self.parts or places is None or whole is None:
                 return None
             live, idle = self.parts[base]
             return Parts(apply(node.operator, [live, places, whole], node.attributes)[0], idle)
-        if node.op_type not in ELEMENTWISE:
+        if node.kind not in PRIMITIVES:
             return None
         operands = [self._operand(x) for x in node.inputs]
         if None in operands:
@@ -163,7 +154,7 @@ class _Cutter:
         x = None
         if is_lookup(node, node.input) and (places := self._placed(node.inputs[1])) is not None:
             return assume(op.Gather(parts.live, places), node.output.type.shape)
-        if node.op_type.startswith("Reduce") and parts.idle is None:
+        if node.kind in REDUCTIONS and parts.idle is None:
             x = op.Gather(pad(parts.live, [0, 1], [0]), self._places)
         if x is None or not self.lost.isdisjoint(node.inputs[1:]):
             return None
@@ -228,7 +219,7 @@ def _idle_result(node: Node, idles: Sequence[Value | None]) -> Value | None:
     """
     others = [idle for idle in idles if idle is not None]
     has_zero = len(others) < len(idles)
-    match node.op_type:
+    match node.kind:
         case "Mul" if has_zero:
             return None
         case "Div" if idles[0] is None and others:
@@ -237,9 +228,9 @@ def _idle_result(node: Node, idles: Sequence[Value | None]) -> Value | None:
             idles[0] is None and (power := node.inputs[1].const) is not None and power > 0
         ):
             return None
-        case name if name in _KEEPING_ZERO and not others:
+        case name if name in KEEP_ZERO and not others:
             return None
-        case "Add" | "Sub" if has_zero and (node.op_type == "Add" or idles[1] is None):
+        case "Add" | "Sub" if has_zero and (node.kind == "Add" or idles[1] is None):
             return others[0]
         case "Identity":
             return others[0]

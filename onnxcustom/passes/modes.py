@@ -15,6 +15,7 @@ from onnxcustom.graph import Function, Next, op, placeholder
 from onnxcustom.graph.builder import Body, Node, Value, apply, constant, nodes_of, values_of
 from onnxcustom.graph.rewriting import rewrite, substitute
 from onnxcustom.graph.tensors import cast, expand_like, mask, mean, reshape, reshape_like
+from onnxcustom.graph.traits import LOOPS
 from onnxcustom.passes.augmentation import augmented
 
 DROPOUT_KEY = "<dropout key>"
@@ -26,7 +27,7 @@ def for_inference(outputs: Iterable[Value]) -> list[Value]:
     """The outputs with no dropout or augmentation, normalised by running statistics."""
 
     def switch(node: Node) -> Sequence[Value] | None:
-        if node.op_type == "Dropout":
+        if node.kind == "Dropout":
             return node.input, expand_like(constant(True), node.input)
         if node.operator == AUGMENT:
             return [node.input]
@@ -42,7 +43,7 @@ def obey_flags(outputs: Iterable[Value]) -> list[Value]:
     """The outputs with each Dropout active only when its own ``training_mode`` input says so."""
 
     def switch(node: Node) -> Sequence[Value] | None:
-        if node.op_type != "Dropout":
+        if node.kind != "Dropout":
             return None
         ratio, training = node.optional(1), node.optional(2)
         if training is None or (training.const is not None and not training.const.item()):
@@ -70,11 +71,11 @@ def for_training(function: Function) -> Function:
         return cast(_uniform(like, key, next(streams)), np.float32) / _PRIME
 
     def switch(node: Node) -> Sequence[Value] | None:
-        if node.op_type == "Dropout":
+        if node.kind == "Dropout":
             return _dropout(node, key, next(streams))
         if node.operator == AUGMENT:
             return [augmented(node.input, node["kinds"], draw)]
-        if node.op_type in ("Loop", "Scan") and key in node.captures:
+        if node.kind in LOOPS and key in node.captures:
             return _with_a_key_for_each_run(node, key)
         if not _uses_batch_statistics(node):
             return None
@@ -97,7 +98,7 @@ def for_training(function: Function) -> Function:
 def _with_a_key_for_each_run(node: Node, key: Value) -> Sequence[Value]:
     """A Loop or a Scan whose body draws other masks each time that it runs."""
     body: Body = node["body"]
-    counter = [constant(0)] * (node.op_type == "Scan")  # a Loop's first parameter is one already
+    counter = [constant(0)] * (node.kind == "Scan")  # a Loop's first parameter is one already
     extra = len(counter)
 
     def step(*arguments: Value) -> list[Value]:
@@ -151,7 +152,7 @@ def running_statistics(outputs: Iterable[Value]) -> list[Value]:
 
 
 def _uses_batch_statistics(node: Node) -> bool:
-    return node.op_type == "BatchNormalization" and bool(node["training_mode"])
+    return node.kind == "BatchNormalization" and bool(node["training_mode"])
 
 
 def switch_to_inference(model: onnx.ModelProto) -> None:

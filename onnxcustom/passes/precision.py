@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of
-from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import cast
+from onnxcustom.graph.traits import FLOAT_PRODUCTS
 from onnxcustom.graph.types import widened
 
 
@@ -20,21 +20,21 @@ def widen(node: Node) -> Sequence[Value] | None:
     dtype = node.output.type.dtype
     if dtype is None or widened(dtype) == dtype:
         return None
-    return [cast(node.input if node.op_type == "Cast" else node.output, np.float32)]
+    return [cast(node.input if node.kind == "Cast" else node.output, np.float32)]
 
 
 def with_half_products(outputs: Iterable[Value]) -> list[Value]:
     """The outputs with float16 matrix products and convolutions; so, too, their gradients'."""
 
     outputs = list(outputs)
-    if any(n.op_type in PRODUCTS and n.output.type.dtype == float for n in nodes_of(outputs)):
+    if any(n.kind in FLOAT_PRODUCTS and n.output.type.dtype == float for n in nodes_of(outputs)):
         raise ValueError(
             "precision='mixed' needs a float32 or float16 model, and this one is float64. "
             "MLP is float32 when X is."
         )
 
     def halve(node: Node) -> Value | None:
-        if node.op_type not in PRODUCTS or node.output.type.dtype != np.float32:
+        if node.kind not in FLOAT_PRODUCTS or node.output.type.dtype != np.float32:
             return None
         a, b, *bias = node.inputs
         halves = [cast(a, np.float16), cast(b, np.float16)]
@@ -42,7 +42,7 @@ def with_half_products(outputs: Iterable[Value]) -> list[Value]:
         if not bias:
             return y
         # The bias stays outside, so that the sum that is its gradient is taken in float32.
-        if node.op_type == "Gemm":
+        if node.kind == "Gemm":
             return y + bias[0] * node["beta"]
         return y + op.Unsqueeze(bias[0], list(range(1, y.rank - 1)))
 
@@ -60,11 +60,7 @@ def with_explicit_rounding(outputs: Iterable[Value]) -> list[Value]:
         return value.type.dtype == np.float16
 
     def emulate(node: Node) -> Sequence[Value] | None:
-        if (
-            node.op_type in ("Cast", "Identity")
-            or node.bodies
-            or not any(map(is_half, node.inputs))
-        ):
+        if node.kind in ("Cast", "Identity") or node.bodies or not any(map(is_half, node.inputs)):
             return None
         types = [
             replace(y.type, dtype=np.dtype("f")) if is_half(y) else y.type for y in node.outputs

@@ -27,7 +27,7 @@ def with_int32_rounding(outputs: Iterable[Value]) -> list[Value]:
 
 
 def _rounds_to_int32(node: Node) -> bool:
-    return node.op_type == "QuantizeLinear" and node.output.type.dtype == np.int32
+    return node.kind == "QuantizeLinear" and node.output.type.dtype == np.int32
 
 
 def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
@@ -41,10 +41,10 @@ def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
 
     def requantize(node: Node) -> Sequence[Value] | None:
         x = unwrapped(node.input) if node.inputs else None
-        if node.op_type == "QuantizeLinear" and x in added:  # the file has its own pair here
+        if node.kind == "QuantizeLinear" and x in added:  # the file has its own pair here
             operands = [added[x], *node.operands[1:]]
             return apply(node.operator, operands, node.attributes, [node.output.type], node.name)
-        if node.op_type not in _MOVING or x is None or not _gives_signed_activations(x.node):
+        if node.kind not in _MOVING or x is None or not _gives_signed_activations(x.node):
             return None
         assert x.node is not None
         settings = x.node.inputs[1:]
@@ -57,7 +57,7 @@ def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
 
 def _gives_signed_activations(node: Node | None) -> bool:
     """Whether a node dequantizes computed int8 codes, by one constant scale and zero point."""
-    if node is None or node.op_type != "DequantizeLinear" or len(node.inputs) < 3:
+    if node is None or node.kind != "DequantizeLinear" or len(node.inputs) < 3:
         return False
     codes, *settings = node.inputs
     is_per_tensor = all(x.const is not None and x.const.size == 1 for x in settings)

@@ -15,6 +15,7 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import assume, reshape, reshape_like, size
+from onnxcustom.graph.traits import COMMUTATIVE
 
 # A pattern is (operator, *operands); or a number, for a constant; or a name, for any one value.
 _CENTRED = ("Sub", "x", ("ReduceMean", "x", "axes"))
@@ -39,7 +40,7 @@ def recognise_layers(outputs: Iterable[Value]) -> list[Value]:
     """The outputs with LayerNormalization, Gelu and Gemm wherever those were spelt out."""
 
     def recognise(node: Node) -> Value | None:
-        if node.op_type not in ("Add", "Mul") or node.output.type.shape is None:
+        if node.kind not in ("Add", "Mul") or node.output.type.shape is None:
             return None
         for layer in (_layer_norm, _gelu, _dense):
             if (found := layer(node.output)) is not None:
@@ -60,7 +61,7 @@ def _match(pattern: Any, value: Value, named: dict[str, Value]) -> dict[str, Val
     node = value.made_by(op_type)
     if node is None or len(node.inputs) != len(operands) or node["keepdims"] == 0:
         return None
-    for inputs in (node.inputs, node.inputs[::-1])[: 2 if op_type in ("Add", "Mul") else 1]:
+    for inputs in (node.inputs, node.inputs[::-1])[: 2 if op_type in COMMUTATIVE else 1]:
         found: dict[str, Value] | None = named
         for operand, x in zip(operands, inputs):
             found = None if found is None else _match(operand, x, found)

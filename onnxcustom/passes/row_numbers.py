@@ -21,7 +21,7 @@ def renumbered(node: Node, along: Along, rows: int, batch: Size) -> Value | None
         return None
     ones = [1] * (indices.rank - 1)
     exported, numbers = np.arange(rows).reshape(-1, *ones), reshape(arange(batch), -1, *ones)
-    if node.op_type == "Gather":
+    if node.kind == "Gather":
         offsets = indices.const - step * exported
         is_own = node["axis"] % node.input.rank == along.axis and (offsets == offsets[0]).all()
         return numbers * step + offsets[:1] if is_own else None

@@ -9,25 +9,14 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of
-from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.rewriting import rebuild, rewrite
 from onnxcustom.graph.tensors import assume, unwrapped
-
-ELEMENTWISE = BROADCASTING | {
-    "Abs", "Cast", "Ceil", "Cos", "Erf", "Exp", "Floor", "Identity", "Log", "Neg", "Not",
-    "Reciprocal", "Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh",
-}  # fmt: skip
-_ARITHMETIC = ELEMENTWISE - {"Identity"}
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+from onnxcustom.graph.traits import PRIMITIVES, may_be_random
 
 
 def simplify(outputs: Iterable[Value]) -> list[Value]:
     """Drop the nodes that do nothing, and compute each repeated one once."""
     return _merge_repeats(rewrite(outputs, _shortcut))
-
-
-def is_random(node: Node) -> bool:
-    return node.op_type.startswith(_RANDOM)
 
 
 def _is_number(value: Value, number: float) -> bool:
@@ -39,15 +28,15 @@ def _shortcut(node: Node) -> Value | None:
         return None
     x, y = node.input, node.output
     same = [v for v in node.inputs if v.type.shape == y.shape]
-    if node.op_type in _ARITHMETIC and (moved := _before_expanding(node)) is not None:
+    if node.kind in PRIMITIVES and (moved := _before_expanding(node)) is not None:
         return moved
-    match node.op_type:
+    match node.kind:
         case "Reshape" | "Expand" if x in same:
             return x
         case "Cast" if x.type.dtype == y.type.dtype:
             return x
         case "Mul" | "Add" if same:
-            neutral = 1 if node.op_type == "Mul" else 0
+            neutral = 1 if node.kind == "Mul" else 0
             if any(_is_number(v, neutral) for v in node.inputs if v is not same[0]):
                 return same[0]
         case "Div" if x in same and _is_number(node.inputs[1], 1):
@@ -86,7 +75,11 @@ def _stored_codes(node: Node) -> Value | None:
 def _before_expanding(node: Node) -> Value | None:
     """An elementwise node on what its inputs were expanded from, since it broadcasts anyway."""
     expansions = {x: inner for x in node.inputs if (inner := unwrapped(x).made_by("Expand"))}
-    if not expansions or node.op_type == "PRelu" or any(x.type.shape is None for x in node.inputs):
+    if (
+        not expansions
+        or node.kind in ("Identity", "PRelu")
+        or any(x.type.shape is None for x in node.inputs)
+    ):
         return None
     (y,) = node.with_operands(lambda x: expansions[x].input if x in expansions else x)
     if y.type.shape != node.output.shape:
@@ -103,12 +96,12 @@ def _merge_repeats(outputs: Sequence[Value]) -> list[Value]:
         for value in node.operands:
             if value is not None and value not in new and _is_small_constant(value):
                 new[value] = seen.setdefault(_key(value.const), value)
-        if is_random(node) or node.bodies:
+        if may_be_random(node.kind) or node.bodies:
             key: Hashable = node
         else:
             operands = tuple([None if v is None else new.get(v, v) for v in node.operands])
             attributes = tuple([(name, _key(v)) for name, v in sorted(node.attributes.items())])
-            shape = node.output.type.shape if node.op_type == "Identity" else None
+            shape = node.output.type.shape if node.kind == "Identity" else None
             key = node.operator, operands, attributes, len(node.outputs), shape
         if (results := seen.get(key)) is None:
             results = seen[key] = rebuild(node, new)

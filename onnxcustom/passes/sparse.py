@@ -15,6 +15,7 @@ from onnxcustom.graph import Function, op
 from onnxcustom.graph.builder import Node, Value, placeholder, values_of
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import assume, cast, size, swap_axes, vector
+from onnxcustom.graph.traits import MATRIX_PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,14 @@ def with_sparse_products(
         if matrices.keys().isdisjoint(node.inputs):
             return None
         first = matrices.get(node.input)
-        if first and node.op_type == "Shape":
+        if first and node.kind == "Shape":
             dims = [size(first.blank, 0), size(x, 1)]
             return vector(*dims[node["start"] : node["end"]])
-        if first and node.op_type in ("Identity", "Cast"):
+        if first and node.kind in ("Identity", "Cast"):
             if (dtype := node.output.dtype) in (np.float32, np.float64):
                 values, long_rows = cast(first.values, dtype), cast(first.long_rows, dtype)
                 matrices[node.output] = replace(first, values=values, long_rows=long_rows)
-        elif node.op_type in ("Gemm", "MatMul") and (found := _product(node, matrices)):
+        elif node.kind in MATRIX_PRODUCTS and (found := _product(node, matrices)):
             widths.append(found[1])
             return assume(found[0], node.output.type.shape)
         return None
@@ -104,7 +105,7 @@ def _product(node: Node, matrices: dict[Value, Matrix]) -> tuple[Value, int] | N
     other = b if on_left else a
     if on_left == (b in matrices) or len(other.type.shape or ()) not in (1, 2):
         return None
-    flip_a, flip_b = (node["transA"], node["transB"]) if node.op_type == "Gemm" else (0, 0)
+    flip_a, flip_b = (node["transA"], node["transB"]) if node.kind == "Gemm" else (0, 0)
     axis = flip_b if on_left else 1 - flip_a  # the one of the other factor that is summed over
     dense = other if other.rank == 2 else op.Unsqueeze(other, [1 - axis])
     if not isinstance(width := dense.shape[1 - axis], int):
@@ -115,7 +116,7 @@ def _product(node: Node, matrices: dict[Value, Matrix]) -> tuple[Value, int] | N
         return op.Squeeze(y, [1 - axis]), width
     if on_left == bool(axis):
         y = swap_axes(y)
-    if node.op_type == "Gemm":
+    if node.kind == "Gemm":
         y = y if node["alpha"] == 1 else y * node["alpha"]
         if (bias := node.optional(2)) is not None:
             y = y + (bias if node["beta"] == 1 else bias * node["beta"])

@@ -9,8 +9,8 @@ import numpy as np
 from onnxcustom.graph import Function, Next, Value, Values, constant, placeholder
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.tensors import zeros_like
+from onnxcustom.graph.traits import PRIMITIVES
 from onnxcustom.passes.modes import DROPOUT_KEY
-from onnxcustom.passes.simplify import ELEMENTWISE
 from onnxcustom.step import transforms
 from onnxcustom.step.buffers import Buffer, packed
 from onnxcustom.step.gradient import Gradient
@@ -157,4 +157,4 @@ def _is_elementwise(update: BaseLearningUpdate) -> bool:
     """Whether a rule treats each element alone, unlike one that takes the norm of a layer."""
     weight, g, *slots = (placeholder(np.float32, [2, 3]) for _ in range(2 + len(update.slots)))
     results = update.apply(weight, g, placeholder(float), slots, constant(0))
-    return all(node.op_type in ELEMENTWISE for node in nodes_of(results))
+    return all(node.kind in PRIMITIVES for node in nodes_of(results))

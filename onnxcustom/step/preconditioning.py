@@ -22,7 +22,7 @@ from onnxcustom.data.rows import WEIGHT, Arrays, Rows, target_key
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.frontend.lowerings.quantized import with_floats
 from onnxcustom.graph import Function, Value, op
-from onnxcustom.graph.cost import is_product
+from onnxcustom.graph.traits import PRODUCTS
 from onnxcustom.step.gradient import weight_gradients
 from onnxcustom.step.objective import Objective
 from onnxcustom.step.reducer import Reducer
@@ -154,7 +154,7 @@ def _shared_axes(
     network = objective.network
     outputs = network.originals(term.prediction for term in objective.terms.values())
     uses = Uses(network.graph.inputs.values(), with_floats(outputs, packed=False))
-    layers = {node for node in uses.nodes if is_product(node)}
+    layers = {node for node in uses.nodes if node.kind in PRODUCTS}
     late, hidden = uses.after(layers), uses.before(layers)
     axes: dict[str, tuple[int, ...] | None] = dict.fromkeys(stored)
     for name, value in stored.items():

@@ -15,12 +15,10 @@ from onnxcustom.bundle.bundle import factors
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.frontend.lowerings.quantized import with_floats
 from onnxcustom.graph.builder import Node, Value
+from onnxcustom.graph.traits import CONVERSIONS, FLOAT_PRODUCTS, MATRIX_PRODUCTS
 from onnxcustom.step.gradient import Gradient
 from onnxcustom.step.state import State
 
-_DENSE = ("Gemm", "MatMul")
-_LAYERS = ("Conv", "ConvTranspose", *_DENSE)
-_ELEMENTWISE = ("Cast", "Clip", "DequantizeLinear", "Identity", "QuantizeLinear")
 _FLOOR = 1e-3
 """The least size of a filter, as a share of its layer's. A dead one must not divide by zero."""
 
@@ -35,7 +33,7 @@ def channel_scales(gradient: Gradient) -> State:
     network = gradient.objective.network
     outputs = network.originals(term.prediction for term in gradient.objective.terms.values())
     uses = Uses(network.graph.inputs.values(), with_floats(outputs, packed=False))
-    hidden = uses.before({node for node in uses.nodes if node.op_type in _LAYERS})
+    hidden = uses.before({node for node in uses.nodes if node.kind in FLOAT_PRODUCTS})
     scales = {}
     for key, weight in gradient.weights.items():
         stored = network.graph.stored[key.weight]
@@ -55,9 +53,9 @@ def channel_axes(
     stored: Value, node: Node, kernel: Value, hidden: Collection[Value]
 ) -> tuple[int, ...] | None:
     """The axes of a stored tensor that tell its filters apart, if it may have been folded."""
-    if node.op_type not in _LAYERS or kernel is not node.inputs[1] or kernel.rank < 2:
+    if node.kind not in FLOAT_PRODUCTS or kernel is not node.inputs[1] or kernel.rank < 2:
         return None
-    if node.op_type in _DENSE:
+    if node.kind in MATRIX_PRODUCTS:
         # No normalisation follows the last layer, and none is folded into a product with tokens.
         if node.output not in hidden or len(node.output.type.shape or ()) != 2:
             return None
@@ -67,7 +65,7 @@ def channel_axes(
     else:
         axes = [0]
     while kernel is not stored:
-        if (maker := kernel.made_by("Transpose", *_ELEMENTWISE)) is None:
+        if (maker := kernel.made_by("Transpose", "Clip", *CONVERSIONS)) is None:
             return None
         if maker.op_type == "Transpose":
             axes = [(maker["perm"] or range(kernel.rank)[::-1])[axis] for axis in axes]

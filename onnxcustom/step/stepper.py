@@ -19,6 +19,7 @@ from onnxcustom.graph import Function, Next, Values, op
 from onnxcustom.graph.cost import seconds
 from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.tensors import cast, reshape, total
+from onnxcustom.graph.traits import BINARY_ARITHMETIC
 from onnxcustom.runtime import Device, OrtValue
 from onnxcustom.runtime.buffers import allocate, download, dtype_of, overwrite, peek
 from onnxcustom.step.buffers import Buffer
@@ -40,7 +41,6 @@ Four times the bytes would gain about 5% on an MLP for MNIST, in four times the 
 """
 _QUICK_SECONDS, _SLOW_SECONDS = 1e-3, 0.1
 _LARGE = 1 << 16
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
 def rate_of(pattern: str) -> str:
@@ -164,7 +164,7 @@ def overwritable(step: Function) -> set[Key]:
         old, new = step.inputs[key], step.outputs[Next(key)]
         while old is not new:
             nodes = readers.get(old, [])
-            if len(nodes) != 1 or nodes[0].op_type not in _ARITHMETIC or old in results:
+            if len(nodes) != 1 or nodes[0].kind not in BINARY_ARITHMETIC or old in results:
                 return False
             old = nodes[0].output
         return new.node is not None

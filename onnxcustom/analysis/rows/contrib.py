@@ -23,9 +23,10 @@ from onnxcustom.analysis.rows.signatures import (
 from onnxcustom.analysis.rows.standard import ELEMENTWISE, is_per_tensor, quantization
 from onnxcustom.frontend.pictures import AUGMENT
 from onnxcustom.graph.builder import Node
+from onnxcustom.graph.schemas import MICROSOFT
 
-signs = partial(signatures.signs, domain="com.microsoft")
-declare = partial(signatures.declare, domain="com.microsoft")
+signs = partial(signatures.signs, domain=MICROSOFT)
+declare = partial(signatures.declare, domain=MICROSOFT)
 
 signatures.declare(first_axes(0), AUGMENT.op_type, domain=AUGMENT.domain)
 declare(ELEMENTWISE, "MurmurHash3", "QLinearLeakyRelu", "QLinearSigmoid")

@@ -10,15 +10,13 @@ from dataclasses import replace
 from onnxcustom.analysis.rows.facts import FREE, Along, Fact, Facts, Positions, counts_rows
 from onnxcustom.analysis.rows.sizes import elements
 from onnxcustom.graph.builder import Node, Value
+from onnxcustom.graph.traits import VIEWS
 from onnxcustom.graph.types import Dim
-
-MOVES = ("Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-"""Operators whose output holds only elements of their first operand."""
 
 
 def is_move(node: Node) -> bool:
-    is_wide = node.op_type == "Cast" and node.output.dtype in ("int32", "int64")
-    return not node.operator.domain and (is_wide or node.op_type in MOVES)
+    is_wide = node.kind == "Cast" and node.output.dtype in ("int32", "int64")
+    return is_wide or node.kind in VIEWS
 
 
 def span(x: Value, facts: Facts) -> Dim | None:
@@ -47,10 +45,10 @@ def shifted(node: Node, facts: Facts, along: Along) -> Fact | None:
         return None
     if is_move(node):
         return replace(positions, along=along) if x is node.input else None
-    if node.op_type not in ("Add", "Mul") or positions.span != 1:
+    if node.kind not in ("Add", "Mul") or positions.span != 1:
         return None
     (other,) = (value for value in node.inputs if value is not x)
-    if node.op_type == "Add":
+    if node.kind == "Add":
         reach = span(other, facts)
         return None if reach is None else Positions(along, positions.step, reach)
     match elements(other, facts):
@@ -64,7 +62,7 @@ def own_rows(node: Node, facts: Facts) -> Fact | None:
     along = facts[node.input]
     if not isinstance(along, Along) or along.outer != 1:
         return None
-    if node.op_type == "Gather":
+    if node.kind == "Gather":
         picks = facts[node.inputs[1]]
         is_own = node["axis"] % node.input.rank == along.axis and _stays(picks, along)
         return _moved(picks, along.axis) if is_own else None
@@ -77,7 +75,7 @@ def own_rows(node: Node, facts: Facts) -> Fact | None:
         return None
     if any(facts[x] != picks.along for x in (*coordinates, *node.inputs[2:])):
         return None
-    return picks.along if node.op_type == "GatherND" else along
+    return picks.along if node.kind == "GatherND" else along
 
 
 def _stays(picks: Fact, along: Along) -> bool:
@@ -113,7 +111,8 @@ def counted_words(node: Node, facts: Facts) -> Fact | None:
         return None
     while (move := tokens.made_by("Flatten", "Identity")) and move["axis"] in (None, 1):
         tokens = move.input
-    if (tokenizer := tokens.made_by("Tokenizer")) and tokenizer.input.shape[1:] in ((), (1,)):
+    tokenizer = tokens.made_by("com.microsoft.Tokenizer")
+    if tokenizer and tokenizer.input.shape[1:] in ((), (1,)):
         is_counted = tokenizer["pad_value"] in (node["pool_strings"] or ())
         fact = FREE if is_counted else facts[tokenizer.input]
     else:

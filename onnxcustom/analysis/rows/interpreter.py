@@ -21,6 +21,7 @@ from onnxcustom.analysis.rows.facts import (
 )
 from onnxcustom.analysis.rows.signatures import SIGNERS, Signature
 from onnxcustom.graph.builder import Body, Node, UnknownShapeError, Value, nodes_of
+from onnxcustom.graph.traits import SHAPE_READERS
 
 Found = Sequence[Fact | None] | None
 """A fact for each output of a node. Rows meet where there is none."""
@@ -77,7 +78,7 @@ class RowAnalysis:
             read = [self.facts[x] for x in node.inputs]
             found: Found = None
             if all(fact is FREE for fact in read):
-                found = [EMPTY if node.op_type == "SequenceEmpty" else FREE] * len(node.outputs)
+                found = [EMPTY if node.kind == "SequenceEmpty" else FREE] * len(node.outputs)
             else:
                 with suppress(UnknownShapeError):
                     found = self._interpret(node, read)
@@ -90,8 +91,8 @@ class RowAnalysis:
 
     def _interpret(self, node: Node, read: list[Fact]) -> Found:
         facts = self.facts
-        match "" if node.operator.domain else node.op_type:
-            case "Shape" | "Size":
+        match node.kind:
+            case kind if kind in SHAPE_READERS:
                 return [sizes.measured(node, facts)]
             case "If":
                 return self._branch(node)
@@ -103,7 +104,7 @@ class RowAnalysis:
                 return [indexing.counted_words(node, facts)]
             case "Gather" | "GatherND" | "ScatterND" if own := indexing.own_rows(node, facts):
                 return [own]
-            case kind if "Sequence" in kind and kind != "ReverseSequence":
+            case kind if kind.startswith(("Sequence", "ConcatFromSequence", "SplitToSequence")):
                 return [_of_sequence(node, read)]
         if any(isinstance(fact, Meeting) for fact in read):
             return None
@@ -123,8 +124,8 @@ class RowAnalysis:
         return results
 
     def _place_rows(self, node: Node) -> Found:
-        if not node.operator.domain and node.op_type in shaping.RULES:
-            return [shaping.RULES[node.op_type](node, self.facts)]
+        if node.kind in shaping.RULES:
+            return [shaping.RULES[node.kind](node, self.facts)]
         signature = self.signature(node)
         return None if signature is None else signature.apply(node, self.facts)
 
@@ -222,19 +223,19 @@ def _stacked(fact: Fact, axis: int) -> Fact | None:
 
 def _of_sequence(node: Node, read: list[Fact]) -> Fact | None:
     held, *others = read
-    if node.op_type in ("SequenceConstruct", "SequenceInsert"):
-        count = 2 if node.op_type == "SequenceInsert" else len(read)
+    if node.kind in ("SequenceConstruct", "SequenceInsert"):
+        count = 2 if node.kind == "SequenceInsert" else len(read)
         tensors, others = {fact for fact in read[:count] if fact is not EMPTY}, read[count:]
         if len(tensors) > 1:
             return None
         (held,) = tensors
     if any(fact is not FREE for fact in others) or not isinstance(held, Along | Independent):
         return None
-    if node.op_type == "SequenceLength":
+    if node.kind == "SequenceLength":
         return FREE
     if not isinstance(held, Along) or node["axis"] is None:
         return held
-    tensor = node.input if node.op_type == "SplitToSequence" else node.output
+    tensor = node.input if node.kind == "SplitToSequence" else node.output
     axis = node["axis"] + tensor.rank if node["axis"] < 0 else node["axis"]
     if node["new_axis"]:
         return _stacked(held, axis)

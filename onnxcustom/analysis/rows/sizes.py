@@ -10,14 +10,10 @@ import numpy as np
 from onnxcustom.analysis.rows.facts import FREE, Fact, Facts, Meeting, Sizes, counts_rows
 from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.folding import MAX_CONTENT, content_of
-from onnxcustom.graph.inference import BROADCASTING
+from onnxcustom.graph.traits import BROADCASTING, MOVES
 from onnxcustom.graph.types import Dim, Symbol, Type, product, quotient
 
 Elements = tuple[Dim | None, ...]
-_MOVES = (
-    "Concat", "Expand", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
-    "Unsqueeze",
-)  # fmt: skip
 _KEEP_A_COUNT = ("Abs", "Cast", "Ceil", "Floor", "Round")
 
 
@@ -51,7 +47,7 @@ def measured(node: Node, facts: Facts) -> Fact | None:
     dims: Sequence[Any] = facts.shape(x)
     if isinstance(facts[x], Meeting):
         dims = [dim if facts.is_understood(dim) else None for dim in dims]
-    if node.op_type == "Size":
+    if node.kind == "Size":
         return _fact([None if None in dims else product(dims)])
     return _fact(dims[node["start"] or 0 : node["end"]])
 
@@ -59,18 +55,18 @@ def measured(node: Node, facts: Facts) -> Fact | None:
 def computed(node: Node, facts: Facts) -> Fact | None:
     """The fact about a node that computes sizes from sizes; None if it does anything else."""
     found: list[Any] = [elements(x, facts) for x in node.inputs]
-    if node.operator.domain or len(node.outputs) > 1 or None in found:
+    if len(node.outputs) > 1 or None in found:
         return None
     if _count(node.output) is None:
         return None
-    if node.op_type in _MOVES:
+    if node.kind in MOVES or node.kind == "Concat":
         whole, known = np.dtype(np.int64), iter(found)
         types = [None if x is None else Type(whole, x.shape, next(known)) for x in node.operands]
-        moved = content_of(node.op_type, types, node.attributes, Type(whole, node.output.shape))
+        moved = content_of(node.kind, types, node.attributes, Type(whole, node.output.shape))
         return None if moved is None else _fact(moved)
-    if node.op_type == "ReduceProd" and _count(node.output) == 1 and None not in found[0]:
+    if node.kind == "ReduceProd" and _count(node.output) == 1 and None not in found[0]:
         return _fact([product(found[0])])
-    if node.op_type not in (*BROADCASTING, *_KEEP_A_COUNT):
+    if node.kind not in (*BROADCASTING, *_KEEP_A_COUNT):
         return None
     arrays = [np.array(e, object).reshape(x.shape) for e, x in zip(found, node.inputs)]  # type: ignore[arg-type]
     columns = zip(*(array.flat for array in np.broadcast_arrays(*arrays)))
@@ -94,13 +90,13 @@ def _element(node: Node, operands: Sequence[Any], inferred: Dim | None) -> Dim |
         return inferred
     if not any(map(counts_rows, operands)):
         return Symbol.fresh() if inferred is None else inferred
-    if node.op_type == "Where" and isinstance(operands[0], int):
+    if node.kind == "Where" and isinstance(operands[0], int):
         return operands[1] if operands[0] else operands[2]
     if None in operands:
         return None
     count, *others = sorted(operands, key=counts_rows, reverse=True)
     dtype = node.output.dtype
-    match node.op_type, others:
+    match node.kind, others:
         case kind, [] if kind in _KEEP_A_COUNT and dtype.itemsize >= 4:
             return count
         case ("Add", [0]) | ("Max", [0 | 1]):

@@ -25,20 +25,12 @@ from onnxcustom.analysis.rows.signatures import (
 from onnxcustom.analysis.rows.sizes import elements, integers
 from onnxcustom.graph import einsum
 from onnxcustom.graph.builder import Node
-from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.schemas import ML
+from onnxcustom.graph.traits import BROADCASTING, RECURRENT, REDUCTIONS, SOFTMAXES, UNARY
 
 ELEMENTWISE = Signature({0: ALL}, [ALL])
 
-declare(
-    ELEMENTWISE,
-    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Bernoulli", "BitwiseNot", "Cast",
-    "Ceil", "Celu", "Clip", "Cos", "Cosh", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid",
-    "HardSwish", "Identity", "IsInf", "IsNaN", "LeakyRelu", "Log", "Mish", "Neg", "Not",
-    "RandomNormalLike", "RandomUniformLike", "Reciprocal", "RegexFullMatch", "Relu", "Round",
-    "Selu", "Shrink", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign", "Sqrt", "Swish",
-    "Tan", "Tanh", "ThresholdedRelu",
-)  # fmt: skip
+declare(ELEMENTWISE, *UNARY, "Bernoulli", "RandomNormalLike", "RandomUniformLike")
 declare(Signature({0: ALL}, [ALL, ALL]), "Dropout")
 declare(ELEMENTWISE, "CategoryMapper", "LabelEncoder", "OneHotEncoder", domain=ML)
 # Only their first output: MaxPool's indices count the rows before, and statistics span them all.
@@ -115,7 +107,7 @@ def _einsum(node: Node, facts: Facts) -> Signature:
     return Signature(dict(enumerate(labels)), [list(result)], range(len(terms)))
 
 
-@signs("Hardmax", "LogSoftmax", "LpNormalization", "Softmax", "Split", "TopK")
+@signs(*SOFTMAXES, "LpNormalization", "Split", "TopK")
 def _along_an_axis(node: Node, facts: Facts) -> Signature:
     return mixing(node, node["axis"])
 
@@ -173,10 +165,7 @@ def _choice(node: Node, facts: Facts) -> Signature:
     return _reduced(node, [node["axis"]], keeps=node["keepdims"])
 
 
-@signs(
-    "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean",
-    "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare",
-)  # fmt: skip
+@signs(*REDUCTIONS)
 def _reduction(node: Node, facts: Facts) -> Signature | None:
     axes = [] if node.optional(1) is None else integers(node.optional(1), facts)
     if axes == [] and node["noop_with_empty_axes"]:
@@ -260,7 +249,7 @@ def _reverse(node: Node, facts: Facts) -> Signature:
     return Signature({0: labels, 1: [node["batch_axis"]]}, [labels])
 
 
-@signs("GRU", "LSTM", "RNN")
+@signs(*RECURRENT)
 def _recurrent(node: Node, facts: Facts) -> Signature:
     steps, state = (FIRST, FIRST) if node["layout"] else ((None, None, 0), SECOND)
     return Signature({0: state, 4: FIRST, 5: state, 6: state}, [steps, state, state])

@@ -9,9 +9,8 @@ from onnxcustom.analysis.rows.facts import Facts
 from onnxcustom.analysis.rows.shaping import sliced_axes
 from onnxcustom.analysis.rows.signatures import SIGNERS, Signature, broadcasting, mixing
 from onnxcustom.graph.builder import Node, UnknownShapeError, Value
+from onnxcustom.graph.traits import RESHAPES
 from onnxcustom.graph.types import Dim, Shape, product, quotient
-
-RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class Factor(NamedTuple):
@@ -76,7 +75,7 @@ def operand_grids(node: Node, output: int, grid: Grid) -> dict[int, Grid | Sprea
     They are listed by position, without those that are the same for every token.
     """
     y = node.outputs[output]
-    if node.op_type in RESHAPES and not node.operator.domain:
+    if node.kind in RESHAPES:
         found = grid.reshaped(y, node.input)
         return None if found is None else {0: found}
     signature = _signature(node)
@@ -100,8 +99,8 @@ def _signature(node: Node) -> Signature | None:
     with suppress(UnknownShapeError):
         if signer := SIGNERS.get((node.operator.domain, node.op_type)):
             return signer(node, Facts())
-        if node.op_type == "Expand":
+        if node.kind == "Expand":
             return broadcasting(node, [0]) if node.input.rank == node.output.rank else None
-        if node.op_type == "Slice" and (axes := sliced_axes(node, Facts())) is not None:
+        if node.kind == "Slice" and (axes := sliced_axes(node, Facts())) is not None:
             return mixing(node, *axes)
     return None

@@ -10,12 +10,12 @@ import numpy as np
 from onnxcustom.analysis.rows.facts import BATCH, Facts, counts_rows
 from onnxcustom.analysis.rows.shaping import sliced_axes
 from onnxcustom.analysis.sizes import InputSizes
-from onnxcustom.analysis.tokens.grids import RESHAPES, Factor, Grid
+from onnxcustom.analysis.tokens.grids import Factor, Grid
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, constant, nodes_of
-from onnxcustom.graph.cost import is_product
 from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.tensors import arange, assume, cast, reshape, transpose, unwrapped, vector
+from onnxcustom.graph.traits import CARRIERS, PRODUCTS, RESHAPES, SCALINGS
 from onnxcustom.graph.types import product, quotient
 
 MASKED = -9_000.0
@@ -49,7 +49,7 @@ class Masks:
         nodes, self._sizes = nodes_of(outputs), sizes
         self._computed = set(weights)
         for node in nodes:
-            if is_product(node) or node.bodies or not self._computed.isdisjoint(node.inputs):
+            if node.kind in PRODUCTS or node.bodies or not self._computed.isdisjoint(node.inputs):
                 self._computed.update(node.outputs)
         self._readers, self._outputs = consumers(outputs), set(outputs)
         self._keys: dict[tuple[object, ...], Mask] = {}
@@ -58,7 +58,7 @@ class Masks:
         self.attentions: dict[Node, Attention] = {}
         """By the product of the weights and the values."""
         for node in nodes:
-            if node.operator.domain or self.is_plain(node.output):
+            if self.is_plain(node.output):
                 continue
             if all(x.type.shape is not None for x in (*node.inputs, node.output)):
                 self.readings.update(self._read_by(node))
@@ -68,7 +68,7 @@ class Masks:
 
     def _read_by(self, node: Node) -> Iterator[tuple[tuple[Node, int], Reading]]:
         found: dict[int, Reading | None] = {}
-        match node.op_type:
+        match node.kind:
             case "Softmax":
                 yield from self._attention(node)
             case "Attention":
@@ -148,7 +148,7 @@ class Masks:
         while pending:  # through the nodes that keep a weight of zero at zero
             weights, grid = pending.pop()
             for node in self._readers.get(weights, ()):
-                if node.op_type == "MatMul":
+                if node.kind == "MatMul":
                     values = node.inputs[1]
                     fits = grid.token.axis == weights.rank - 1 and grid.row.axis == 0
                     if fits and values is not weights and _line_up(weights, values):
@@ -186,7 +186,7 @@ class Masks:
     def _bias_in(self, x: Value, scores: list[tuple[Node, int]]) -> Value | None:
         if x.node is None:
             return None
-        match x.node.op_type:
+        match x.node.kind:
             case "Cast" | "Identity":
                 bias = self._bias(x.node, 0, scores)
                 return None if bias is None else cast(bias, x.dtype)
@@ -203,10 +203,10 @@ class Masks:
         node = x.node
         if x.type.shape is None or node is None:
             return x.type.shape is not None
-        if node.op_type in ("Einsum", "Gather", "MatMul", "Tanh"):
+        if node.kind in ("Einsum", "Gather", "MatMul", "Tanh"):
             return True
         tensors = [v for v in node.inputs if v.type.is_float and v.type.shape not in ((), (1,))]
-        is_move = node.op_type in (*RESHAPES, "Cast", "Div", "Mul", "Transpose")
+        is_move = node.kind in CARRIERS | SCALINGS
         return is_move and tensors == [node.input] and self._is_score(node.input)
 
     def _fused_attention(self, node: Node) -> Reading | None:
@@ -242,7 +242,7 @@ class Masks:
 def _expression(x: Value) -> object:
     """Equal for the biases that `Masks._bias` builds from the same plain values."""
     if node := x.made_by("Add", "Cast", "Where"):
-        return node.op_type, x.dtype, *map(_expression, node.inputs)
+        return node.kind, x.dtype, *map(_expression, node.inputs)
     return x.const.item() if x.const is not None and x.shape == () else x
 
 
@@ -257,20 +257,20 @@ def _line_up(weights: Value, values: Value) -> bool:
 
 
 def _keeps_zeros(node: Node, x: Value) -> bool:
-    if node.op_type in RESHAPES:
+    if node.kind in RESHAPES:
         return node.input is x
     if node.output.type.shape != x.shape:
         return False
-    if node.op_type == "Where":
+    if node.kind == "Where":
         others = [v for v in node.inputs[1:] if v is not x]
         return len(others) == 1 and others[0].const is not None and not others[0].const.any()
-    return node.op_type in ("Cast", "Mul")
+    return node.kind in ("Cast", "Mul")
 
 
 def _indexed_axes(node: Node) -> list[int] | None:
-    if node.op_type == "Slice":
+    if node.kind == "Slice":
         return sliced_axes(node, Facts())
-    if node.op_type == "GatherND":
+    if node.kind == "GatherND":
         depth = node.inputs[1].shape[-1]
         return list(range(node["batch_dims"] + depth)) if isinstance(depth, int) else None
     return None if node["axis"] is None else [node["axis"] % node.input.rank]

@@ -8,6 +8,7 @@ from functools import reduce
 from onnxcustom.analysis.tokens.grids import Grid, operand_grids
 from onnxcustom.analysis.tokens.masks import Mask, Masks
 from onnxcustom.graph.builder import Node, Value, nodes_of
+from onnxcustom.graph.traits import SHAPE_READERS
 
 Need = dict[Grid, frozenset[Mask]]
 """An element matters only if, on each of these grids, one of the masks is true at its token.
@@ -22,7 +23,7 @@ def needs(outputs: Sequence[Value], masks: Masks) -> dict[Value, Need]:
     found = dict.fromkeys(outputs, EVERYWHERE)
     for node in reversed(nodes_of(outputs)):
         wanted = [(i, found[y]) for i, y in enumerate(node.outputs) if y in found]
-        if not wanted or node.op_type in ("Shape", "Size"):
+        if not wanted or node.kind in SHAPE_READERS:
             continue
         passed = [_passed(node, output, need) for output, need in wanted]
         for position, x in enumerate([*node.operands, *node.captures]):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxcustom.autodiff.registry import NoGradient, lowering
-from onnxcustom.frontend.lowerings.fused import MICROSOFT
 from onnxcustom.frontend.lowerings.transformer import LAYERS, NotCovered
 from onnxcustom.graph import Node, Value
+from onnxcustom.graph.schemas import MICROSOFT
 
 
 @lowering(*LAYERS, domain=MICROSOFT)

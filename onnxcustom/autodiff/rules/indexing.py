@@ -58,7 +58,7 @@ def gather_elements(node: Node, g: Value) -> Value:
 @rule("GatherND", "Compress")
 def picking(node: Node, g: Value) -> Value:
     x, selection = node.inputs
-    positions = getattr(op, node.op_type)(flat_positions(x), selection, **node.attributes)
+    positions = getattr(op, node.kind)(flat_positions(x), selection, **node.attributes)
     return scatter_sum(x, positions, g)
 
 
@@ -71,7 +71,7 @@ def top_k(node: Node, g: Value, _: None) -> Value:
 def scatter(node: Node, g: Value) -> Gradients:
     """A ScatterND with a reduction has been lowered to ScatterElements by now."""
     x, indices, updates = node.inputs
-    kind = "Elements" if node.op_type == "ScatterElements" else "ND"
+    kind = "Elements" if node.kind == "ScatterElements" else "ND"
     axis = node["axis"]
 
     def put(base: Value, items: Value, reduction: str = "none") -> Value:
@@ -126,7 +126,7 @@ def tensor_scatter(node: Node, g: Value) -> Gradients:
 
 @rule("Trilu", "ReverseSequence")
 def self_adjoint(node: Node, g: Value) -> Value:
-    return getattr(op, node.op_type)(g, *node.operands[1:], **node.attributes)
+    return getattr(op, node.kind)(g, *node.operands[1:], **node.attributes)
 
 
 @rule("OneHot")

@@ -12,15 +12,11 @@ from onnxcustom.autodiff.rules.convolution import conv
 from onnxcustom.autodiff.rules.products import matmul
 from onnxcustom.autodiff.sweep import backward
 from onnxcustom.frontend.lowerings.packed import MATRICES
-from onnxcustom.frontend.lowerings.quantized import (
-    INTEGER_PRODUCTS,
-    MEANINGS,
-    MICROSOFT,
-    in_floats,
-    integer_product,
-)
+from onnxcustom.frontend.lowerings.quantized import MEANINGS, in_floats, integer_product
 from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.schemas import MICROSOFT
 from onnxcustom.graph.tensors import assume, cast, mask, reshape, reshape_like, total
+from onnxcustom.graph.traits import INTEGER_PRODUCTS
 
 
 def _spread(node: Node, setting: Value) -> Value:
@@ -80,7 +76,7 @@ def dynamic_quantize(node: Node, by_codes: Value | None, g: Value, zero_point: N
 
 @rule(*INTEGER_PRODUCTS)
 def product_of_codes(node: Node, g: Value) -> Gradients:
-    plain = INTEGER_PRODUCTS[node.op_type]
+    plain = node.kind.removesuffix("Integer")
     product = integer_product(plain, node.operands, node.attributes).node
     assert product is not None
     gradients: Any = (conv if plain == "Conv" else matmul)(product, g)

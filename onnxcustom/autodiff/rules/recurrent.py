@@ -17,6 +17,7 @@ from onnxcustom.autodiff.registry import NoGradient, lowering
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.tensors import assume, cast, mask, reshape, size, swap_axes, transpose, vector
+from onnxcustom.graph.traits import RECURRENT
 
 Activation = Callable[[Value], Value]
 Cell = Callable[..., tuple[Sequence[Value], Sequence[Value]]]
@@ -40,7 +41,7 @@ _USUAL = {"LSTM": ("sigmoid", "tanh", "tanh"), "GRU": ("sigmoid", "tanh"), "RNN"
 
 
 def _activations(node: Node, direction: int) -> list[Activation]:
-    usual = _USUAL[node.op_type]
+    usual = _USUAL[node.kind]
     names = (node["activations"] or usual * 2)[: len(usual) * (direction + 1)]
     settings = [list(node[f"activation_{key}"] or ()) for key in ("alpha", "beta")]
     functions: list[Activation] = []
@@ -163,9 +164,9 @@ def _run(side: _Direction, x: Value, present: Value | None) -> list[Value]:
     node, r = side.node, side.operand(2)
     assert r is not None
     zeros = op.ConstantOfShape(vector(size(x, 1), size(r, 1)), value=np.zeros(1, x.dtype))
-    given = [side.operand(i, node["layout"]) for i in ((5, 6) if node.op_type == "LSTM" else (5,))]
+    given = [side.operand(i, node["layout"]) for i in ((5, 6) if node.kind == "LSTM" else (5,))]
     starts = [assume(zeros if s is None else s, (x.shape[1], r.shape[1])) for s in given]
-    projected, cell = _CELLS[node.op_type](side, x, r)
+    projected, cell = _CELLS[node.kind](side, x, r)
     n, m = len(starts), len(starts) + len(projected)
 
     def step(*arguments: Value) -> list[Value]:
@@ -191,7 +192,7 @@ def _run(side: _Direction, x: Value, present: Value | None) -> list[Value]:
     return [y, *lasts]
 
 
-@lowering("LSTM", "GRU", "RNN")
+@lowering(*RECURRENT)
 def recurrent(node: Node) -> list[Value]:
     x = node.input
     if x.type.shape is None:

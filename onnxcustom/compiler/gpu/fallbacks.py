@@ -6,6 +6,7 @@ import logging
 from collections.abc import Mapping
 
 from onnxcustom.graph import Node, Value
+from onnxcustom.graph.traits import SHAPE_READERS
 from onnxcustom.runtime import Session
 
 logger = logging.getLogger("onnxcustom")
@@ -28,7 +29,7 @@ def log_fallbacks(session: Session, nodes: Mapping[str, Node]) -> None:
         if not any(x in computed or _holds_floats(x) for x in node.inputs):
             harmless.add(name)
         is_fed = any(x.node is None and x.const is None and _holds_floats(x) for x in node.inputs)
-        if node.op_type not in ("Shape", "Size") and (is_fed or computed.intersection(node.inputs)):
+        if node.kind not in SHAPE_READERS and (is_fed or computed.intersection(node.inputs)):
             computed.update(node.outputs)
     for level, names, what in (
         (logging.WARNING, on_host.keys() - harmless, "has left to the CPU, with a copy each way,"),

@@ -20,7 +20,7 @@ _BUFFERS = 8
 
 def without_faulty_kernels(outputs: Iterable[Value]) -> list[Value]:
     def replaced(node: Node) -> Sequence[Value] | None:
-        way = None if node.operator.domain else _WAYS_ROUND.get(node.op_type)
+        way = _WAYS_ROUND.get(node.kind)
         if way is None or node.input.type.shape is None or (found := way(node)) is None:
             return None
         results = [found] if isinstance(found, Value) else found

@@ -61,7 +61,7 @@ def _is_double(x: Value) -> bool:
 
 def _needs_doubles(node: Node) -> bool:
     values = (*node.inputs, *node.outputs)
-    is_opaque = node.operator.domain or node.op_type == "BitCast"
+    is_opaque = node.operator.domain or node.kind == "BitCast"
     is_opaque = is_opaque or any(x.type.dtype is None for x in values)
     return bool(is_opaque) and any(map(_is_double, values))
 
@@ -75,11 +75,11 @@ def _well_conditioned(node: Node) -> Value | None:
     if not any(map(_is_double, (*node.inputs, *node.outputs))):
         return None
     numbers = [x.const for x in node.inputs if x.const is not None and x.const.size == 1]
-    if node.op_type in _FOLDED and len(numbers) == len(node.inputs):
+    if node.kind in _FOLDED and len(numbers) == len(node.inputs):
         with np.errstate(all="ignore"):
-            return constant(np.asarray(_FOLDED[node.op_type](*numbers)).astype(node.output.dtype))
+            return constant(np.asarray(_FOLDED[node.kind](*numbers)).astype(node.output.dtype))
     first = node.input.const if node.inputs and node.input.type.shape == () else None
-    match node.op_type:
+    match node.kind:
         case "Pow" if first is not None and first >= 0 and _is_double(node.inputs[1]):
             # Rounding a base such as 0.999 would change its distance from 1.
             x = node.inputs[1]

@@ -15,11 +15,10 @@ from onnxcustom.graph import Node, Value, constant, op
 from onnxcustom.graph.builder import apply, values_of
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import arange, assume, cast, reshape, size, unwrapped
+from onnxcustom.graph.traits import COMPARISONS, PERMUTATIONS, RANKINGS, SHAPE_READERS
 
 _INDEXED = ("Gather", "GatherElements", "ScatterElements")
-_CHOOSING = ("ArgMax", "ArgMin", "MaxPool", "NonZero", "TopK")
-_MOVING = ("Expand", "Flatten", "Gather", "Identity", "Reshape", "Squeeze", "Tile", "Transpose")
-_COMPARING = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_CHOOSING = RANKINGS | {"MaxPool", "NonZero"}
 _LIMIT = 2**31 - 2
 
 
@@ -29,10 +28,10 @@ def with_checked_indices(outputs: Iterable[Value]) -> list[Value]:
 
     def check(node: Node) -> Sequence[Value] | None:
         results = None
-        if node.op_type.startswith(("Gather", "Scatter")) and not node.operator.domain:
+        if node.kind.startswith(("Gather", "Scatter")):
             results = None if node.inputs[1] in chosen else _with_check(node)
-        inherits = node.op_type not in ("Shape", "Size") and not chosen.isdisjoint(node.inputs)
-        if node.op_type in _CHOOSING or inherits:
+        inherits = node.kind not in SHAPE_READERS and not chosen.isdisjoint(node.inputs)
+        if node.kind in _CHOOSING or inherits:
             chosen.update(y for y in results or node.outputs if not y.type.is_float)
         return results
 
@@ -43,7 +42,7 @@ def _with_check(node: Node) -> Sequence[Value] | None:
     x, indices, *rest = node.inputs
     if x.type.dtype == np.int64 or x.type.content or indices.type.shape is None:
         return None
-    if node.op_type in _INDEXED:
+    if node.kind in _INDEXED:
         length = size(x, node["axis"])
         if isinstance(length, int) and (indices.const is not None or _are_bytes(indices, length)):
             return None
@@ -116,20 +115,20 @@ def _short(x: Value) -> Value | None:
 
 
 def _narrowed(node: Node) -> Value | None:
-    if node.op_type in _COMPARING:
+    if node.kind in COMPARISONS:
         return _compared(node)
     sources = [_before_widening(x) for x in node.inputs]
-    if node.operator.domain or all(source is None for source in sources):
+    if all(source is None for source in sources):
         return None
     shorts = [_short(x) for x in node.inputs]
-    is_masked = node.op_type == "Mul" and any(x is not None and x.dtype == bool for x in sources)
-    if node.op_type == "Cast":
+    is_masked = node.kind == "Mul" and any(x is not None and x.dtype == bool for x in sources)
+    if node.kind == "Cast":
         return None if shorts[0] is None else cast(shorts[0], node.output.dtype)
-    if node.op_type in (*_MOVING, "Unsqueeze", "Shape") and sources[0] is not None:
+    if node.kind in (*PERMUTATIONS, "Expand", "Gather", "Shape", "Tile") and sources[0] is not None:
         places = [0]
-    elif node.op_type in _INDEXED and sources[1] is not None:
+    elif node.kind in _INDEXED and sources[1] is not None:
         places = [1]
-    elif is_masked or node.op_type in ("Where", "Min", "Max", "Concat"):
+    elif is_masked or node.kind in ("Where", "Min", "Max", "Concat"):
         places = [i for i, x in enumerate(node.inputs) if x.type.dtype == np.int64]
     else:
         return None
@@ -137,7 +136,7 @@ def _narrowed(node: Node) -> Value | None:
         return None
     operands = [shorts[i] if i in places else x for i, x in enumerate(node.inputs)]
     known = node.output.type
-    if node.op_type != "Shape" and (node.op_type not in _INDEXED or places == [0]):
+    if node.kind != "Shape" and (node.kind not in _INDEXED or places == [0]):
         known = replace(known, dtype=np.dtype(np.int32))
     (y,) = apply(node.operator, operands, node.attributes, [known], node.name)
     return cast(y, node.output.dtype)

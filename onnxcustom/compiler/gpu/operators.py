@@ -28,7 +28,7 @@ def _with_formulas(outputs: Iterable[Value], formula: Formula) -> list[Value]:
     """The outputs with a formula for each node that has one, and for the nodes of the formulas."""
 
     def replaced(node: Node) -> Sequence[Value] | None:
-        if node.operator.domain or (found := formula(node)) is None:
+        if (found := formula(node)) is None:
             return None
         found = [found] if isinstance(found, Value) else found
         found = rewrite(found, replaced, {x: x for x in node.inputs})
@@ -39,10 +39,10 @@ def _with_formulas(outputs: Iterable[Value], formula: Formula) -> list[Value]:
 
 def without_missing_operators(outputs: Iterable[Value]) -> list[Value]:
     def formula(node: Node) -> Value | Sequence[Value] | None:
-        if node.op_type not in _FORMULAS or node.input.type.shape is None:
+        if node.kind not in _FORMULAS or node.input.type.shape is None:
             return None
-        build, dtypes = _FORMULAS[node.op_type]
-        typed = node.output if node.op_type == "ConstantOfShape" else node.input
+        build, dtypes = _FORMULAS[node.kind]
+        typed = node.output if node.kind == "ConstantOfShape" else node.input
         is_on_device = typed.type.dtype in dtypes and typed.type.content is None
         return build(node) if is_on_device else None
 
@@ -91,7 +91,7 @@ def _awaited(x: Value) -> list[Value] | None:
     if (node := x.made_by("Add", "Sum", "Concat", "Cast", "Identity", "ReduceSum")) is None:
         return None
     events = []
-    for part in node.inputs[:1] if node.op_type == "ReduceSum" else node.inputs:
+    for part in node.inputs[:1] if node.kind == "ReduceSum" else node.inputs:
         if (found := _awaited(part)) is None:
             return None
         events += found
@@ -113,7 +113,7 @@ def _log_softmax(node: Node) -> Value:
 @_formula("Sum", "Mean")
 def _sum(node: Node) -> Value:
     whole = reduce(op.Add, node.inputs)
-    return whole / len(node.inputs) if node.op_type == "Mean" else whole
+    return whole / len(node.inputs) if node.kind == "Mean" else whole
 
 
 @_formula("Sign", dtypes=(*_FLOATS, np.int32))
@@ -133,15 +133,15 @@ def _round(node: Node) -> Value:
 @_formula("Neg", "Abs", dtypes=(np.int32,))
 def _negative(node: Node) -> Value:
     negative = 0 - node.input
-    return negative if node.op_type == "Neg" else op.Max(node.input, negative)
+    return negative if node.kind == "Neg" else op.Max(node.input, negative)
 
 
 @_formula("Or", "Xor", "Equal", dtypes=(np.bool_,))
 def _logic(node: Node) -> Value:
     a, b = node.inputs
-    if node.op_type == "Or":
+    if node.kind == "Or":
         return ~(~a & ~b)
-    return (a & b) | (~a & ~b) if node.op_type == "Equal" else (a & ~b) | (~a & b)
+    return (a & b) | (~a & ~b) if node.kind == "Equal" else (a & ~b) | (~a & b)
 
 
 @_formula("Concat", "Pad", "Shape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu",
@@ -180,7 +180,7 @@ def _xor(node: Node) -> Value:
 def _arg_extreme(node: Node) -> Value:
     """The provider's own kernel gives int64, which nothing on the device can read."""
     x, axis = node.input, node["axis"] % node.input.rank
-    best = (op.ReduceMax if node.op_type == "ArgMax" else op.ReduceMin)(x, [axis])
+    best = (op.ReduceMax if node.kind == "ArgMax" else op.ReduceMin)(x, [axis])
     places = reshape(_count(size(x, axis)), -1, *[1] * (x.rank - axis - 1))
     last = cast(reshape(vector(size(x, axis))), np.int32) - 1
     scores = cast(op.Equal(x, best), np.int32)

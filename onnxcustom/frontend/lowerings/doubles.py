@@ -40,6 +40,6 @@ _FORMULAS: dict[str, Callable[[Node, Value], Value]] = {
 def runnable(y: Value) -> Value:
     """`y`, or its formula if a float64 activation has just made it."""
     node = y.node
-    if node is None or node.op_type not in _FORMULAS or y.type.dtype != np.float64:
+    if node is None or node.kind not in _FORMULAS or y.type.dtype != np.float64:
         return y
-    return _FORMULAS[node.op_type](node, node.input)
+    return _FORMULAS[node.kind](node, node.input)

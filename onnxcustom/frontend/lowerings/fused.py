@@ -13,10 +13,10 @@ import numpy as np
 from onnxcustom.frontend.lowerings.transformer import LAYERS
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
+from onnxcustom.graph.schemas import MICROSOFT
 from onnxcustom.graph.tensors import cast, mean, swap_axes, transpose
 from onnxcustom.runtime import runtime_version
 
-MICROSOFT = "com.microsoft"
 Inputs = Sequence[Any]
 Attributes = Mapping[str, Any]
 

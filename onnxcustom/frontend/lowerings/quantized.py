@@ -26,11 +26,10 @@ from onnxcustom.graph.builder import (
     nodes_of,
 )
 from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.schemas import Operator
+from onnxcustom.graph.schemas import MICROSOFT, Operator
 from onnxcustom.graph.tensors import cast, reshape, swap_axes, transpose
+from onnxcustom.graph.traits import INTEGER_PRODUCTS
 
-MICROSOFT = "com.microsoft"
-INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 PACKED = ("GatherBlockQuantized", *MATRICES)
 Inputs = Sequence[Any]
 Attributes = Mapping[str, Any]
@@ -150,7 +149,7 @@ def _counted(op_type: str, inputs: Inputs, attributes: Attributes) -> Value:
 
 
 MEANINGS: dict[tuple[str, str], Meaning] = {
-    **{("", name): partial(_counted, plain) for name, plain in INTEGER_PRODUCTS.items()},
+    **{("", name): partial(_counted, name.removesuffix("Integer")) for name in INTEGER_PRODUCTS},
     **{(MICROSOFT, f"QLinear{name}"): partial(_binary, name) for name in ("Add", "Mul")},
     **{
         (MICROSOFT, f"QLinear{name}"): partial(_elementwise, name)
@@ -199,7 +198,7 @@ def _named(y: Value, older: Existing, name: str) -> Value:
 
 def _scaled_product(node: Node) -> Value | None:
     """``Cast(MatMulInteger(a, b)) * (a_scale * b_scale)``, as a product of real numbers."""
-    if node.op_type != "Mul":
+    if node.kind != "Mul":
         return None
     for counts, units in (node.inputs, node.inputs[::-1]):
         converted, scales = counts.made_by("Cast"), units.made_by("Mul")
@@ -210,12 +209,12 @@ def _scaled_product(node: Node) -> Value | None:
         a_scale, b_scale = scales.inputs
         if a_scale.const is not None and b_scale.const is None:
             a_scale, b_scale = b_scale, a_scale
-        is_conv, shape = product.op_type == "ConvInteger", b_scale.type.shape
+        is_conv, shape = product.kind == "ConvInteger", b_scale.type.shape
         is_per_column = not is_conv and shape is not None and len(shape) == 1
         if a_scale.type.shape not in ((), (1,)) or not (shape in ((), (1,)) or is_per_column):
             continue
         older = Existing()
-        plain = getattr(op, INTEGER_PRODUCTS[product.op_type])
+        plain = getattr(op, product.kind.removesuffix("Integer"))
         y = plain(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero), **product.attributes)
         return _named(y, older, product.name)
     return None

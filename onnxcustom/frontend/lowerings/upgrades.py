@@ -17,10 +17,10 @@ from onnxcustom.graph.builder import Value, apply
 from onnxcustom.graph.padding import pad
 from onnxcustom.graph.schemas import OPSET, Operator
 from onnxcustom.graph.tensors import reshape, reshape_like, size
+from onnxcustom.graph.traits import REDUCTIONS
 
 OLDEST_OPSET = 7
 
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # operator: (the opset that did it, the attributes that became its second and later inputs)
 _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
     "Clip": (11, ("min", "max")),
@@ -32,7 +32,7 @@ _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
     "Squeeze": (13, ("axes",)),
     "Unsqueeze": (13, ("axes",)),
     "Upsample": (9, ("scales",)),
-    **{f"Reduce{kind}": (18, ("axes",)) for kind in _REDUCTIONS},
+    **dict.fromkeys(REDUCTIONS - {"ReduceSum"}, (18, ("axes",))),
 }
 
 

@@ -8,6 +8,7 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.tensors import reshape, reshape_like
+from onnxcustom.graph.traits import ACTIVATIONS, PRIMITIVES
 from onnxcustom.passes.images.layout import (
     Current,
     Order,
@@ -20,11 +21,8 @@ from onnxcustom.passes.images.layout import (
 )
 from onnxcustom.passes.images.normalization import normalised
 from onnxcustom.passes.images.pooling import max_pool
-from onnxcustom.passes.simplify import ELEMENTWISE
 
-_POINTWISE = ELEMENTWISE - {"Identity"} | {
-    "Celu", "Clip", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Selu", "Softplus",
-}  # fmt: skip
+_POINTWISE = (PRIMITIVES | ACTIVATIONS) - {"Identity"}
 
 
 def with_channels_last(outputs: Iterable[Value]) -> list[Value]:
@@ -37,7 +35,7 @@ def with_channels_last(outputs: Iterable[Value]) -> list[Value]:
         if not orders or any(v.type.shape is None for v in (*node.inputs, *node.outputs)):
             return None
         order = orders[max(orders, key=lambda x: x.shape == node.output.shape)]
-        match node.op_type:
+        match node.kind:
             case "BatchNormalization":
                 return normalised(node, order, current)
             case "MaxPool" if not any(i in readers or i in outputs for i in node.outputs[1:]):
@@ -53,7 +51,7 @@ def with_channels_last(outputs: Iterable[Value]) -> list[Value]:
             case "Shape":
                 axes = [order.index(axis) for axis in range(4)[node["start"] : node["end"]]]
                 return op.Gather(op.Shape(arranged(current(node.input), order)), axes)
-        return _pointwise(node, order, current) if node.op_type in _POINTWISE else None
+        return _pointwise(node, order, current) if node.kind in _POINTWISE else None
 
     return rewrite_layers(outputs, replace)
 
@@ -64,7 +62,7 @@ def with_late_relu(outputs: Iterable[Value]) -> list[Value]:
     readers = consumers(outputs)
 
     def replace(node: Node, current: Current) -> Value | None:
-        if node.op_type != "MaxPool" or any(i in readers or i in outputs for i in node.outputs[1:]):
+        if node.kind != "MaxPool" or any(i in readers or i in outputs for i in node.outputs[1:]):
             return None
         relu = node.input.made_by("Relu")
         if relu is None or len(readers[node.input]) > 1 or node.input in outputs:
@@ -77,11 +75,11 @@ def with_late_relu(outputs: Iterable[Value]) -> list[Value]:
 
 
 def _over_pixels(node: Node, order: Order, current: Current) -> Value | None:
-    if node.op_type != "GlobalAveragePool":
+    if node.kind != "GlobalAveragePool":
         axes = node.optional(1)
         if axes is None or axes.const is None or sorted(axes.const % 4) != [2, 3]:
             return None
-    reduction = op.ReduceSum if node.op_type == "ReduceSum" else op.ReduceMean
+    reduction = op.ReduceSum if node.kind == "ReduceSum" else op.ReduceMean
     y = reduction(arranged(current(node.input), order), [order.index(2), order.index(3)])
     return (
         restored(y, order, node.output) if node.output.rank == 4 else reshape_like(y, node.output)

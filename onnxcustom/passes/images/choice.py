@@ -21,7 +21,7 @@ def keeps_one_layout(outputs: Sequence[Value], block_size: Callable[[], int | No
             return True
         return node["group"] != 1 and not (suits_blocks(node) and block_size())
 
-    layers = [n for n in nodes_of(outputs) if n.op_type == "Conv" and not n.operator.domain]
+    layers = [n for n in nodes_of(outputs) if n.kind == "Conv"]
     if not (staying := [node.input for node in layers if stays(node)]):
         return True
     inputs = [v for v in values_of(staying) if v.node is None and v.const is None]

@@ -38,7 +38,7 @@ def rewrite_layers(outputs: Iterable[Value], replace: Replace) -> list[Value]:
     new: dict[Value, Value] = {}
     revised: dict[Value, Value] = {}  # what had been passed on before it was replaced
     for node in nodes_of(outputs):
-        found = None if node.operator.domain else replace(node, lambda v: new.get(v, v))
+        found = replace(node, lambda v: new.get(v, v))
         if found is None:  # copying all that follows a change keeps the nodes in their order
             found = dict(zip(node.outputs, rebuild(node, new, copy=bool(new))))
         found = {node.output: found} if isinstance(found, Value) else found

@@ -36,13 +36,13 @@ def with_folded_normalization(outputs: Iterable[Value], batch: int) -> list[Valu
 
     def replace(node: Node, current: Current) -> Value | dict[Value, Value] | None:
         layer = unwrapped(node.input).node if _is_normalization(node) else None
-        if layer is None or layer.operator.domain or (window := trained_window(layer)) is None:
+        if layer is None or (window := trained_window(layer)) is None:
             return None
         filters, channels = dimensions(layer.inputs[1])[:2]
         rows = batch * window.stops
         is_by_batch = _has_batch_statistics(node)
         # Batch statistics read the image twice more. With other readers it would be made twice.
-        others = [n for n in readers[node.input] if n.op_type != "Shape"]
+        others = [n for n in readers[node.input] if n.kind != "Shape"]
         if len(others) > 1 + 2 * is_by_batch or node.input in outputs:
             return None
         if not is_by_batch:
@@ -56,7 +56,7 @@ def with_folded_normalization(outputs: Iterable[Value], batch: int) -> list[Valu
 
 
 def _is_normalization(node: Node) -> bool:
-    if node.op_type != "BatchNormalization" or len(node.outputs) > 1 or not is_image(node.input):
+    if node.kind != "BatchNormalization" or len(node.outputs) > 1 or not is_image(node.input):
         return False
     return all(
         (v.type.dtype, v.type.shape) == (np.float32, node.input.shape[1:2]) for v in node.inputs[1:]

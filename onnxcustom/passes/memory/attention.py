@@ -15,8 +15,8 @@ from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.control import scan
 from onnxcustom.graph.rewriting import consumers, rebuild, rewrite
 from onnxcustom.graph.tensors import arange, assume, reshape, size, vector
+from onnxcustom.graph.traits import PRIMITIVES
 from onnxcustom.graph.types import Symbol
-from onnxcustom.passes.simplify import ELEMENTWISE
 
 QUERIES = 128
 """The most in a piece."""
@@ -32,7 +32,7 @@ def _restated(outputs: list[Value]) -> list[Value]:
     readers = consumers(outputs)
     found = {}
     for node in nodes_of(outputs):
-        path = _path(node, readers) if node.op_type == "Softmax" else None
+        path = _path(node, readers) if node.kind == "Softmax" else None
         if path and not any(inner.output in outputs for inner in path[:-1]):
             found[path[-1]] = path
     new: dict[Value, Value] = {}
@@ -51,18 +51,18 @@ def _path(softmax: Node, readers: dict[Value, list[Node]]) -> list[Node] | None:
         return None
     before = _from_product(softmax.input)
     path = [*before, softmax]
-    while (users := readers.get(path[-1].output, [])) and path[-1].op_type != "MatMul":
+    while (users := readers.get(path[-1].output, [])) and path[-1].kind != "MatMul":
         path.append(users[0] if len(users) == 1 else max(users, key=lambda node: node.born))
-        if not _is_on_scores(path[-1]) and path[-1].op_type != "MatMul":
+        if not _is_on_scores(path[-1]) and path[-1].kind != "MatMul":
             return None
-    if not before or path[-1].op_type != "MatMul" or path[-1].input is not path[-2].output:
+    if not before or path[-1].kind != "MatMul" or path[-1].input is not path[-2].output:
         return None
     first, *middle, last = path
     is_private = all(readers[a.output] == [b] for a, b in pairwise(path))
     is_ranked = all(x.type.shape is not None for node in path for x in (*node.inputs, node.output))
     if not (is_private and is_ranked) or any(x.rank != 4 for x in (*first.inputs, *last.inputs)):
         return None
-    reshapes = [node for node in middle if node.op_type == "Reshape"]
+    reshapes = [node for node in middle if node.kind == "Reshape"]
     if not reshapes:
         return path
     is_grouped = reshapes == [middle[0], middle[-1]] and _is_ungrouping(first, reshapes[0])
@@ -76,13 +76,13 @@ def _path(softmax: Node, readers: dict[Value, list[Node]]) -> list[Node] | None:
 
 
 def _is_on_scores(node: Node) -> bool:
-    is_plain = node.op_type in ELEMENTWISE or node.op_type == "Reshape"
+    is_plain = node.kind in PRIMITIVES or node.kind == "Reshape"
     return is_plain and len(node.output.type.shape or ()) == 4
 
 
 def _from_product(x: Value, depth: int = 8) -> list[Node]:
     """The few nodes that lead from a product to `x`, with that product; or none."""
-    if x.node is None or x.node.op_type == "MatMul":
+    if x.node is None or x.node.kind == "MatMul":
         return [] if x.node is None else [x.node]
     if depth and _is_on_scores(x.node):
         for operand in x.node.inputs:
@@ -102,7 +102,7 @@ def _is_ungrouping(product: Node, node: Node) -> bool:
 def _in_pieces(path: list[Node], new: dict[Value, Value]) -> Value:
     first, *middle, last = path
     q, keys, values = (new.get(x, x) for x in (*first.inputs, last.inputs[1]))
-    is_grouped = middle[0].op_type == "Reshape"
+    is_grouped = middle[0].kind == "Reshape"
     if is_grouped:
         *leading, _ = middle[0].output.shape
         q = assume(reshape(q, 0, size(middle[0].output, 1), -1, 0), (*leading, q.shape[3]))

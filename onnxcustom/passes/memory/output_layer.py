@@ -7,14 +7,12 @@ from dataclasses import dataclass
 
 from onnxcustom.graph import Node, Value
 from onnxcustom.graph.builder import apply
+from onnxcustom.graph.traits import AXES_AS_OPERAND, PACKED_PRODUCTS, PRIMITIVES, SOFTMAXES
 from onnxcustom.graph.types import Shape
-from onnxcustom.passes.simplify import ELEMENTWISE
 
 WIDE = 4096
 """Classes. With fewer, the logits are no larger than the model's other activations."""
-_PRODUCTS = ("MatMul", "MatMulBnb4", "MatMulNBits")
-_BY_ATTRIBUTE = ("GatherElements", "LogSoftmax", "Softmax")
-_BY_OPERAND = ("ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze")
+_PRODUCTS = PACKED_PRODUCTS | {"MatMul"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class OutputLayer:
     @classmethod
     def behind(cls, summed: Node) -> OutputLayer | None:
         """The layer whose weighted losses a node adds up, if it does."""
-        is_total = summed.op_type == "ReduceSum" and summed.output.type.shape == ()
+        is_total = summed.kind == "ReduceSum" and summed.output.type.shape == ()
         if not (is_total and (product := summed.input.made_by("Mul"))):
             return None
         tokens = product.output.type.shape
@@ -69,7 +67,7 @@ class OutputLayer:
                 for i, x in enumerate(node.operands)
             ]
             y = node.output
-            if node.op_type == "Reshape":
+            if node.kind == "Reshape":
                 new[y] = operands[0]  # type: ignore[assignment]
                 continue
             known = y.type.with_shape([*tokens, *y.shape[len(tokens) :]])
@@ -85,7 +83,7 @@ def _from_wide_products(losses: Value, tokens: Shape) -> list[Node]:
         if node is None or node in seen or (own := _of_each_token(node, tokens)) is None:
             continue
         seen.add(node)
-        if node.op_type not in _PRODUCTS:
+        if node.kind not in _PRODUCTS:
             pending += [node.inputs[i] for i in own]
     inside: dict[Value, Node] = {}
     for node in sorted(seen, key=lambda node: node.born):
@@ -95,7 +93,7 @@ def _from_wide_products(losses: Value, tokens: Shape) -> list[Node]:
         if read or _width(node.output, tokens) >= WIDE:
             inside[node.output] = node
     nodes = list(inside.values())
-    return nodes if any(node.op_type in _PRODUCTS for node in nodes) else []
+    return nodes if any(node.kind in _PRODUCTS for node in nodes) else []
 
 
 def _width(x: Value, tokens: Shape) -> int:
@@ -112,28 +110,28 @@ def _of_each_token(node: Node, tokens: Shape) -> Sequence[int] | None:
     def has_tokens(x: Value) -> bool:
         return x.shape[:count] == tokens and all(isinstance(d, int) for d in x.shape[count:])
 
-    if not has_tokens(y) or (node.operator.domain and node.op_type not in _PRODUCTS):
+    if not has_tokens(y):
         return None
-    if node.op_type in ELEMENTWISE:
+    if node.kind in PRIMITIVES:
         own = [i for i, x in enumerate(node.inputs) if x.rank == y.rank and has_tokens(x)]
         others = (x for i, x in enumerate(node.inputs) if i not in own)
         is_shared = all(d == 1 for x in others for d in x.shape[: max(0, x.rank - y.rank + count)])
         return own if own and is_shared else None
     if not node.inputs or not has_tokens(x := node.input):
         return None
-    if node.op_type in _PRODUCTS:
-        is_layer = x.rank > count and (node.op_type != "MatMul" or node.inputs[1].rank == 2)
+    if node.kind in _PRODUCTS:
+        is_layer = x.rank > count and (node.kind != "MatMul" or node.inputs[1].rank == 2)
         return [0] if is_layer else None
-    if node.op_type == "Reshape":
+    if node.kind == "Reshape":
         return [0] if x.shape == y.shape else None
     axes = list(_axes(node))
     if not axes or min(axis % max(x.rank, y.rank) for axis in axes) < count:
         return None
-    return [0, 1] if node.op_type == "GatherElements" else [0]
+    return [0, 1] if node.kind == "GatherElements" else [0]
 
 
 def _axes(node: Node) -> Iterator[int]:
-    if node.op_type in _BY_ATTRIBUTE:
+    if node.kind in SOFTMAXES or node.kind == "GatherElements":
         yield node["axis"]
-    elif node.op_type in _BY_OPERAND and (axes := node.optional(1)) is not None:
+    elif node.kind in AXES_AS_OPERAND and (axes := node.optional(1)) is not None:
         yield from () if axes.const is None else axes.const.tolist()

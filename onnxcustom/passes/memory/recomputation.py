@@ -19,12 +19,12 @@ import numpy as np
 from onnxcustom.analysis.sizes import InputSizes
 from onnxcustom.graph import Function, Node, Value
 from onnxcustom.graph.builder import nodes_of, with_bodies
-from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import consumers, rebuild, rewrite
 from onnxcustom.graph.tensors import cast
+from onnxcustom.graph.traits import FLOAT_PRODUCTS, NBITS, PRIMITIVES, may_be_random
 from onnxcustom.graph.types import Symbol, product
 from onnxcustom.passes.memory.control_dependency import delayed, zero_after
-from onnxcustom.passes.simplify import ELEMENTWISE, is_random, simplify
+from onnxcustom.passes.simplify import simplify
 
 LOSS = "loss"
 """Names the output that holds the whole objective. What that depends on is the forward pass."""
@@ -42,7 +42,7 @@ def with_arithmetic_again(step: Function) -> Function:
 
     Those are a third of a decoder's, and far larger than its weights, but cost little to compute.
     """
-    is_packed = any(node.op_type == "MatMulNBits" for node in nodes_of([step.outputs[LOSS]]))
+    is_packed = any(node.kind == NBITS for node in nodes_of([step.outputs[LOSS]]))
     return _computing_again(step, only_cheap=True) if is_packed else step
 
 
@@ -60,7 +60,7 @@ def _computing_again(step: Function, *, only_cheap: bool) -> Function:
 
     def is_cheap(node: Node) -> bool:
         at_hand = (x in kept or x in dropped or x not in made or _size(x) <= 1 for x in node.inputs)
-        return node.op_type in ELEMENTWISE and all(at_hand)
+        return node.kind in PRIMITIVES and all(at_hand)
 
     for node in forward:
         block = block_of[node]
@@ -81,7 +81,7 @@ def _latest_order(loss: Value) -> list[Node]:
     layers: dict[Node, int] = {}
     """The most layers on a path to each node."""
     for node in nodes_of([loss]):
-        is_layer = bool(node.bodies or node.operator.domain) or node.op_type in PRODUCTS
+        is_layer = bool(node.bodies or node.operator.domain) or node.kind in FLOAT_PRODUCTS
         layers[node] = is_layer + max((layers[x.node] for x in node.inputs if x.node), default=0)
     order: dict[Node, None] = {}
     pending = [loss.node] if loss.node else []
@@ -107,7 +107,7 @@ def _size(x: Value) -> int:
 
 def _can_repeat(node: Node) -> bool:
     is_plain = not any(x.type.container for x in node.inputs)
-    return is_plain and not any(map(is_random, with_bodies([node])))
+    return is_plain and not any(may_be_random(inner.kind) for inner in with_bodies([node]))
 
 
 def _blocks(forward: Sequence[Node], kept: set[Value]) -> dict[Node, int]:

@@ -16,6 +16,7 @@ from onnxcustom.graph import Node, Value, constant, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.rewriting import rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
+from onnxcustom.graph.traits import NBITS
 from onnxcustom.passes.memory.control_dependency import delayed, zero_after
 
 SLAB = 1 << 21
@@ -37,7 +38,7 @@ def with_quick_unpacking(outputs: Iterable[Value]) -> list[Value]:
     """The same results, but for rounding. The stored arrays are not copied."""
 
     def unpack(node: Node) -> Value | None:
-        is_plain = node.op_type == "Gemm" and not (node["transA"] or node["transB"])
+        is_plain = node.kind == "Gemm" and not (node["transA"] or node["transB"])
         if not is_plain or len(node.inputs) > 2 or (matrix := _blocks(node.inputs[1])) is None:
             return None
         return assume(_times(node.input, matrix, node["alpha"]), node.output.type.shape)
@@ -61,7 +62,7 @@ def with_float_products(outputs: Iterable[Value]) -> list[Value]:
 
 
 def _is_packed(node: Node) -> bool:
-    return node.op_type == "MatMulNBits"
+    return node.kind == NBITS
 
 
 def _blocks(w: Value) -> _Blocks | None:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from onnxcustom.analysis.tokens.grids import RESHAPES, Grid, operand_grids
+from onnxcustom.analysis.tokens.grids import Grid, operand_grids
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
-from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.tensors import assume, reshape, vector
+from onnxcustom.graph.traits import PRIMITIVES, RESHAPES
 from onnxcustom.graph.types import quotient
 from onnxcustom.passes.packing.groups import Group, Groups
 from onnxcustom.passes.packing.layouts import shaped
-
-_ELEMENTWISE = BROADCASTING | {"Cast", "IsNaN", "Neg", "Not", "Tanh"}
 
 
 class _Unfit(Exception):
@@ -57,13 +55,13 @@ class GroupedAttention:
         """The parts of the queries, keys or values."""
         if Groups.can_move(x, grid):
             return self._groups.split(self._packed(x, grid), x.shape, grid)
-        if (node := x.node) is None or len(node.outputs) > 1 or node.op_type == "Expand":
+        if (node := x.node) is None or len(node.outputs) > 1 or node.kind == "Expand":
             raise _Unfit
         grids = operand_grids(node, 0, grid) or {}
         if list(grids) != [0] or not isinstance(own := grids[0], Grid):
             raise _Unfit
         parts = self._by_token(node.input, own)
-        if node.op_type in RESHAPES:
+        if node.kind in RESHAPES:
             return [shaped(y, grid, x.shape, group) for y, group in zip(parts, self._groups.parts)]
         others = [None if v is None else self._whole(v) for v in node.operands[1:]]
         return [apply(node.operator, [part, *others], node.attributes)[0] for part in parts]
@@ -78,9 +76,9 @@ class GroupedAttention:
         node, rest = x.node, queries.resized(x.shape, 1, 1)[:-1]
         if not all(isinstance(dim, int) for dim in rest):
             raise _Unfit
-        if node is None or node.operator.domain or any(v.type.shape is None for v in node.inputs):
+        if node is None or any(v.type.shape is None for v in node.inputs):
             return None
-        if node.op_type in RESHAPES:
+        if node.kind in RESHAPES:
             own = queries.reshaped(x, node.input)
             if own is None or own.row.axis or node.input.shape[-1] != x.shape[-1]:
                 return None
@@ -88,7 +86,7 @@ class GroupedAttention:
             return [
                 shaped(y, queries, x.shape, group, keys=x.shape[-1] != 1) for y, group in pieces
             ]
-        if node.op_type == "MatMul":
+        if node.kind == "MatMul":
             a, b = node.inputs
             if not a.rank == b.rank == x.rank or not a.shape[0] == b.shape[0] == x.shape[0]:
                 return None
@@ -99,7 +97,7 @@ class GroupedAttention:
             return [
                 apply(node.operator, [y, *node.operands[1:]], node.attributes)[0] for y in parts
             ]
-        if node.op_type in _ELEMENTWISE:
+        if node.kind in PRIMITIVES or node.kind == "IsNaN":
             pairs = x.shape, (*x.shape[:-1], 1)
             operands = [
                 self._by_pair(v, queries) if v.shape in pairs else self._cut(v, x, queries)

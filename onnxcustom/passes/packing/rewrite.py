@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 from onnxcustom.analysis.rows.facts import BATCH
 from onnxcustom.analysis.sizes import InputSizes
-from onnxcustom.analysis.tokens.grids import RESHAPES, Grid, Spread, operand_grids
+from onnxcustom.analysis.tokens.grids import Grid, Spread, operand_grids
 from onnxcustom.analysis.tokens.masks import Attention, Mask, Masks
 from onnxcustom.analysis.tokens.needs import Need, needs
 from onnxcustom.graph import Function, op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of, values_of
-from onnxcustom.graph.cost import is_product
 from onnxcustom.graph.custom_gradient import without_given_gradients
-from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.rewriting import consumers, dependents, rebuild, rewrite
 from onnxcustom.graph.tensors import assume, vector
+from onnxcustom.graph.traits import BROADCASTING, PRODUCTS, RESHAPES
 from onnxcustom.graph.types import Dim
 from onnxcustom.passes.packing.attention import GroupedAttention
 from onnxcustom.passes.packing.groups import MIN_ROWS, Groups
@@ -48,7 +47,7 @@ def for_inference(function: Function) -> Function:
     A statically quantized model stays as it is. The runtime picks its integer kernels by the nodes
     round each layer, and only the kernels of the export round as the export does.
     """
-    if any(node.op_type == "QuantizeLinear" for node in nodes_of(function.outputs.values())):
+    if any(node.kind == "QuantizeLinear" for node in nodes_of(function.outputs.values())):
         return function
     result = _packed(function, spare_trunk=False, grouped=False)
     return result if result is function else result.rewritten(without_given_gradients)
@@ -72,7 +71,7 @@ def _packed(function: Function, *, spare_trunk: bool, grouped: bool) -> Function
 
 
 def _is_on_tokens(node: Node) -> bool:
-    is_matrix_product = is_product(node) and "Conv" not in node.op_type
+    is_matrix_product = node.kind in PRODUCTS and "Conv" not in node.op_type
     return is_matrix_product and len(node.input.type.shape or ()) > 2
 
 
@@ -112,9 +111,9 @@ def _has_keys(plan: _Plan) -> bool:
 def _operands(node: Node, grid: Grid) -> dict[int, Grid | Spread] | None:
     """The grids of the operands, if the node can be run on a list of tokens."""
     found, *others = (operand_grids(node, i, grid) for i in range(len(node.outputs)))
-    if not found or any(other != found for other in others) or node.op_type == "Expand":
+    if not found or any(other != found for other in others) or node.kind == "Expand":
         return None
-    if Spread() in found.values() and node.op_type not in BROADCASTING:
+    if Spread() in found.values() and node.kind not in BROADCASTING:
         return None
     grids = [(node.operands[i], own) for i, own in found.items() if isinstance(own, Grid)]
     for x, own in [*grids, *((y, grid) for y in node.outputs)]:
@@ -130,7 +129,7 @@ def _chosen(possible: dict[Node, _Plan], outputs: Sequence[Value]) -> dict[Node,
     """The products, what follows from them, and what only they read."""
     chosen: set[Node | None] = set()
     for node, plan in possible.items():
-        if is_product(node) or any(node.operands[i].node in chosen for i in plan.operands):  # type: ignore[union-attr]
+        if node.kind in PRODUCTS or any(node.operands[i].node in chosen for i in plan.operands):  # type: ignore[union-attr]
             chosen.add(node)
     readers = consumers(outputs)
     for node in reversed(possible):
@@ -218,11 +217,11 @@ class _Packing:
                 return self._in(layout, x, own)
             return self._unpacked(x) if own is None else self._spread(x, y, grid, layout)
 
-        if node.op_type in RESHAPES:
+        if node.kind in RESHAPES:
             return [shaped(operand(0, node.input), grid, y.shape, layout)]
         operands = [None if x is None else operand(i, x) for i, x in enumerate(node.operands)]
         types = [y.type.with_shape(grid.resized(y.shape, *layout.dims)) for y in node.outputs]
-        if node.op_type == "Transpose" and _keeps_memory(node, types[0].shape or ()):
+        if node.kind == "Transpose" and _keeps_memory(node, types[0].shape or ()):
             return [shaped(operand(0, node.input), grid, y.shape, layout)]
         return apply(node.operator, operands, node.attributes, types, node.name)
 
