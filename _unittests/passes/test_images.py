@@ -15,7 +15,7 @@ from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import Program
 from onnxcustom.graph import Function, op, placeholder
 from onnxcustom.graph.builder import nodes_of
-from onnxcustom.graph.custom_gradient import without_given_gradients
+from onnxcustom.graph.custom_gradient import strip_custom_gradients
 from onnxcustom.graph.tensors import mean, total
 from onnxcustom.runtime import block_size
 
@@ -67,7 +67,7 @@ class Net:
         assert found.keys() == expected.keys()
         for key, array in expected.items():
             np.testing.assert_allclose(found[key], array, 0, 1e-4 * max(abs(array).max(), 1))
-        return acted, Counter(operators(quick.rewritten(without_given_gradients)))
+        return acted, Counter(operators(quick.rewritten(strip_custom_gradients)))
 
     def _run(self, function, count, target):
         results = [function.outputs[i] for i in range(count)]
@@ -75,7 +75,7 @@ class Net:
         seeds = [(y, op.Sin(y) + draw(y.shape[-1:]).astype(y.dtype)) for y in results]
         gradients = zip(self.inputs, backward(seeds, list(self.inputs.values())))
         outputs = function.outputs | {("by", k): g for k, g in gradients if g is not None}
-        whole = Function(self.inputs, outputs).rewritten(without_given_gradients)
+        whole = Function(self.inputs, outputs).rewritten(strip_custom_gradients)
         whole = run_passes(Stage.KERNELS, run_passes(Stage.WHOLE, whole, target), target)
         return Program(whole, target)(self.feeds)
 

@@ -85,7 +85,9 @@ def test_the_indices_of_packed_tokens_do_not_tie_the_blocks_together():
         {{ {body}  y = Mul(h8, mask) }}"""
     mask = np.tri(4, 5, 1, "f")
     X = {"h0": normal(4, 5, 4), "bias": (mask[:, None] - 1) * 1e9, "mask": mask[..., None]}
-    with mock.patch.object(recomputation, "zero_after", wraps=recomputation.zero_after) as waits:
+    with mock.patch.object(
+        recomputation, "make_control_token", wraps=recomputation.make_control_token
+    ) as waits:
         added_by_recompute(regressor(parse(text, w=normal(4, 4) / 2)), X, X["h0"])
     # Each Softmax has a sum in its gradient. The first block waits for those of the later ones.
     sums = [sum(n.op_type == "ReduceSum" for n in nodes_of(c.args)) for c in waits.call_args_list]

@@ -15,7 +15,7 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.lowerings.quantized import MEANINGS
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of, with_bodies
-from onnxcustom.graph.custom_gradient import GivenGradient
+from onnxcustom.graph.custom_gradient import CustomGradient
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, cast
 from onnxcustom.graph.traits import PERMUTATIONS, QUANTIZERS
@@ -98,7 +98,7 @@ def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
     Integers pass none, except quantized ones, which stand for real numbers and have float
     gradients. So a gradient goes straight through quantization, or is refused, but is not lost.
     """
-    if isinstance(node.operator, GivenGradient) and len(node.inputs) == 1:
+    if isinstance(node.operator, CustomGradient) and len(node.inputs) == 1:
         return []
     if node.kind in QUANTIZERS:
         return list(node.outputs[:2])
@@ -227,7 +227,7 @@ def backward(seeds: Iterable[tuple[Value, Value]], wrt: Sequence[Value]) -> list
 def _gradients(
     node: Node, arriving: list[Value | None], live: set[Value]
 ) -> list[tuple[Value, Value]]:
-    if isinstance(node.operator, GivenGradient):
+    if isinstance(node.operator, CustomGradient):
         operands = node.inputs[1:]
         given = zip(operands, node.operator.backward(*arriving, *operands))
         return [(x, assume(g, x.shape)) for x, g in given if x in live]

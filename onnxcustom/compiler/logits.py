@@ -16,7 +16,7 @@ from onnxcustom.data.rows import WEIGHT
 from onnxcustom.graph import Function, Node, Value, constant, op
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.control import scan
-from onnxcustom.graph.custom_gradient import with_gradient, without_gradient
+from onnxcustom.graph.custom_gradient import stop_gradient, with_gradient
 from onnxcustom.graph.rewriting import consumers, dependents, substitute
 from onnxcustom.graph.tensors import assume, reshape, sizes, total, vector
 from onnxcustom.graph.types import Symbol
@@ -102,7 +102,7 @@ def _summed(layer: OutputLayer, varying: set[Value], running: set[Value]) -> Val
     moving = [i for i, x in enumerate(own) if x in varying]
 
     outer = [x for x in values_of(shared, stop=running) if x in running]
-    held = {x: without_gradient(x) if x in varying else x for x in outer}
+    held = {x: stop_gradient(x) if x in varying else x for x in outer}
 
     def piece(*arguments: Value) -> list[Value]:
         sums, slices = arguments[: 1 + len(trained)], arguments[1 + len(trained) :]
@@ -118,7 +118,7 @@ def _summed(layer: OutputLayer, varying: set[Value], running: set[Value]) -> Val
         return [*map(op.Add, sums, parts), *parts[len(sums) :]]
 
     starts = [constant(0, layer.losses.dtype), *(zero(held[x]) for x in trained)]
-    sequences = [without_gradient(x) if i in moving else x for i, x in enumerate(stacks)]
+    sequences = [stop_gradient(x) if i in moving else x for i, x in enumerate(stacks)]
     summed, *slopes = scan(piece, starts, sequences)
     operands = [*trained, *(stacks[i] for i in moving)]
     return with_gradient(summed, _scaled, *operands, *slopes) if operands else summed

@@ -15,7 +15,7 @@ import onnx
 
 from onnxcustom.analysis.constants import STANDARDIZING
 from onnxcustom.analysis.verdicts import Verdicts
-from onnxcustom.compiler.gpu.float32 import rounded
+from onnxcustom.compiler.gpu.float32 import round_to_float32
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import exported
 from onnxcustom.data.rows import Arrays, Rows, input_key, target_key
@@ -66,7 +66,7 @@ def portable_step(
         model.metadata_props.add(key=key, value=json.dumps(plain))
     known = run.prepared_for(step).state
     state = {names[key]: known[key].copy() for key in step.buffers}
-    state |= {k: rounded(a) for k, a in state.items() if a.dtype != whole.inputs[k].dtype}
+    state |= {k: round_to_float32(a) for k, a in state.items() if a.dtype != whole.inputs[k].dtype}
     return TrainingStep(model, state, _labels(classes, rows), _frozen_digest(run, step))
 
 

@@ -26,7 +26,7 @@ _NARROW = {"int8": [(-64, 64), (-127, 127)], "uint8": [(0, 127)]}
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantizationGrid:
     """The real numbers that some stored codes can stand for."""
 
     codes: np.ndarray
@@ -56,10 +56,10 @@ class Grid:
         return np.asarray(np.clip(steps + self._spread(self.zero), *self.limits), self.codes.dtype)
 
 
-def find_grids(graph: Graph) -> dict[str, Grid]:
+def find_grids(graph: Graph) -> dict[str, QuantizationGrid]:
     """The stored integers that stand for real numbers, in one way only and not in blocks."""
     names = {v: name for name, v in graph.stored.items() if v.dtype in _CODES}
-    found: dict[str, list[Grid | None]] = {}
+    found: dict[str, list[QuantizationGrid | None]] = {}
     if any(value.dtype != np.int32 for value in names):
         nodes = with_bodies(nodes_of(with_floats(graph.outputs.values(), packed=False)))
         for node in (node for node in nodes if node.kind == "DequantizeLinear"):
@@ -75,7 +75,7 @@ def find_grids(graph: Graph) -> dict[str, Grid]:
     }
 
 
-def _grid(node: Node, codes: Value) -> Grid | None:
+def _grid(node: Node, codes: Value) -> QuantizationGrid | None:
     array, scale, given = codes.const, node.inputs[1].const, node.optional(2)
     if array is None or scale is None or node["block_size"] or array.size == 0:
         return None
@@ -83,14 +83,14 @@ def _grid(node: Node, codes: Value) -> Grid | None:
     if zero is None or not (scale > 0).all() or (array.dtype == np.int32 and array.ndim > 1):
         return None
     if scale.size == zero.size == 1:
-        return Grid(array, scale.astype(np.float32).reshape(()), zero.reshape(()), 0)
+        return QuantizationGrid(array, scale.astype(np.float32).reshape(()), zero.reshape(()), 0)
     if codes is not node.input or scale.ndim != 1:
         return None
     zero = np.broadcast_to(zero, scale.shape).copy()
-    return Grid(array, scale.astype(np.float32), zero, node["axis"] % array.ndim)
+    return QuantizationGrid(array, scale.astype(np.float32), zero, node["axis"] % array.ndim)
 
 
-def _is_same(a: Grid, b: Grid | None) -> bool:
+def _is_same(a: QuantizationGrid, b: QuantizationGrid | None) -> bool:
     return b is not None and all(map(np.array_equal, *((g.scale, g.zero, g.axis) for g in (a, b))))
 
 

@@ -19,7 +19,7 @@ from onnxcustom.graph.traits import MATRIX_PRODUCTS
 
 
 @dataclass(frozen=True)
-class Matrix:
+class SparseMatrix:
     """The non-zeros of a matrix's short rows, and its long rows in full."""
 
     rows: Value
@@ -31,7 +31,7 @@ class Matrix:
     """A zero for each row, which tells how many there are."""
 
     @classmethod
-    def like(cls, x: Value, short: str, long: str) -> Matrix:
+    def like(cls, x: Value, short: str, long: str) -> SparseMatrix:
         """Inputs to stand for `x`, with these symbols for the non-zeros and for the long rows."""
         return cls(
             rows=placeholder(np.int64, [short]),
@@ -70,7 +70,7 @@ def _add_slices(base: Value, places: Value, slices: Value, axis: int) -> Value:
 
 
 def with_sparse_products(
-    outputs: Iterable[Value], x: Value, matrix: Matrix
+    outputs: Iterable[Value], x: Value, matrix: SparseMatrix
 ) -> tuple[list[Value], int] | None:
     """The outputs computed from `matrix` in place of `x`, and the width of the widest product.
 
@@ -98,7 +98,7 @@ def with_sparse_products(
     return (results, max(widths)) if widths and x not in values_of(results) else None
 
 
-def _product(node: Node, matrices: dict[Value, Matrix]) -> tuple[Value, int] | None:
+def _product(node: Node, matrices: dict[Value, SparseMatrix]) -> tuple[Value, int] | None:
     """A Gemm or MatMul of which one factor is sparse, and the other factor's width."""
     a, b = node.inputs[:2]
     on_left = a in matrices
@@ -132,7 +132,7 @@ def with_sparse_inputs(
         x = function.inputs.get(key)
         if x is None or not isinstance(columns := x.shape[1], int):
             continue
-        matrix = Matrix.like(x, *Packing(key, columns, 1).symbols)
+        matrix = SparseMatrix.like(x, *Packing(key, columns, 1).symbols)
         if (found := with_sparse_products(function.outputs.values(), x, matrix)) is not None:
             results, width = found
             packings[key] = Packing(key, columns, width)

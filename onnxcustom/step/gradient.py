@@ -16,7 +16,7 @@ from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.copies import numbers_of
 from onnxcustom.graph import Function, Value, Values, constant, placeholder
-from onnxcustom.graph.custom_gradient import without_given_gradients
+from onnxcustom.graph.custom_gradient import strip_custom_gradients
 from onnxcustom.graph.tensors import cast
 from onnxcustom.messages import few
 from onnxcustom.passes.modes import DROPOUT_KEY, running_statistics
@@ -123,7 +123,7 @@ def differentiate(
 
     outputs = forward.outputs | {LOSS: loss} | {Key(k, GRADIENT): g for k, g in gradients.items()}
     inputs = forward.inputs | ({LOSS_SCALE: scale} if settings.mixed_precision else {})
-    outputs = dict(zip(outputs, without_given_gradients(outputs.values())))
+    outputs = dict(zip(outputs, strip_custom_gradients(outputs.values())))
     if unreached := {key: value for key, value in weights.items() if key.weight not in gradients}:
         outputs = Function(inputs, outputs)(unreached)  # they become constants again
     function = Function({k: v for k, v in inputs.items() if k not in unreached}, outputs)

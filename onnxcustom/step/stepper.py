@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.compiler.feeding import Feed
-from onnxcustom.compiler.gpu.float32 import rounded
+from onnxcustom.compiler.gpu.float32 import round_to_float32
 from onnxcustom.compiler.pipeline import Stage, run_passes
 from onnxcustom.compiler.program import Program
 from onnxcustom.data.rows import BATCH, Arrays, Rows
@@ -139,7 +139,8 @@ class Stepper:
         for key, buffer in self.tables.buffers.items():
             if key in state:
                 array, value = buffer.pack(state), self._state[key]
-                overwrite(value, array if dtype_of(value) == buffer.dtype else rounded(array))
+                is_narrowed = dtype_of(value) != buffer.dtype
+                overwrite(value, round_to_float32(array) if is_narrowed else array)
 
     def retire(self) -> None:
         """Free the sessions and the spare buffers. The state can still be read."""

@@ -32,28 +32,28 @@ class Factor(NamedTuple):
         return None
 
 
-class Grid(NamedTuple):
+class TokenGrid(NamedTuple):
     """The place of the rows and of their tokens in a tensor."""
 
     row: Factor
     token: Factor
 
     @classmethod
-    def on(cls, x: Value, row_axis: int, token_axis: int) -> Grid:
+    def on(cls, x: Value, row_axis: int, token_axis: int) -> TokenGrid:
         return cls(Factor(row_axis, x.shape[row_axis]), Factor(token_axis, x.shape[token_axis]))
 
     @property
     def sizes(self) -> tuple[Dim, Dim]:
         return self.row.size, self.token.size
 
-    def reshaped(self, old: Value, new: Value) -> Grid | None:
+    def reshaped(self, old: Value, new: Value) -> TokenGrid | None:
         if old.type.shape is None or new.type.shape is None:
             return None
         row, token = (factor.reshaped(old.shape, new.shape) for factor in self)
-        return None if row is None or token is None else Grid(row, token)
+        return None if row is None or token is None else TokenGrid(row, token)
 
-    def moved(self, row_axis: int, token_axis: int) -> Grid:
-        return Grid(self.row._replace(axis=row_axis), self.token._replace(axis=token_axis))
+    def moved(self, row_axis: int, token_axis: int) -> TokenGrid:
+        return TokenGrid(self.row._replace(axis=row_axis), self.token._replace(axis=token_axis))
 
     def resized(self, shape: Shape, rows: Dim, tokens: Dim) -> Shape:
         """A shape that holds this grid, with another number of rows and of tokens."""
@@ -69,7 +69,7 @@ class Spread(NamedTuple):
     """An operand that varies along one of the grid's axes, and is broadcast along the other."""
 
 
-def operand_grids(node: Node, output: int, grid: Grid) -> dict[int, Grid | Spread] | None:
+def operand_grids(node: Node, output: int, grid: TokenGrid) -> dict[int, TokenGrid | Spread] | None:
     """Where the operands have a grid of one output, if the node works on each token alone.
 
     They are listed by position, without those that are the same for every token.

@@ -10,7 +10,7 @@ import numpy as np
 from onnxcustom.analysis.rows.facts import BATCH, Facts, counts_rows
 from onnxcustom.analysis.rows.shaping import sliced_axes
 from onnxcustom.analysis.sizes import InputSizes
-from onnxcustom.analysis.tokens.grids import Factor, Grid
+from onnxcustom.analysis.tokens.grids import Factor, TokenGrid
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, constant, nodes_of
 from onnxcustom.graph.rewriting import consumers
@@ -31,7 +31,7 @@ class Mask(NamedTuple):
     """Whether attention reads them, as opposed to a pooling or a loss."""
 
 
-Reading = tuple[Grid, Mask]
+Reading = tuple[TokenGrid, Mask]
 
 
 class Attention(NamedTuple):
@@ -97,10 +97,10 @@ class Masks:
         values = values if grid.row.axis == axes[0] else op.Transpose(values)
         return grid, Mask(~values if negated else values)
 
-    def _grid(self, x: Value, *axes: int) -> Grid | None:
+    def _grid(self, x: Value, *axes: int) -> TokenGrid | None:
         """The grid on two axes, in either order, if one has the rows."""
         row, token = axes if counts_rows(x.shape[axes[0]]) else axes[::-1]
-        grid = Grid.on(x, row, token)
+        grid = TokenGrid.on(x, row, token)
         fits = counts_rows(grid.row.size) and not counts_rows(grid.token.size)
         return grid if fits and grid.token.size != 1 and self._sizes.knows(*grid.sizes) else None
 
@@ -138,7 +138,7 @@ class Masks:
         else:
             bias = self._bias(softmax, 0, scores)
         rows = logits.shape[0] if logits.rank > 3 else BATCH  # or else the heads are folded in
-        grid = Grid(Factor(0, rows), Factor(logits.rank - 1, logits.shape[-1]))
+        grid = TokenGrid(Factor(0, rows), Factor(logits.rank - 1, logits.shape[-1]))
         if bias is None or (keys := self._visible(bias, grid, logits)) is None:
             return
         for node, position in scores:
@@ -219,11 +219,11 @@ class Masks:
             return None
         if bias.dtype == bool:
             bias = op.Where(bias, constant(0, keys.dtype), -np.inf)
-        grid = Grid.on(keys, 0, keys.rank - 2)
+        grid = TokenGrid.on(keys, 0, keys.rank - 2)
         mask = self._visible(bias, grid, keys)
         return None if mask is None or node.inputs[2].rank != keys.rank else (grid, mask)
 
-    def _visible(self, bias: Value, grid: Grid, like: Value) -> Mask | None:
+    def _visible(self, bias: Value, grid: TokenGrid, like: Value) -> Mask | None:
         """The keys that any query of any head can see."""
         folded = quotient(like.shape[0], grid.row.size)
         if bias.rank < like.rank or bias.shape[0] != like.shape[0] or folded is None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from onnxcustom.analysis.tokens.grids import Grid, operand_grids
+from onnxcustom.analysis.tokens.grids import TokenGrid, operand_grids
 from onnxcustom.analysis.tokens.masks import Mask, Masks
 from onnxcustom.graph.builder import Node, Value, nodes_of
 from onnxcustom.graph.traits import SHAPE_READERS
 
-Need = dict[Grid, frozenset[Mask]]
+Need = dict[TokenGrid, frozenset[Mask]]
 """An element matters only if, on each of these grids, one of the masks is true at its token.
 
 At the others, any finite number gives the same results, and the gradient is zero.
@@ -40,7 +40,7 @@ def _passed(node: Node, output: int, need: Need) -> dict[int, Need]:
     passed: dict[int, Need] = {}
     for grid, masks in need.items():
         for position, own in (operand_grids(node, output, grid) or {}).items():
-            if isinstance(own, Grid):
+            if isinstance(own, TokenGrid):
                 passed.setdefault(position, {})[own] = masks
     return passed
 

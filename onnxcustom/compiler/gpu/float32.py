@@ -28,51 +28,52 @@ _SERIES_BELOW = 0.1
 
 
 def in_float32(function: Function) -> Function:
-    """The function with float32 in place of float64, in its inputs and outputs too.
+    """Replace float64 by float32 throughout a function, in its inputs and outputs too.
 
     It is left as it is if a float64 tensor meets an operator that may need that very type.
     """
     nodes = list(with_bodies(nodes_of(function.outputs.values())))
-    if any(map(_needs_doubles, nodes)):
+    if any(map(_needs_float64, nodes)):
         return function
     # The weights of rows are float64 whatever the model is.
     own = [x for name, x in function.inputs.items() if name != WEIGHT]
     weighted = dependents(function.outputs.values(), set(function.inputs.values()) - set(own))
     unweighted = (node for node in nodes if node.output not in weighted)
-    if any(_is_double(x) and x.type.shape != () for x in own) or any(
-        map(_has_double_rows, unweighted)
+    if any(_is_float64(x) and x.type.shape != () for x in own) or any(
+        map(_has_float64_rows, unweighted)
     ):
         warnings.warn(
             "The model or its data is float64, and a GPU trains it in float32. Make them float32 "
             "to say that this is enough (an MLP is float32 when X is), or use device='cpu'.",
             stacklevel=2,
         )
-    outputs = rewrite(function.outputs.values(), _well_conditioned)
-    inputs = {name: Value(_narrowed(x.type)) for name, x in function.inputs.items()}
+    outputs = rewrite(function.outputs.values(), _stabilize)
+    inputs = {name: Value(_narrow_type(x.type)) for name, x in function.inputs.items()}
     known = dict(zip(function.inputs.values(), inputs.values()))
-    known |= {x: _single(x) for x in values_of(outputs) if x.const is not None}
-    outputs = rewrite(outputs, _with_singles, known, copy=True, retype=_narrowed)
+    known |= {x: _narrow_constant(x) for x in values_of(outputs) if x.const is not None}
+    outputs = rewrite(outputs, _narrow_node, known, copy=True, retype=_narrow_type)
     return Function(inputs, dict(zip(function.outputs, outputs)))
 
 
-def _is_double(x: Value) -> bool:
+def _is_float64(x: Value) -> bool:
     return x.type.dtype is not None and x.dtype == np.float64
 
 
-def _needs_doubles(node: Node) -> bool:
+def _needs_float64(node: Node) -> bool:
     values = (*node.inputs, *node.outputs)
     is_opaque = node.operator.domain or node.kind == "BitCast"
     is_opaque = is_opaque or any(x.type.dtype is None for x in values)
-    return bool(is_opaque) and any(map(_is_double, values))
+    return bool(is_opaque) and any(map(_is_float64, values))
 
 
-def _has_double_rows(node: Node) -> bool:
+def _has_float64_rows(node: Node) -> bool:
     shape = node.output.type.shape or ()
-    return _is_double(node.output) and any(isinstance(dim, Symbol) for dim in shape)
+    return _is_float64(node.output) and any(isinstance(dim, Symbol) for dim in shape)
 
 
-def _well_conditioned(node: Node) -> Value | None:
-    if not any(map(_is_double, (*node.inputs, *node.outputs))):
+def _stabilize(node: Node) -> Value | None:
+    """Restate a float64 node that would lose its digits in float32."""
+    if not any(map(_is_float64, (*node.inputs, *node.outputs))):
         return None
     numbers = [x.const for x in node.inputs if x.const is not None and x.const.size == 1]
     if node.kind in _FOLDED and len(numbers) == len(node.inputs):
@@ -80,7 +81,7 @@ def _well_conditioned(node: Node) -> Value | None:
             return constant(np.asarray(_FOLDED[node.kind](*numbers)).astype(node.output.dtype))
     first = node.input.const if node.inputs and node.input.type.shape == () else None
     match node.kind:
-        case "Pow" if first is not None and first >= 0 and _is_double(node.inputs[1]):
+        case "Pow" if first is not None and first >= 0 and _is_float64(node.inputs[1]):
             # Rounding a base such as 0.999 would change its distance from 1.
             x = node.inputs[1]
             return op.Exp(x * math.log(first)) if first else _power_of_zero(x)
@@ -89,12 +90,12 @@ def _well_conditioned(node: Node) -> Value | None:
             series = -z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24))))
             return op.Where(abs(z) < _SERIES_BELOW, series, node.output)
         case "Floor" | "Ceil" if quotient := node.input.made_by("Div"):
-            return apply(node.operator, [_exact_if_whole(quotient)])[0]
+            return apply(node.operator, [_snap_to_integer(quotient)])[0]
         case "Cast" if node.output.dtype.kind in "iu" and (quotient := node.input.made_by("Div")):
-            return op.Cast(_exact_if_whole(quotient), to=node["to"])
+            return op.Cast(_snap_to_integer(quotient), to=node["to"])
         case "Cast" if (inner := node.input.made_by("Cast")) and node.input.dtype == np.int64:
             x = inner.input  # rounding towards zero, which int64 would take to the host
-            return op.Where(x < 0, op.Ceil(x), op.Floor(x)) if _is_double(x) else None
+            return op.Where(x < 0, op.Ceil(x), op.Floor(x)) if _is_float64(x) else None
     return None
 
 
@@ -102,39 +103,39 @@ def _power_of_zero(x: Value) -> Value:
     return mask(op.Equal(x, 0), x) / mask(x >= 0, x)
 
 
-def _exact_if_whole(quotient: Node) -> Value:
-    """A GPU multiplies by the reciprocal, so that 41 / 41 may come out below 1."""
+def _snap_to_integer(quotient: Node) -> Value:
+    """Make a whole quotient exact. On a GPU, 41 / 41 is 41 * (1 / 41), which may be below 1."""
     a, b = quotient.inputs
     whole = op.Floor(quotient.output + 0.5)
     return op.Where(op.Equal(whole * b, a), whole, quotient.output)
 
 
-def _narrowed(known: Type) -> Type:
-    return replace(known, dtype=np.dtype("f")) if _is_double(Value(known)) else known
+def _narrow_type(known: Type) -> Type:
+    return replace(known, dtype=np.dtype("f")) if _is_float64(Value(known)) else known
 
 
-def rounded(array: np.ndarray) -> np.ndarray:
-    """In float32. What guards a formula stays finite, and stays other than zero."""
+def round_to_float32(array: np.ndarray) -> np.ndarray:
+    """Round an array so that an epsilon does not underflow, nor a finite bound overflow."""
     limits = np.finfo(np.float32)
     bounded = np.sign(array) * np.clip(np.abs(array), limits.tiny, limits.max)
     return np.where(np.isfinite(array), bounded, array).astype(np.float32)
 
 
-def _single(x: Value) -> Value:
-    return constant(rounded(x.const)) if x.const is not None and _is_double(x) else x
+def _narrow_constant(x: Value) -> Value:
+    return constant(round_to_float32(x.const)) if x.const is not None and _is_float64(x) else x
 
 
-def _with_singles(node: Node) -> Sequence[Value]:
-    """A node whose computed inputs are float32 already, with its constants and attributes so."""
+def _narrow_node(node: Node) -> Sequence[Value]:
+    """Narrow the constants and attributes of a node whose computed inputs are float32 already."""
 
-    def narrowed(name: str, attribute: Any) -> Any:
+    def narrow(name: str, attribute: Any) -> Any:
         if isinstance(attribute, Body):
-            return replace(attribute, results=tuple(map(_single, attribute.results)))
+            return replace(attribute, results=tuple(map(_narrow_constant, attribute.results)))
         if isinstance(attribute, np.ndarray):
-            return rounded(attribute) if attribute.dtype == np.float64 else attribute
+            return round_to_float32(attribute) if attribute.dtype == np.float64 else attribute
         names_type = name in ("to", "dtype", "output_dtype", "stash_type", "softmax_precision")
         return onnx_dtype("f") if names_type and attribute == onnx_dtype("d") else attribute
 
-    operands = [None if x is None else _single(x) for x in node.operands]
-    attributes = {name: narrowed(name, value) for name, value in node.attributes.items()}
+    operands = [None if x is None else _narrow_constant(x) for x in node.operands]
+    attributes = {name: narrow(name, value) for name, value in node.attributes.items()}
     return apply(node.operator, operands, attributes, [y.type for y in node.outputs], node.name)

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
-from onnxcustom.graph.custom_gradient import with_gradient, without_gradient
+from onnxcustom.graph.custom_gradient import stop_gradient, with_gradient
 from onnxcustom.graph.tensors import (
     arange,
     reshape,
@@ -126,7 +126,7 @@ def _on_few_channels(x: Value, w: Value, window: Window, node: Node) -> Value:
         return reshape_like(g, plain), swap_axes(seen @ g)
 
     # The image seldom needs a gradient. It has it from a plain layer, which itself is never run.
-    (plain,) = apply(node.operator, [x, without_gradient(w)], node.attributes, [node.output.type])
+    (plain,) = apply(node.operator, [x, stop_gradient(w)], node.attributes, [node.output.type])
     return with_gradient(y, backward, arranged(plain, PIXELS_FIRST), matrix, seen)
 
 

@@ -1,4 +1,4 @@
-"""Making a node wait for others. The runtime would fold it, merge it or run it as it likes."""
+"""Control dependencies, which ONNX lacks. Without them the runtime reorders nodes at will."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import assume, cast, total
 
 
-def zero_after(*events: Value) -> Value:
-    """A float32 zero that cannot be computed before all these tensors are. It reads no element."""
+def make_control_token(*events: Value) -> Value:
+    """Make a float32 zero that cannot be computed before these tensors are. It reads no element."""
     empties = [cast(op.Slice(op.Reshape(x, [-1]), [0], [0]), np.float32) for x in events]
     return total(op.Concat(*empties, axis=0) if len(empties) > 1 else empties[0])
 
 
-def delayed(x: Value, zero: Value) -> Value:
-    """`x`, once an int64 zero is there. A Reshape copies nothing."""
+def wait_for(x: Value, token: Value) -> Value:
+    """Delay `x` until a control token, cast to int64, is computed. A Reshape copies nothing."""
     if x.type.shape == ():
-        return op.Squeeze(delayed(op.Unsqueeze(x, [0]), zero), [0])
+        return op.Squeeze(wait_for(op.Unsqueeze(x, [0]), token), [0])
     # With the shape that inference would find for it, the node would be dropped as idle.
     unknown = x.type.without_content().with_shape(None)
-    (y,) = apply(earliest("Reshape"), [x, op.Shape(x) + zero], {"allowzero": 1}, [unknown])
+    (y,) = apply(earliest("Reshape"), [x, op.Shape(x) + token], {"allowzero": 1}, [unknown])
     return assume(y, x.type.shape)

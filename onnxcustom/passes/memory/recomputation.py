@@ -23,7 +23,7 @@ from onnxcustom.graph.rewriting import consumers, rebuild, rewrite
 from onnxcustom.graph.tensors import cast
 from onnxcustom.graph.traits import FLOAT_PRODUCTS, NBITS, PRIMITIVES, may_be_random
 from onnxcustom.graph.types import Symbol, product
-from onnxcustom.passes.memory.control_dependency import delayed, zero_after
+from onnxcustom.passes.memory.control_dependency import make_control_token, wait_for
 from onnxcustom.passes.simplify import simplify
 
 LOSS = "loss"
@@ -159,7 +159,7 @@ def _with_copies(
     for block in sorted(groups, reverse=True):
         nodes = groups[block]
         wanted = [x for node in nodes for x in node.inputs if x in dropped and x not in new]
-        new |= _copies(wanted, dropped, cast(zero_after(*done), np.int64))
+        new |= _copies(wanted, dropped, cast(make_control_token(*done), np.int64))
         for node in nodes:
             new.update(zip(node.outputs, rebuild(node, new)))
         done = [new[y] for y in _ends(nodes)] or done
@@ -174,12 +174,12 @@ def _ends(nodes: Sequence[Node], *, only_running: bool = False) -> list[Value]:
 
 
 def _copies(
-    wanted: Sequence[Value], dropped: Mapping[Value, int], signal: Value
+    wanted: Sequence[Value], dropped: Mapping[Value, int], token: Value
 ) -> dict[Value, Value]:
-    """Copies of some dropped values, from those that are kept. They wait for the signal."""
+    """Copies of some dropped values, from those that are kept. They wait for the token."""
     sources = {x for y in dropped if y.node for x in y.node.inputs if x not in dropped}
     new: dict[Value, Value] = {}
-    wait = cache(partial(delayed, zero=signal))
+    wait = cache(partial(wait_for, token=token))
     for node in nodes_of(wanted, stop=sources):
         waiting = {}
         if not any(x in new for x in node.inputs):

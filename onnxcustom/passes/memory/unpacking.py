@@ -17,7 +17,7 @@ from onnxcustom.graph.builder import apply
 from onnxcustom.graph.rewriting import rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
 from onnxcustom.graph.traits import NBITS
-from onnxcustom.passes.memory.control_dependency import delayed, zero_after
+from onnxcustom.passes.memory.control_dependency import make_control_token, wait_for
 
 SLAB = 1 << 21
 """Elements. No more of a matrix than this is in floats at a time."""
@@ -133,10 +133,10 @@ def _times(rows: Value, matrix: _Blocks, alpha: float) -> Value:
     for start in range(0, n, height):
         part = slice(start, min(start + height, n))
         # What waits for the sum so far is neither folded into a constant nor computed too soon.
-        nothing = zero_after(rows if summed is None else summed)
+        nothing = make_control_token(rows if summed is None else summed)
         late = cast(nothing, np.int64)
         packed = matrix.packed[part].reshape(part.stop - start, -1)
-        codes = op.Unsqueeze(op.Transpose(delayed(constant(packed), late)), [1])
+        codes = op.Unsqueeze(op.Transpose(wait_for(constant(packed), late)), [1])
         if matrix.bits < 8:
             codes = op.BitwiseAnd(codes, places * np.uint8((1 << matrix.bits) - 1))
         scales = op.Unsqueeze(op.Transpose(constant(matrix.scales[part]) + nothing), [1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from onnxcustom.analysis.tokens.grids import Grid, operand_grids
+from onnxcustom.analysis.tokens.grids import TokenGrid, operand_grids
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.tensors import assume, reshape, vector
@@ -28,13 +28,15 @@ class GroupedAttention:
         self,
         groups: Groups,
         whole: Callable[[Value], Value],
-        packed: Callable[[Value, Grid], Value],
+        packed: Callable[[Value, TokenGrid], Value],
     ) -> None:
         self._groups, self._whole, self._packed = groups, whole, packed
         self._over_keys: set[Node] = set()
-        self._scores: dict[tuple[Value, Grid], list[Value]] = {}
+        self._scores: dict[tuple[Value, TokenGrid], list[Value]] = {}
 
-    def __call__(self, product: Node, over_keys: Iterable[Node], queries: Grid) -> Value | None:
+    def __call__(
+        self, product: Node, over_keys: Iterable[Node], queries: TokenGrid
+    ) -> Value | None:
         """The packed product of the weights and the values, if all that leads to it is understood.
 
         The groups must hold each query that matters, and each key that sways `over_keys`.
@@ -51,14 +53,14 @@ class GroupedAttention:
             return None
         return self._groups.joined(list(map(op.MatMul, left, right)), y.shape, queries)
 
-    def _by_token(self, x: Value, grid: Grid) -> list[Value]:
+    def _by_token(self, x: Value, grid: TokenGrid) -> list[Value]:
         """The parts of the queries, keys or values."""
         if Groups.can_move(x, grid):
             return self._groups.split(self._packed(x, grid), x.shape, grid)
         if (node := x.node) is None or len(node.outputs) > 1 or node.kind == "Expand":
             raise _Unfit
         grids = operand_grids(node, 0, grid) or {}
-        if list(grids) != [0] or not isinstance(own := grids[0], Grid):
+        if list(grids) != [0] or not isinstance(own := grids[0], TokenGrid):
             raise _Unfit
         parts = self._by_token(node.input, own)
         if node.kind in RESHAPES:
@@ -66,13 +68,13 @@ class GroupedAttention:
         others = [None if v is None else self._whole(v) for v in node.operands[1:]]
         return [apply(node.operator, [part, *others], node.attributes)[0] for part in parts]
 
-    def _by_pair(self, x: Value, queries: Grid) -> list[Value]:
+    def _by_pair(self, x: Value, queries: TokenGrid) -> list[Value]:
         """The parts of a tensor over queries, whose last axis has the keys or a size of 1."""
         if (x, queries) not in self._scores:
             self._scores[x, queries] = self._computed(x, queries) or self._cut(x, x, queries)
         return self._scores[x, queries]
 
-    def _computed(self, x: Value, queries: Grid) -> list[Value] | None:
+    def _computed(self, x: Value, queries: TokenGrid) -> list[Value] | None:
         node, rest = x.node, queries.resized(x.shape, 1, 1)[:-1]
         if not all(isinstance(dim, int) for dim in rest):
             raise _Unfit
@@ -106,7 +108,7 @@ class GroupedAttention:
             return [apply(node.operator, each, node.attributes)[0] for each in zip(*operands)]
         return None
 
-    def _cut(self, x: Value, scores: Value, queries: Grid) -> list[Value]:
+    def _cut(self, x: Value, scores: Value, queries: TokenGrid) -> list[Value]:
         """The parts of what is computed for the whole batch, and broadcasts to `scores`."""
         dims = [*[1] * (scores.rank - x.rank), *x.shape]
         axes = [axis for axis in (queries.token.axis, len(dims) - 1) if dims[axis] != 1]
@@ -133,8 +135,8 @@ class GroupedAttention:
         return [part(group) for group in self._groups.parts]
 
 
-def _keys(x: Value, queries: Grid, axis: int) -> Grid:
+def _keys(x: Value, queries: TokenGrid, axis: int) -> TokenGrid:
     """The grid of the keys or values, whose tokens are all of an axis."""
     if x.shape[axis] != queries.token.size or quotient(x.shape[0], queries.row.size) is None:
         raise _Unfit
-    return Grid(queries.row, queries.token._replace(axis=axis, outer=1))
+    return TokenGrid(queries.row, queries.token._replace(axis=axis, outer=1))

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from onnxcustom.analysis.tokens.grids import Grid
+from onnxcustom.analysis.tokens.grids import TokenGrid
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.tensors import arange, assume, cast, reshape, size, vector
@@ -58,12 +58,12 @@ class Groups:
         self._indices: dict[int, tuple[Value, Value]] = {}
 
     @staticmethod
-    def can_move(x: Value, grid: Grid) -> bool:
+    def can_move(x: Value, grid: TokenGrid) -> bool:
         extents = Extents.of(x.shape, grid)
         is_in_runs = extents and extents.outer == 1 < extents.inner and not extents.tokens_first
         return bool(is_in_runs and x.type.is_float)  # no gradient crosses a Split of codes
 
-    def split(self, x: Value, shape: Shape, grid: Grid) -> list[Value]:
+    def split(self, x: Value, shape: Shape, grid: TokenGrid) -> list[Value]:
         """Each group's part of a packed tensor. A cell of padding gets some token's numbers."""
         extents = Extents.of(shape, grid)
         assert extents is not None
@@ -73,7 +73,7 @@ class Groups:
         pieces = op.Split.many(len(self.parts), runs, lengths, axis=0)
         return [shaped(piece, grid, shape, part) for piece, part in zip(pieces, self.parts)]
 
-    def joined(self, pieces: Sequence[Value], shape: Shape, grid: Grid) -> Value:
+    def joined(self, pieces: Sequence[Value], shape: Shape, grid: TokenGrid) -> Value:
         """The packed tensor of which these are the groups' parts."""
         extents = Extents.of(shape, grid)
         assert extents is not None

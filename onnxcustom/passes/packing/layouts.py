@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcustom.analysis.sizes import InputSizes
-from onnxcustom.analysis.tokens.grids import Grid
+from onnxcustom.analysis.tokens.grids import TokenGrid
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.custom_gradient import with_gradient
@@ -26,7 +26,7 @@ class Extents(NamedTuple):
     tokens_first: bool
 
     @classmethod
-    def of(cls, shape: Shape, grid: Grid) -> Extents | None:
+    def of(cls, shape: Shape, grid: TokenGrid) -> Extents | None:
         """None unless all but the grid's own sizes are fixed."""
         for first, second in (grid, grid[::-1]):
             outer, before = first.before(shape), second.before(shape)
@@ -53,7 +53,7 @@ class Layout:
         """Those of `_indices` that lead here, which the layers share."""
 
 
-class Packed(Layout):
+class PackedLayout(Layout):
     """The tokens at which any of some masks is true, each as a row of length 1."""
 
     def __init__(self, whole: Layout, masks: Iterable[Value]) -> None:
@@ -66,7 +66,7 @@ class Packed(Layout):
         self.indices = {}
 
 
-def moved(x: Value, shape: Shape, grid: Grid, old: Layout, new: Layout) -> Value:
+def moved(x: Value, shape: Shape, grid: TokenGrid, old: Layout, new: Layout) -> Value:
     """`x` in another layout. `shape` and `grid` are those that it has for the whole batch.
 
     A token that `old` lacks gets the numbers of another.
@@ -103,7 +103,7 @@ def _unpick_with_gaps(g: Value, x: Value, origins: Value) -> list[Value]:
     return _unpick(op.Concat(g, zeros, axis=0), x, origins)
 
 
-def shaped(x: Value, grid: Grid, shape: Shape, layout: Layout, *, keys: bool = False) -> Value:
+def shaped(x: Value, grid: TokenGrid, shape: Shape, layout: Layout, *, keys: bool = False) -> Value:
     """`x` reshaped to what `shape` is in a layout. With `keys`, its last axis has tokens too."""
     dims = list(grid.resized(shape, 1, 1))
     sizes: list[Size] = list(dims)  # type: ignore[arg-type]

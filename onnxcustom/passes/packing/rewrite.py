@@ -8,29 +8,29 @@ from typing import NamedTuple
 
 from onnxcustom.analysis.rows.facts import BATCH
 from onnxcustom.analysis.sizes import InputSizes
-from onnxcustom.analysis.tokens.grids import Grid, Spread, operand_grids
+from onnxcustom.analysis.tokens.grids import Spread, TokenGrid, operand_grids
 from onnxcustom.analysis.tokens.masks import Attention, Mask, Masks
 from onnxcustom.analysis.tokens.needs import Need, needs
 from onnxcustom.graph import Function, op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of, values_of
-from onnxcustom.graph.custom_gradient import without_given_gradients
+from onnxcustom.graph.custom_gradient import strip_custom_gradients
 from onnxcustom.graph.rewriting import consumers, dependents, rebuild, rewrite
 from onnxcustom.graph.tensors import assume, vector
 from onnxcustom.graph.traits import BROADCASTING, PRODUCTS, RESHAPES
 from onnxcustom.graph.types import Dim
 from onnxcustom.passes.packing.attention import GroupedAttention
 from onnxcustom.passes.packing.groups import MIN_ROWS, Groups
-from onnxcustom.passes.packing.layouts import Extents, Layout, Packed, moved, shaped
+from onnxcustom.passes.packing.layouts import Extents, Layout, PackedLayout, moved, shaped
 from onnxcustom.passes.simplify import simplify
 
 
 class _Plan(NamedTuple):
     """How a node is run on some tokens alone."""
 
-    grid: Grid
+    grid: TokenGrid
     """That of its outputs."""
     masks: frozenset[Mask]
-    operands: dict[int, Grid | Spread]
+    operands: dict[int, TokenGrid | Spread]
 
 
 def for_training(function: Function, batch_size: int) -> Function:
@@ -50,7 +50,7 @@ def for_inference(function: Function) -> Function:
     if any(node.kind == "QuantizeLinear" for node in nodes_of(function.outputs.values())):
         return function
     result = _packed(function, spare_trunk=False, grouped=False)
-    return result if result is function else result.rewritten(without_given_gradients)
+    return result if result is function else result.rewritten(strip_custom_gradients)
 
 
 def _packed(function: Function, *, spare_trunk: bool, grouped: bool) -> Function:
@@ -108,14 +108,14 @@ def _has_keys(plan: _Plan) -> bool:
     return any(mask.of_keys for mask in plan.masks)
 
 
-def _operands(node: Node, grid: Grid) -> dict[int, Grid | Spread] | None:
+def _operands(node: Node, grid: TokenGrid) -> dict[int, TokenGrid | Spread] | None:
     """The grids of the operands, if the node can be run on a list of tokens."""
     found, *others = (operand_grids(node, i, grid) for i in range(len(node.outputs)))
     if not found or any(other != found for other in others) or node.kind == "Expand":
         return None
     if Spread() in found.values() and node.kind not in BROADCASTING:
         return None
-    grids = [(node.operands[i], own) for i, own in found.items() if isinstance(own, Grid)]
+    grids = [(node.operands[i], own) for i, own in found.items() if isinstance(own, TokenGrid)]
     for x, own in [*grids, *((y, grid) for y in node.outputs)]:
         if x is None or x.type.shape is None or x.type.dtype in (None, object):
             return None
@@ -153,8 +153,8 @@ class _Packing:
         self._groups: dict[Layout, GroupedAttention] = {}
         self._layouts: dict[object, Layout] = {}
         self._whole: dict[Value, Value] = {}
-        self._held: dict[Value, tuple[Grid, Layout, Value]] = {}
-        self._moved: dict[tuple[Value, Grid, Layout], Value] = {}
+        self._held: dict[Value, tuple[TokenGrid, Layout, Value]] = {}
+        self._moved: dict[tuple[Value, TokenGrid, Layout], Value] = {}
 
     def __call__(self, outputs: Sequence[Value]) -> list[Value]:
         for node in nodes_of(outputs):
@@ -169,7 +169,7 @@ class _Packing:
                 self._whole.update(zip(node.outputs, rebuild(node, inputs)))
         return [self._unpacked(y) for y in outputs]
 
-    def _in_groups(self, product: Node) -> tuple[Grid, Layout, Value] | None:
+    def _in_groups(self, product: Node) -> tuple[TokenGrid, Layout, Value] | None:
         """The result of a self-attention, if it can be computed on rows of like length."""
         over_keys, keys = self._attentions[product]
         for grid, queries in self._needs.get(product.output, {}).items():
@@ -185,11 +185,13 @@ class _Packing:
                 return grid, layout, result
         return None
 
-    def _layout(self, grid: Grid, masks: frozenset[Mask] = frozenset()) -> Layout:
+    def _layout(self, grid: TokenGrid, masks: frozenset[Mask] = frozenset()) -> Layout:
         if (key := (grid.sizes, masks)) not in self._layouts:
             values = sorted((mask.values for mask in masks), key=lambda value: value.born)
             self._layouts[key] = (
-                Packed(self._layout(grid), values) if masks else Layout(grid.sizes, self._sizes)
+                PackedLayout(self._layout(grid), values)
+                if masks
+                else Layout(grid.sizes, self._sizes)
             )
         return self._layouts[key]
 
@@ -199,7 +201,7 @@ class _Packing:
             return self._in(self._layout(grid), x, grid)
         return self._whole.get(x, x)
 
-    def _in(self, layout: Layout, x: Value, grid: Grid) -> Value:
+    def _in(self, layout: Layout, x: Value, grid: TokenGrid) -> Value:
         if (x, grid, layout) not in self._moved:
             own, old, held = self._held.get(x, (None, layout, x))
             if own != grid:
@@ -213,7 +215,7 @@ class _Packing:
 
         def operand(position: int, x: Value) -> Value:
             own = plan.operands.get(position)
-            if isinstance(own, Grid):
+            if isinstance(own, TokenGrid):
                 return self._in(layout, x, own)
             return self._unpacked(x) if own is None else self._spread(x, y, grid, layout)
 
@@ -225,7 +227,7 @@ class _Packing:
             return [shaped(operand(0, node.input), grid, y.shape, layout)]
         return apply(node.operator, operands, node.attributes, types, node.name)
 
-    def _spread(self, x: Value, y: Value, grid: Grid, layout: Layout) -> Value:
+    def _spread(self, x: Value, y: Value, grid: TokenGrid, layout: Layout) -> Value:
         """An operand that is broadcast to `y`, such as position embeddings, for each token."""
         axes = {factor.axis for factor in grid}
         dims = [*[1] * (y.rank - x.rank), *x.shape]

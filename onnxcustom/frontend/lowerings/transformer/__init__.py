@@ -13,9 +13,9 @@ from onnxcustom.frontend.lowerings.transformer import (
     grouped,
     rotary,
 )
-from onnxcustom.frontend.lowerings.transformer.layer import Layer, NotCovered
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 
-LAYERS: dict[str, Layer] = {
+LAYERS: dict[str, FusedOperator] = {
     "Attention": attention.ATTENTION,
     "CausalConvWithState": convolution.CAUSAL_CONVOLUTION,
     "EmbedLayerNormalization": embedding.EMBED_LAYER_NORM,

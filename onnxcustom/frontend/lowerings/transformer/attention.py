@@ -16,7 +16,7 @@ from onnxcustom.frontend.lowerings.transformer.heads import (
     to_heads,
     wide,
 )
-from onnxcustom.frontend.lowerings.transformer.layer import Layer, NotCovered
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value, constant
 from onnxcustom.graph.tensors import arange, assume, cast, reshape, size, vector, zeros_like
@@ -141,7 +141,7 @@ def _visible(mask: Value, keys: Value, q: Value) -> Value:
 
 
 _SETTINGS = ("num_heads", "scale", "unidirectional", "mask_filter_value")
-ATTENTION = Layer(
+ATTENTION = FusedOperator(
     attention,
     inputs=("input", "weights", "bias", "mask_index", "past", "attention_bias"),
     attributes=(*_SETTINGS, "qkv_hidden_sizes"),
@@ -149,7 +149,7 @@ ATTENTION = Layer(
     fixed={"do_rotary": 0, "past_present_share_buffer": 0},
     ignored=("rotary_embedding_dim",),
 )
-MULTI_HEAD_ATTENTION = Layer(
+MULTI_HEAD_ATTENTION = FusedOperator(
     multi_head_attention,
     inputs=(
         *("query", "key", "value", "bias", "key_padding_mask", "attention_bias"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxcustom.frontend.lowerings.transformer.heads import ranked
-from onnxcustom.frontend.lowerings.transformer.layer import Layer, NotCovered
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.tensors import assume, size, vector
@@ -32,7 +32,7 @@ def causal_convolution(
     return [y if activation == "none" else y * op.Sigmoid(y), present]
 
 
-CAUSAL_CONVOLUTION = Layer(
+CAUSAL_CONVOLUTION = FusedOperator(
     causal_convolution,
     inputs=("input", "weight", "bias", "past_state"),
     attributes=("activation", "dilation"),

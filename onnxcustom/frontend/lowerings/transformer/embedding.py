@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxcustom.frontend.lowerings.transformer.heads import ranked
-from onnxcustom.frontend.lowerings.transformer.layer import Layer
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.tensors import arange, assume, cast, size, total
@@ -36,7 +36,7 @@ def embed_layer_norm(
     return [op.LayerNormalization(summed, gamma, beta, epsilon=epsilon), lengths, summed]
 
 
-EMBED_LAYER_NORM = Layer(
+EMBED_LAYER_NORM = FusedOperator(
     embed_layer_norm,
     inputs=(
         *("input_ids", "segment_ids", "word_embedding", "position_embedding", "segment_embedding"),

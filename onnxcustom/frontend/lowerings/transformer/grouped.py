@@ -18,7 +18,7 @@ from onnxcustom.frontend.lowerings.transformer.heads import (
     to_heads,
     wide,
 )
-from onnxcustom.frontend.lowerings.transformer.layer import Layer, NotCovered
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.frontend.lowerings.transformer.rotary import at_positions, rotate
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value, constant
@@ -221,7 +221,7 @@ def _extra_key_in_windows() -> int:
     return int(sees_the_first.any())
 
 
-GROUP_QUERY_ATTENTION = Layer(
+GROUP_QUERY_ATTENTION = FusedOperator(
     group_query_attention,
     inputs=(
         *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length"),

@@ -15,8 +15,11 @@ class NotCovered(Exception):
 
 
 @dataclass(frozen=True)
-class Layer:
-    """What is not listed here is refused, so a setting from a newer runtime is never ignored."""
+class FusedOperator:
+    """One of the runtime's fused operators, with the formula that it stands for.
+
+    What is not listed here is refused, so a setting from a newer runtime is never ignored.
+    """
 
     formula: Callable[..., list[Value]]
     """Takes the inputs by position, and the attributes as keywords."""

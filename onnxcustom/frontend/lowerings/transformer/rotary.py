@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxcustom.frontend.lowerings.transformer.heads import divided, ranked, split
-from onnxcustom.frontend.lowerings.transformer.layer import Layer, NotCovered
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.tensors import arange, assume, reshape, size, vector
@@ -61,7 +61,7 @@ def _turn(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     return reshape(y, 0, 0, 0, 2 * half) if interleaved else y
 
 
-ROTARY_EMBEDDING = Layer(
+ROTARY_EMBEDDING = FusedOperator(
     rotary_embedding,
     inputs=("input", "position_ids", "cos_cache", "sin_cache"),
     attributes=("interleaved", "num_heads", "rotary_embedding_dim"),
