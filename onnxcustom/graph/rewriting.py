@@ -48,6 +48,24 @@ def rewrite_if_any(
     return rewrite(outputs, function) if is_called_for else outputs
 
 
+def node_pass(
+    only: Callable[[Node], bool] | None = None, *, copy: bool = False
+) -> Callable[[Rewrite], Callable[[Iterable[Value]], list[Value]]]:
+    """Turn a function of a node into a pass over outputs, for all nodes or `only` for some.
+
+    With `copy`, untouched nodes are copied too, which keeps all in their order.
+    """
+
+    def decorate(function: Rewrite) -> Callable[[Iterable[Value]], list[Value]]:
+        if only is None:
+            return lambda outputs: rewrite(outputs, function, copy=copy)
+        return lambda outputs: rewrite_if_any(
+            outputs, only, lambda n: function(n) if only(n) else None
+        )
+
+    return decorate
+
+
 def substitute(
     outputs: Iterable[Value], known: Mapping[Value, Value], *, copy: bool = False
 ) -> list[Value]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, values_of
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import reshape_like, unwrapped
 from onnxcustom.graph.traits import PRIMITIVES, SUMS
@@ -24,25 +24,22 @@ MIN_BATCH = 32
 _TO_LAST, _TO_FIRST = (1, 2, 3, 0), (3, 0, 1, 2)
 
 
-def with_batch_last(outputs: Iterable[Value]) -> list[Value]:
-    """The same results, but for rounding."""
-
-    def move(node: Node) -> Value | None:
-        if len(node.outputs) > 1 or any(v.type.shape is None for v in (*node.inputs, node.output)):
-            return None
-        if node.kind == "Conv":
-            return _convolution(node)
-        if all(_moved(x) is None for x in node.inputs):
-            return None
-        if node.kind == "BatchNormalization":
-            return _on_a_volume(node, node.inputs[1:])
-        if node.kind in SUMS:
-            return _by_channel(node)
-        if node.kind in PRIMITIVES - {"Identity"} | {"HardSigmoid", "LeakyRelu"}:
-            return _elementwise(node)
+@node_pass(copy=True)
+def with_batch_last(node: Node) -> Value | None:
+    """Run a node with the batch last, which changes nothing but the rounding."""
+    if len(node.outputs) > 1 or any(v.type.shape is None for v in (*node.inputs, node.output)):
         return None
-
-    return rewrite(outputs, move, copy=True)  # copying all nodes keeps them in their order
+    if node.kind == "Conv":
+        return _convolution(node)
+    if all(_moved(x) is None for x in node.inputs):
+        return None
+    if node.kind == "BatchNormalization":
+        return _on_a_volume(node, node.inputs[1:])
+    if node.kind in SUMS:
+        return _by_channel(node)
+    if node.kind in PRIMITIVES - {"Identity"} | {"HardSigmoid", "LeakyRelu"}:
+        return _elementwise(node)
+    return None
 
 
 def _moved(x: Value) -> Value | None:

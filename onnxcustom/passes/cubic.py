@@ -6,27 +6,16 @@ shrink an image. In the user's own file, a Resize of a weight is folded away bef
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
-from onnxcustom.graph.rewriting import rewrite_if_any
+from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.tensors import assume
 
 
-def with_cubic_layout(outputs: Iterable[Value]) -> list[Value]:
+@node_pass(only=lambda node: node.kind == "Resize" and node["mode"] == "cubic")
+def with_cubic_layout(node: Node) -> Value:
     """Put a node that no Transpose is moved past before each cubic Resize."""
-
-    def shielded(node: Node) -> Value | None:
-        if not _is_cubic(node):
-            return None
-        x = node.input
-        same = assume(op.Reshape(op.Flatten(x, axis=0), op.Shape(x), allowzero=1), x.type.shape)
-        operands = [same, *node.operands[1:]]
-        return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
-
-    return rewrite_if_any(outputs, _is_cubic, shielded)
-
-
-def _is_cubic(node: Node) -> bool:
-    return node.kind == "Resize" and node["mode"] == "cubic"
+    x = node.input
+    same = assume(op.Reshape(op.Flatten(x, axis=0), op.Shape(x), allowzero=1), x.type.shape)
+    operands = [same, *node.operands[1:]]
+    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]

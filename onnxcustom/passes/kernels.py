@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.cost import elements
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.tensors import reshape, reshape_like, size, vector
 from onnxcustom.graph.traits import BINARY_ARITHMETIC, EXTREMA
 from onnxcustom.graph.types import product
@@ -17,14 +15,11 @@ from onnxcustom.graph.types import product
 _LARGE, _MANY = 1 << 20, 1 << 10
 
 
-def with_quick_kernels(outputs: Iterable[Value]) -> list[Value]:
-    """The same results, but for rounding."""
-
-    def choose(node: Node) -> Value | None:
-        quicker = _QUICKER.get(node.kind)
-        return quicker(node) if quicker and node.output.type.dtype == np.float32 else None
-
-    return rewrite(outputs, choose, copy=True)  # copying all nodes keeps them in their order
+@node_pass(copy=True)
+def with_quick_kernels(node: Node) -> Value | None:
+    """Choose a quicker kernel, which changes nothing but the rounding."""
+    quicker = _QUICKER.get(node.kind)
+    return quicker(node) if quicker and node.output.type.dtype == np.float32 else None
 
 
 def _relu_mask(node: Node) -> Value | None:

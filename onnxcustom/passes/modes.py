@@ -13,7 +13,7 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.pictures import AUGMENT
 from onnxcustom.graph import Function, Next, op, placeholder
 from onnxcustom.graph.builder import Body, Node, Value, apply, constant, nodes_of, values_of
-from onnxcustom.graph.rewriting import rewrite, substitute
+from onnxcustom.graph.rewriting import node_pass, rewrite, substitute
 from onnxcustom.graph.tensors import cast, expand_like, mask, mean, reshape, reshape_like
 from onnxcustom.graph.traits import LOOPS
 from onnxcustom.passes.augmentation import augmented
@@ -23,37 +23,31 @@ DROPOUT_KEY = "<dropout key>"
 _PRIME = 2**31 - 1
 
 
-def for_inference(outputs: Iterable[Value]) -> list[Value]:
-    """The outputs with no dropout or augmentation, normalised by running statistics."""
+@node_pass()
+def for_inference(node: Node) -> Sequence[Value] | None:
+    """Drop dropout and augmentation, and normalise by running statistics."""
+    if node.kind == "Dropout":
+        return node.input, expand_like(constant(True), node.input)
+    if node.operator == AUGMENT:
+        return [node.input]
+    if _uses_batch_statistics(node):
+        y = op.BatchNormalization(*node.inputs, epsilon=node["epsilon"])
+        return y, *node.inputs[3:]
+    return None
 
-    def switch(node: Node) -> Sequence[Value] | None:
-        if node.kind == "Dropout":
-            return node.input, expand_like(constant(True), node.input)
-        if node.operator == AUGMENT:
-            return [node.input]
-        if _uses_batch_statistics(node):
-            y = op.BatchNormalization(*node.inputs, epsilon=node["epsilon"])
-            return y, *node.inputs[3:]
+
+@node_pass()
+def obey_flags(node: Node) -> Sequence[Value] | None:
+    """Make each Dropout active only when its own ``training_mode`` input says so."""
+    if node.kind != "Dropout":
         return None
-
-    return rewrite(outputs, switch)
-
-
-def obey_flags(outputs: Iterable[Value]) -> list[Value]:
-    """The outputs with each Dropout active only when its own ``training_mode`` input says so."""
-
-    def switch(node: Node) -> Sequence[Value] | None:
-        if node.kind != "Dropout":
-            return None
-        ratio, training = node.optional(1), node.optional(2)
-        if training is None or (training.const is not None and not training.const.item()):
-            return node.input, expand_like(constant(True), node.input)
-        if training.const is not None:
-            return None
-        ratio = constant(0.5) if ratio is None else ratio
-        return op.Dropout.many(2, node.input, ratio * mask(training, ratio), training)
-
-    return rewrite(outputs, switch)
+    ratio, training = node.optional(1), node.optional(2)
+    if training is None or (training.const is not None and not training.const.item()):
+        return node.input, expand_like(constant(True), node.input)
+    if training.const is not None:
+        return None
+    ratio = constant(0.5) if ratio is None else ratio
+    return op.Dropout.many(2, node.input, ratio * mask(training, ratio), training)
 
 
 def for_training(function: Function) -> Function:

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass, rewrite
 from onnxcustom.graph.tensors import cast
 from onnxcustom.graph.traits import FLOAT_PRODUCTS
 from onnxcustom.graph.types import widened
@@ -49,23 +49,19 @@ def with_half_products(outputs: Iterable[Value]) -> list[Value]:
     return rewrite(outputs, halve)
 
 
-def with_explicit_rounding(outputs: Iterable[Value]) -> list[Value]:
-    """Each float16 node as a float32 one whose result is rounded, for a CPU.
+@node_pass()
+def with_explicit_rounding(node: Node) -> Sequence[Value] | None:
+    """Run each float16 node as a float32 one whose result is rounded, for a CPU.
 
     The runtime has few float16 kernels there. It would widen the nodes itself, but then drop the
     casts between them, and with those all rounding and overflow.
     """
+    if node.kind in ("Cast", "Identity") or node.bodies or not any(map(_is_half, node.inputs)):
+        return None
+    types = [replace(y.type, dtype=np.dtype("f")) if _is_half(y) else y.type for y in node.outputs]
+    results = node.with_operands(lambda x: cast(x, np.float32) if _is_half(x) else x, types)
+    return [cast(result, y.dtype) for result, y in zip(results, node.outputs)]
 
-    def is_half(value: Value) -> bool:
-        return value.type.dtype == np.float16
 
-    def emulate(node: Node) -> Sequence[Value] | None:
-        if node.kind in ("Cast", "Identity") or node.bodies or not any(map(is_half, node.inputs)):
-            return None
-        types = [
-            replace(y.type, dtype=np.dtype("f")) if is_half(y) else y.type for y in node.outputs
-        ]
-        results = node.with_operands(lambda x: cast(x, np.float32) if is_half(x) else x, types)
-        return [cast(result, y.dtype) for result, y in zip(results, node.outputs)]
-
-    return rewrite(outputs, emulate)
+def _is_half(value: Value) -> bool:
+    return value.type.dtype == np.float16

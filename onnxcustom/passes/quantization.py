@@ -8,26 +8,17 @@ import numpy as np
 
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import apply
-from onnxcustom.graph.rewriting import rewrite_if_any
+from onnxcustom.graph.rewriting import node_pass, rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
 
 _MOVING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 """The operators that the runtime carries a quantization through."""
 
 
-def with_int32_rounding(outputs: Iterable[Value]) -> list[Value]:
+@node_pass(only=lambda node: node.kind == "QuantizeLinear" and node.output.type.dtype == np.int32)
+def with_int32_rounding(node: Node) -> Value:
     """Spell out each QuantizeLinear that gives int32, as for the float copy of a bias."""
-
-    def spell_out(node: Node) -> Value | None:
-        if not _rounds_to_int32(node):
-            return None
-        return cast(op.Round(node.input / node.inputs[1]), np.int32)
-
-    return rewrite_if_any(outputs, _rounds_to_int32, spell_out)
-
-
-def _rounds_to_int32(node: Node) -> bool:
-    return node.kind == "QuantizeLinear" and node.output.type.dtype == np.int32
+    return cast(op.Round(node.input / node.inputs[1]), np.int32)
 
 
 def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:

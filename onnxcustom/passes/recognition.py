@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.tensors import assume, reshape, reshape_like, size
 from onnxcustom.graph.traits import COMMUTATIVE
 
@@ -36,18 +36,15 @@ _GELUS = [
 ]
 
 
-def recognise_layers(outputs: Iterable[Value]) -> list[Value]:
-    """The outputs with LayerNormalization, Gelu and Gemm wherever those were spelt out."""
-
-    def recognise(node: Node) -> Value | None:
-        if node.kind not in ("Add", "Mul") or node.output.type.shape is None:
-            return None
-        for layer in (_layer_norm, _gelu, _dense):
-            if (found := layer(node.output)) is not None:
-                return assume(found, node.output.shape)
+@node_pass()
+def recognise_layers(node: Node) -> Value | None:
+    """Put LayerNormalization, Gelu and Gemm wherever those were spelt out."""
+    if node.kind not in ("Add", "Mul") or node.output.type.shape is None:
         return None
-
-    return rewrite(outputs, recognise)
+    for layer in (_layer_norm, _gelu, _dense):
+        if (found := layer(node.output)) is not None:
+            return assume(found, node.output.shape)
+    return None
 
 
 def _match(pattern: Any, value: Value, named: dict[str, Value]) -> dict[str, Value] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -11,22 +11,20 @@ from onnxcustom.autodiff.rules.windows import is_same, window_of
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.padding import pad
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.tensors import Size, arange, assume, cast, reshape, size, sizes, total, vector
 
 _BUFFERS = 8
 """The tensors that one shader may read and write, on every adapter."""
 
 
-def without_faulty_kernels(outputs: Iterable[Value]) -> list[Value]:
-    def replaced(node: Node) -> Sequence[Value] | None:
-        way = _WAYS_ROUND.get(node.kind)
-        if way is None or node.input.type.shape is None or (found := way(node)) is None:
-            return None
-        results = [found] if isinstance(found, Value) else found
-        return [assume(y, old.type.shape) for y, old in zip(results, node.outputs)]
-
-    return rewrite(outputs, replaced)
+@node_pass()
+def without_faulty_kernels(node: Node) -> Sequence[Value] | None:
+    way = _WAYS_ROUND.get(node.kind)
+    if way is None or node.input.type.shape is None or (found := way(node)) is None:
+        return None
+    results = [found] if isinstance(found, Value) else found
+    return [assume(y, old.type.shape) for y, old in zip(results, node.outputs)]
 
 
 def _split(node: Node) -> Sequence[Value] | None:

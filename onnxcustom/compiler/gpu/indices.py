@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxcustom.graph import Node, Value, constant, op
 from onnxcustom.graph.builder import apply, values_of
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass, rewrite
 from onnxcustom.graph.tensors import arange, assume, cast, reshape, size, unwrapped
 from onnxcustom.graph.traits import COMPARISONS, PERMUTATIONS, RANKINGS, SHAPE_READERS
 
@@ -90,11 +90,6 @@ def _is_table(x: Value) -> bool:
     return 0 not in x.shape and all(value.const is not None for value in sources)
 
 
-def with_narrow_integers(outputs: Iterable[Value]) -> list[Value]:
-    """Each cast of int32 to int64 is put off for as long as the numbers are sure to fit."""
-    return rewrite(outputs, _narrowed)
-
-
 def _is_long(x: Value) -> bool:
     return x.type.dtype == np.int64 and x.type.content is None
 
@@ -114,7 +109,9 @@ def _short(x: Value) -> Value | None:
     return None
 
 
-def _narrowed(node: Node) -> Value | None:
+@node_pass()
+def with_narrow_integers(node: Node) -> Value | None:
+    """Put off each cast of int32 to int64 for as long as the numbers are sure to fit."""
     if node.kind in COMPARISONS:
         return _compared(node)
     sources = [_before_widening(x) for x in node.inputs]

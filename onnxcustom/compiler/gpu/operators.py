@@ -24,29 +24,22 @@ _XOR = constant(np.bitwise_xor.outer(*[np.arange(256, dtype=np.int32)] * 2).rave
 _FORMULAS: dict[str, tuple[Formula, tuple[type, ...]]] = {}
 
 
-def _with_formulas(outputs: Iterable[Value], formula: Formula) -> list[Value]:
-    """The outputs with a formula for each node that has one, and for the nodes of the formulas."""
+def without_missing_operators(outputs: Iterable[Value]) -> list[Value]:
+    """Put a formula in place of each node that has one, and of the nodes of the formulas."""
 
     def replaced(node: Node) -> Sequence[Value] | None:
-        if (found := formula(node)) is None:
+        if node.kind not in _FORMULAS or node.input.type.shape is None:
+            return None
+        build, dtypes = _FORMULAS[node.kind]
+        known = (node.output if node.kind == "ConstantOfShape" else node.input).type
+        is_on_device = known.dtype in dtypes and known.content is None
+        if not is_on_device or (found := build(node)) is None:
             return None
         found = [found] if isinstance(found, Value) else found
         found = rewrite(found, replaced, {x: x for x in node.inputs})
         return [assume(y, old.type.shape) for y, old in zip(found, node.outputs)]
 
     return rewrite(outputs, replaced)
-
-
-def without_missing_operators(outputs: Iterable[Value]) -> list[Value]:
-    def formula(node: Node) -> Value | Sequence[Value] | None:
-        if node.kind not in _FORMULAS or node.input.type.shape is None:
-            return None
-        build, dtypes = _FORMULAS[node.kind]
-        typed = node.output if node.kind == "ConstantOfShape" else node.input
-        is_on_device = typed.type.dtype in dtypes and typed.type.content is None
-        return build(node) if is_on_device else None
-
-    return _with_formulas(outputs, formula)
 
 
 def _formula(*op_types: str, dtypes: tuple[type, ...] = _FLOATS) -> Callable[[Formula], Formula]:

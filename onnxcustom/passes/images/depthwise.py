@@ -5,7 +5,7 @@ The runtime only chooses that kernel for constant filters, but it reads them as 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,35 +17,26 @@ from onnxcustom.graph.control import scan
 from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.schemas import BLOCKED, Operator
 from onnxcustom.graph.tensors import reshape, reshape_like, swap_axes
-from onnxcustom.passes.images.layout import (
-    BATCH_FIRST,
-    Current,
-    arranged,
-    dimensions,
-    rewrite_layers,
-)
+from onnxcustom.passes.images.layout import BATCH_FIRST, Current, arranged, dimensions, layer_pass
 from onnxcustom.passes.images.patches import result
 from onnxcustom.passes.images.windows import Slide, Window, trained_window
 
 
+@layer_pass
 def with_blocked_depthwise(
-    outputs: Iterable[Value], block_size: Callable[[], int | None]
-) -> list[Value]:
-    """The outputs with that kernel for each trained depthwise layer.
+    node: Node, current: Current, block_size: Callable[[], int | None]
+) -> Value | None:
+    """Use that kernel for each trained depthwise layer.
 
     `block_size` asks the runtime, which only a model with such layers should wait for.
     """
-
-    def replace(node: Node, current: Current) -> Value | None:
-        if (window := trained_window(node)) is None or not suits_blocks(node):
-            return None
-        if not (block := block_size()):
-            return None
-        x, w = map(current, node.inputs[:2])
-        y = _depthwise(arranged(x, BATCH_FIRST), w, window, block)
-        return result(y, BATCH_FIRST, node, current)
-
-    return rewrite_layers(outputs, replace)
+    if (window := trained_window(node)) is None or not suits_blocks(node):
+        return None
+    if not (block := block_size()):
+        return None
+    x, w = map(current, node.inputs[:2])
+    y = _depthwise(arranged(x, BATCH_FIRST), w, window, block)
+    return result(y, BATCH_FIRST, node, current)
 
 
 def suits_blocks(node: Node) -> bool:

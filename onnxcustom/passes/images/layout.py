@@ -51,6 +51,11 @@ def rewrite_layers(outputs: Iterable[Value], replace: Replace) -> list[Value]:
     return substitute(outputs, revised) if revised else outputs
 
 
+def layer_pass(replace: Callable[..., Value | None]) -> Callable[..., list[Value]]:
+    """Turn a `Replace` that takes further arguments into a pass over outputs, which takes those."""
+    return lambda outputs, *more: rewrite_layers(outputs, lambda *own: replace(*own, *more))
+
+
 def is_image(x: Value) -> bool:
     """Whether `x` is a batch of float32 images whose size is known."""
     shape = x.type.shape or ()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from onnxcustom.graph import op
@@ -26,9 +24,9 @@ from onnxcustom.passes.images.layout import (
     Strips,
     arranged,
     dimensions,
+    layer_pass,
     order_of,
     restored,
-    rewrite_layers,
 )
 from onnxcustom.passes.images.windows import (
     COPY,
@@ -47,29 +45,26 @@ _MAX_GROWTH, _SMALL = 9, 1 << 23
 """Patches may be so many times the size of the larger image, or else have so many elements."""
 
 
-def with_patch_products(outputs: Iterable[Value], batch: int) -> list[Value]:
-    """The outputs with a product for each trained convolution that has no groups."""
-
-    def replace(node: Node, current: Current) -> Value | None:
-        if (window := trained_window(node)) is None or node["group"] != 1:
-            return None
-        x, w = map(current, node.inputs[:2])
-        filters, channels = dimensions(w)[:2]
-        if window.is_pointwise:
-            order, bias = order_of(x) or BATCH_FIRST, node.optional(2)
-            rows, w = reshape(arranged(x, order), -1, channels), reshape(w, filters, -1)
-            if bias is not None and filters >= _WIDENING * channels:
-                return restored(_widened(rows, w, current(bias)), order, node.output)
-            return result(op.Gemm(rows, w, transB=1), order, node, current)
-        images = max(window.pixels * channels, window.stops * filters)
-        depth = channels if window.is_strided or _is_thin(channels) else max(channels, filters)
-        if window.taps * window.stops * depth > max(_MAX_GROWTH * images, _SMALL / batch):
-            return None
-        if _is_thin(channels):
-            return result(_on_few_channels(x, w, window, node), PIXELS_FIRST, node, current)
-        return result(_on_many_channels(x, w, window), PIXELS_FIRST, node, current)
-
-    return rewrite_layers(outputs, replace)
+@layer_pass
+def with_patch_products(node: Node, current: Current, batch: int) -> Value | None:
+    """Make a product of each trained convolution that has no groups."""
+    if (window := trained_window(node)) is None or node["group"] != 1:
+        return None
+    x, w = map(current, node.inputs[:2])
+    filters, channels = dimensions(w)[:2]
+    if window.is_pointwise:
+        order, bias = order_of(x) or BATCH_FIRST, node.optional(2)
+        rows, w = reshape(arranged(x, order), -1, channels), reshape(w, filters, -1)
+        if bias is not None and filters >= _WIDENING * channels:
+            return restored(_widened(rows, w, current(bias)), order, node.output)
+        return result(op.Gemm(rows, w, transB=1), order, node, current)
+    images = max(window.pixels * channels, window.stops * filters)
+    depth = channels if window.is_strided or _is_thin(channels) else max(channels, filters)
+    if window.taps * window.stops * depth > max(_MAX_GROWTH * images, _SMALL / batch):
+        return None
+    if _is_thin(channels):
+        return result(_on_few_channels(x, w, window, node), PIXELS_FIRST, node, current)
+    return result(_on_many_channels(x, w, window), PIXELS_FIRST, node, current)
 
 
 def cost(window: Window, batch: int, channels: int, filters: int) -> float:

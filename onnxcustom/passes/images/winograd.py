@@ -8,7 +8,6 @@ for Convolutional Neural Networks".
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -19,13 +18,7 @@ from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.tensors import reshape, reshape_like, size, swap_axes
 from onnxcustom.passes.images import patches
-from onnxcustom.passes.images.layout import (
-    PIXELS_FIRST,
-    Current,
-    arranged,
-    dimensions,
-    rewrite_layers,
-)
+from onnxcustom.passes.images.layout import PIXELS_FIRST, Current, arranged, dimensions, layer_pass
 from onnxcustom.passes.images.windows import COPY, Slide, Window, gathered, trained_window
 
 _POINTS = np.array([0, 1, -1, 2, -0.5, 0.5])
@@ -33,24 +26,21 @@ _POINTS = np.array([0, 1, -1, 2, -0.5, 0.5])
 _SIDES = (2, 3, 4, 5)
 
 
-def with_winograd(outputs: Iterable[Value], batch: int) -> list[Value]:
-    """The outputs with Winograd's way for each trained 3 x 3 layer that it costs less for."""
-
-    def replace(node: Node, current: Current) -> Value | None:
-        if (window := trained_window(node)) is None or node["group"] != 1:
-            return None
-        if any((s.kernel, s.stride, s.dilation) != (3, 1, 1) for s in window.slides):
-            return None
-        filters, channels = dimensions(node.inputs[1])[:2]
-        tilings = (Tiling(window, *sides) for sides in itertools.product(_SIDES, _SIDES))
-        best = min(tilings, key=lambda tiling: tiling.cost(batch, channels, filters))
-        if best.cost(batch, channels, filters) >= patches.cost(window, batch, channels, filters):
-            return None
-        x, w = map(current, node.inputs[:2])
-        y = convolution(reshape(arranged(x, PIXELS_FIRST), window.pixels, -1), w, best)
-        return patches.result(y, PIXELS_FIRST, node, current)
-
-    return rewrite_layers(outputs, replace)
+@layer_pass
+def with_winograd(node: Node, current: Current, batch: int) -> Value | None:
+    """Take Winograd's way for each trained 3 x 3 layer that it costs less for."""
+    if (window := trained_window(node)) is None or node["group"] != 1:
+        return None
+    if any((s.kernel, s.stride, s.dilation) != (3, 1, 1) for s in window.slides):
+        return None
+    filters, channels = dimensions(node.inputs[1])[:2]
+    tilings = (Tiling(window, *sides) for sides in itertools.product(_SIDES, _SIDES))
+    best = min(tilings, key=lambda tiling: tiling.cost(batch, channels, filters))
+    if best.cost(batch, channels, filters) >= patches.cost(window, batch, channels, filters):
+        return None
+    x, w = map(current, node.inputs[:2])
+    y = convolution(reshape(arranged(x, PIXELS_FIRST), window.pixels, -1), w, best)
+    return patches.result(y, PIXELS_FIRST, node, current)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxcustom.graph import Node, Value, constant, op
 from onnxcustom.graph.builder import apply
-from onnxcustom.graph.rewriting import rewrite_if_any
+from onnxcustom.graph.rewriting import node_pass, rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
 from onnxcustom.graph.traits import NBITS
 from onnxcustom.passes.memory.control_dependency import make_control_token, wait_for
@@ -43,26 +43,17 @@ def with_quick_unpacking(outputs: Iterable[Value]) -> list[Value]:
             return None
         return assume(_times(node.input, matrix, node["alpha"]), node.output.type.shape)
 
-    return rewrite_if_any(outputs, _is_packed, unpack)
+    return rewrite_if_any(outputs, lambda node: node.kind == NBITS, unpack)
 
 
-def with_float_products(outputs: Iterable[Value]) -> list[Value]:
-    """MatMulNBits on its input as it is, where ``accuracy_level`` allows rounding that to 8 bits.
+@node_pass(only=lambda node: node.kind == NBITS and bool(node["accuracy_level"]))
+def with_float_products(node: Node) -> Sequence[Value]:
+    """Run MatMulNBits on its input as it is, where ``accuracy_level`` allows rounding to 8 bits.
 
     That is the function which the gradient is of.
     """
-
-    def exact(node: Node) -> Sequence[Value] | None:
-        if not _is_packed(node) or not node["accuracy_level"]:
-            return None
-        attributes = {**node.attributes, "accuracy_level": None}
-        return apply(node.operator, node.operands, attributes, [node.output.type], node.name)
-
-    return rewrite_if_any(outputs, _is_packed, exact)
-
-
-def _is_packed(node: Node) -> bool:
-    return node.kind == NBITS
+    attributes = {**node.attributes, "accuracy_level": None}
+    return apply(node.operator, node.operands, attributes, [node.output.type], node.name)
 
 
 def _blocks(w: Value) -> _Blocks | None:
