@@ -71,26 +71,22 @@ def from_probabilities(output: Value) -> Scores:
     return Scores(op.Log(op.Max(output, 1e-30)), "softmax", output)
 
 
-def _equals(value: Value, number: float) -> bool:
-    return value.const is not None and value.const.size == 1 and value.const.item() == number
-
-
 def _is_negation(value: Value, of: Value) -> bool:
     if node := value.made_by("Mul"):
-        return node.input is of and _equals(node.inputs[1], -1)
+        return node.input is of and node.inputs[1].number == -1
     return (node := value.made_by("Neg")) is not None and node.input is of
 
 
 def _is_complement(value: Value, of: Value) -> bool:
     node = value.made_by("Sub")
-    return node is not None and _equals(node.input, 1) and node.inputs[1] is of
+    return node is not None and node.input.number == 1 and node.inputs[1] is of
 
 
 def _chain(value: Value, *steps: tuple[str, float | None]) -> Value | None:
     """What `value` is made from by these operators, the last first, each with its constant."""
     for op_type, number in steps:
         node = value.made_by(op_type)
-        if node is None or (number is not None and not _equals(node.inputs[-1], number)):
+        if node is None or (number is not None and node.inputs[-1].number != number):
             return None
         value = node.input
     return value

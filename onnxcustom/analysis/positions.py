@@ -31,9 +31,8 @@ def _first_position(indices: Value, length: Symbol) -> int | None:
         if node.kind in ("CumSum", "Range"):
             counts = length in (indices.type.shape or ())
             return offset + (node.kind == "CumSum") if counts else None
-        numbers = [x.const.item() for x in node.inputs if x.const is not None and x.const.size == 1]
         if node.kind == "Add":
-            offset += int(sum(numbers))
+            offset += int(sum(x.number or 0 for x in node.inputs))
         elif not is_move(node) and node.kind not in ("Max", "Mul", "Sub"):
             return None
         indices = next((x for x in node.inputs if x.const is None), node.input)

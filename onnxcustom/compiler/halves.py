@@ -14,7 +14,7 @@ from onnxcustom.graph import Function, Value, Values
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.cost import seconds
 from onnxcustom.graph.traits import SHAPE_READERS, may_be_random
-from onnxcustom.graph.types import Symbol
+from onnxcustom.graph.types import symbols_in
 from onnxcustom.runtime import Binding, OrtValue
 from onnxcustom.runtime.buffers import shape_of
 
@@ -72,11 +72,11 @@ class Halves:
         self._outputs, self._kept = list(results), list(kept)
         self.reads = [name for name in self._backward.inputs if name in inputs]
         """The inputs that are on the tape."""
-        known = {factor for value in inputs.values() for factor in _factors(value)}
+        known = symbols_in(dim for x in inputs.values() for dim in x.type.shape or ())
         self._reusable = [
             name
             for name, value in kept.items()
-            if value.type.shape is not None and known.issuperset(_factors(value))
+            if value.type.shape is not None and symbols_in(value.shape) <= known
         ]
         self._spare: OrderedDict[Hashable, Buffers] = OrderedDict()
 
@@ -121,11 +121,6 @@ def _cut(computed: set[Value], gradients: Sequence[Value]) -> list[Value]:
     """The computed values that the backward pass reads."""
     stop = {value for value in computed if not value.made_by("Identity")}
     return [value for value in values_of(gradients, stop) if value in stop]
-
-
-def _factors(value: Value) -> list[str]:
-    symbols = [dim for dim in value.type.shape or () if isinstance(dim, Symbol)]
-    return [factor for symbol in symbols for factor in symbol.factors]
 
 
 def _addresses(buffers: Buffers) -> Hashable:

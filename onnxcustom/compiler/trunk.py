@@ -65,7 +65,7 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
     data = {key: value for key, value in function.inputs.items() if key in rows.fields}
     results, columns = list(function.outputs.values()), set(data.values())
     nodes, values = nodes_of(results), values_of(results)
-    changing = [v for v in values if v.node is None and v.const is None and v not in columns]
+    changing = [v for v in values if v.is_input and v not in columns]
     changing += [v for node in nodes if may_be_random(node.kind) for v in node.outputs]
     fixed = dependents(results, columns) - dependents(results, changing)
     text = [value for value in columns if value.dtype == object]

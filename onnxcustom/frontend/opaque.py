@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
 
+from onnxcustom.frontend.lowerings import Attributes
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.folding import MAX_CONTENT
 from onnxcustom.graph.schemas import MICROSOFT, ML
 from onnxcustom.graph.types import Dim, Symbol, Type
 from onnxcustom.runtime import output_types
-
-Attributes = Mapping[str, Any]
 
 
 def _classes(attributes: Attributes) -> int:

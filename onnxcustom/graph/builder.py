@@ -84,6 +84,15 @@ class Value:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def number(self) -> Any:
+        """The element of a constant that has just one; otherwise None."""
+        return self.const.item() if self.const is not None and self.const.size == 1 else None
+
+    @property
+    def is_input(self) -> bool:
+        return self.node is None and self.const is None
+
     def made_by(self, *kinds: str) -> Node | None:
         """Return the node that made this value, if it is of one of these kinds."""
         return self.node if self.node is not None and self.node.kind in kinds else None
@@ -168,6 +177,11 @@ class Node:
         operands = [None if x is None else change(x) for x in self.operands]
         types = len(self.outputs) if outputs is None else outputs
         return apply(self.operator, operands, self.attributes, types, self.name)
+
+    def rebuilt(self, *operands: Any, **changes: Any) -> tuple[Value, ...]:
+        """Apply the operator to other operands, or with changed attributes, for the same types."""
+        types = [y.type for y in self.outputs]
+        return apply(self.operator, operands, {**self.attributes, **changes}, types, self.name)
 
     def __getitem__(self, attribute: str) -> Any:
         """An attribute, or else its default, or else None."""

@@ -9,17 +9,10 @@ import numpy as np
 
 from onnxcustom.graph.builder import Body, Value, apply, constant
 from onnxcustom.graph.containers import either, element, is_sequence, sequence_of, shapeless
-from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.types import Dim, Type
 
 Traced = Callable[..., Iterable[Value]]
-
-
-def call(body: Body, arguments: Sequence[Value]) -> list[Value]:
-    """The results of a body, computed in the caller's own scope."""
-    known = {value: value for value in body.captures} | dict(zip(body.parameters, arguments))
-    return substitute(body.results, known, copy=True)
 
 
 def branch(condition: Value, then: Traced, otherwise: Traced, name: str = "") -> Sequence[Value]:

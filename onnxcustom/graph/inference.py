@@ -17,7 +17,16 @@ from onnxcustom.graph.folding import MAX_CONTENT, content_of, is_constant, windo
 from onnxcustom.graph.schemas import Operator
 from onnxcustom.graph.standard import standard_types
 from onnxcustom.graph.traits import ARITHMETIC, BROADCASTING, EXTREMA, FUNCTIONS
-from onnxcustom.graph.types import Dim, Shape, Symbol, Type, broadcast, product, quotient
+from onnxcustom.graph.types import (
+    Dim,
+    Shape,
+    Symbol,
+    Type,
+    broadcast,
+    product,
+    quotient,
+    symbols_in,
+)
 
 _READS_FLOAT_CONSTANTS = frozenset({"OneHot", "Range", "Resize"})
 _OR_EQUAL = ("GreaterOrEqual", "LessOrEqual")
@@ -59,7 +68,7 @@ def _is_plain(value: Any) -> bool:
 
 def _symbols(types: Iterable[Type | None]) -> set[str]:
     dims = (d for t in types if t is not None for d in (*(t.shape or ()), *(t.content or ())))
-    return {name for dim in dims if isinstance(dim, Symbol) for name in dim.factors}
+    return symbols_in(dims)
 
 
 def _inferred(

@@ -68,11 +68,11 @@ def _schema(op_type: str, version: int, domain: str) -> defs.OpSchema | None:
 
 
 @cache
-def earliest(op_type: str, domain: str = "") -> Operator:
+def earliest(op_type: str) -> Operator:
     """An operator at the working opset, or at the first later one that has it."""
-    for version in range(1 if domain else OPSET, defs.onnx_opset_version() + 1):
-        if _schema(op_type, version, domain):
-            return Operator(op_type, domain, version)
+    for version in range(OPSET, defs.onnx_opset_version() + 1):
+        if _schema(op_type, version, ""):
+            return Operator(op_type, "", version)
     raise AttributeError(f"ONNX has no operator {op_type!r}")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value, apply, constant
 from onnxcustom.graph.schemas import earliest
-from onnxcustom.graph.types import Shape, Type, onnx_dtype
+from onnxcustom.graph.types import Shape, Type, onnx_dtype, widened
 
 Size = int | Value
 """A size in a formula: a number, or an int64 tensor of one element that holds it at run time."""
@@ -34,6 +34,11 @@ def vector(*items: Size) -> Value:
     if len(parts) < 2:
         return parts[0] if parts else constant([], np.int64)
     return op.Concat(*parts, axis=0)
+
+
+def divided(whole: Size, parts: int) -> Size:
+    """Divide a size, rounding down."""
+    return whole // parts if isinstance(whole, int) else whole / parts
 
 
 def arange(length: Size) -> Value:
@@ -71,6 +76,11 @@ def assume(x: Value, shape: Shape | None) -> Value:
     return apply(earliest("Identity"), [x], outputs=[Type(x.type.dtype, shape)])[0]
 
 
+def ranked(x: Value, rank: int) -> Value:
+    """Give `x` the rank that its operator demands, where none is known."""
+    return x if x.type.shape is not None else assume(x, x.type.with_shape([None] * rank).shape)
+
+
 def unwrapped(x: Value, stop: Container[Value] = ()) -> Value:
     """`x` without the Identity nodes round it, as from `assume`. It ends at any of `stop`."""
     while x not in stop and (node := x.made_by("Identity")):
@@ -80,6 +90,11 @@ def unwrapped(x: Value, stop: Container[Value] = ()) -> Value:
 
 def cast(x: Value, dtype: Any) -> Value:
     return x if x.type.dtype == np.dtype(dtype) else op.Cast(x, to=onnx_dtype(dtype))
+
+
+def wide(x: Value) -> Value:
+    """Cast half floats to float32, in which squares and sums do not overflow."""
+    return cast(x, widened(x.dtype))
 
 
 def mask(condition: Value, like: Value) -> Value:
@@ -117,6 +132,10 @@ def swap_axes(x: Value, a: int = -2, b: int = -1) -> Value:
     perm = list(range(x.rank))
     perm[a], perm[b] = perm[b], perm[a]
     return transpose(x, perm)
+
+
+def inverse_root(x: Value) -> Value:
+    return op.Reciprocal(op.Sqrt(x))
 
 
 def softplus(x: Value) -> Value:

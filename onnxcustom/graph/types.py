@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,6 +59,11 @@ def product(dims: Sequence[Dim]) -> Dim:
     for dim in dims:
         total = total * dim
     return total
+
+
+def symbols_in(dims: Iterable[Any] | None) -> set[str]:
+    """Collect the names of the symbols that some sizes are products of."""
+    return {name for dim in dims or () if isinstance(dim, Symbol) for name in dim.factors}
 
 
 def quotient(a: Dim, b: Dim) -> Dim | None:

@@ -70,7 +70,7 @@ def _on_a_volume(node: Node, others: Iterable[Value], **changes: object) -> Valu
 def _convolution(node: Node) -> Value | None:
     x, w, *bias = node.inputs
     # For frozen filters, the runtime has a still better layout of its own.
-    is_trained = any(v.node is None and v.const is None for v in values_of([w]))
+    is_trained = any(v.is_input for v in values_of([w]))
     if x.rank != 4 or x.dtype != np.float32 or not is_trained or node["auto_pad"] != "NOTSET":
         return None
     pads = node["pads"] or [0] * 4

@@ -35,7 +35,7 @@ def with_late_dequantization(outputs: Iterable[Value]) -> list[Value]:
         if not matrices or not tensors or node.bodies:
             return None
         late = dict(zip(matrices, _after(max(tensors, key=lambda x: x.born), matrices)))
-        return node.with_operands(lambda x: late.get(x, x), [y.type for y in node.outputs])
+        return node.rebuilt(*(x if x is None else late.get(x, x) for x in node.operands))
 
     outputs = list(outputs)
     return rewrite(outputs, delay) if any(map(_is_codes, values_of(outputs))) else outputs

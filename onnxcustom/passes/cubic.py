@@ -7,7 +7,7 @@ shrink an image. In the user's own file, a Resize of a weight is folded away bef
 from __future__ import annotations
 
 from onnxcustom.graph import op
-from onnxcustom.graph.builder import Node, Value, apply
+from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.tensors import assume
 
@@ -17,5 +17,4 @@ def with_cubic_layout(node: Node) -> Value:
     """Put a node that no Transpose is moved past before each cubic Resize."""
     x = node.input
     same = assume(op.Reshape(op.Flatten(x, axis=0), op.Shape(x), allowzero=1), x.type.shape)
-    operands = [same, *node.operands[1:]]
-    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+    return node.rebuilt(same, *node.operands[1:])[0]

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.builder import apply
 from onnxcustom.graph.rewriting import node_pass, rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
 
@@ -33,8 +32,7 @@ def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
     def requantize(node: Node) -> Sequence[Value] | None:
         x = unwrapped(node.input) if node.inputs else None
         if node.kind == "QuantizeLinear" and x in added:  # the file has its own pair here
-            operands = [added[x], *node.operands[1:]]
-            return apply(node.operator, operands, node.attributes, [node.output.type], node.name)
+            return node.rebuilt(added[x], *node.operands[1:])
         if node.kind not in _MOVING or x is None or not _gives_signed_activations(x.node):
             return None
         assert x.node is not None
@@ -51,5 +49,5 @@ def _gives_signed_activations(node: Node | None) -> bool:
     if node is None or node.kind != "DequantizeLinear" or len(node.inputs) < 3:
         return False
     codes, *settings = node.inputs
-    is_per_tensor = all(x.const is not None and x.const.size == 1 for x in settings)
+    is_per_tensor = all(x.number is not None for x in settings)
     return is_per_tensor and codes.type.dtype == np.int8 and codes.const is None

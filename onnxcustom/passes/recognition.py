@@ -52,7 +52,7 @@ def _match(pattern: Any, value: Value, named: dict[str, Value]) -> dict[str, Val
         fits = value.type.shape is not None and named.get(pattern, value) is value
         return named | {pattern: value} if fits else None
     if not isinstance(pattern, tuple):
-        number = _number(value)
+        number = value.number
         return named if number is not None and math.isclose(number, pattern, rel_tol=1e-6) else None
     op_type, *operands = pattern
     node = value.made_by(op_type)
@@ -71,15 +71,11 @@ def _first(patterns: Iterable[Any], value: Value) -> dict[str, Value] | None:
     return next(filter(None, (_match(pattern, value, {}) for pattern in patterns)), None)
 
 
-def _number(value: Value) -> float | None:
-    return value.const.item() if value.const is not None and value.const.size == 1 else None
-
-
 def _layer_norm(y: Value) -> Value | None:
     if y.type.dtype != np.float32 or (named := _first(_LAYER_NORMS, y)) is None:
         return None
-    x, scale, bias, epsilon = named["x"], named["scale"], named["bias"], _number(named["epsilon"])
-    on_last_axis = all(_number(named[k]) in (-1, x.rank - 1) for k in ("axes", "axes again"))
+    x, scale, bias, epsilon = named["x"], named["scale"], named["bias"], named["epsilon"].number
+    on_last_axis = all(named[k].number in (-1, x.rank - 1) for k in ("axes", "axes again"))
     fits = scale.shape == bias.shape == x.shape[-1:] and x.shape == y.shape
     if not (on_last_axis and fits) or epsilon is None:
         return None

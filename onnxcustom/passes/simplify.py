@@ -19,10 +19,6 @@ def simplify(outputs: Iterable[Value]) -> list[Value]:
     return _merge_repeats(rewrite(outputs, _shortcut))
 
 
-def _is_number(value: Value, number: float) -> bool:
-    return value.const is not None and value.const.size == 1 and value.const.item() == number
-
-
 def _shortcut(node: Node) -> Value | None:
     if not node.inputs or node.output.type.shape is None:
         return None
@@ -37,19 +33,15 @@ def _shortcut(node: Node) -> Value | None:
             return x
         case "Mul" | "Add" if same:
             neutral = 1 if node.kind == "Mul" else 0
-            if any(_is_number(v, neutral) for v in node.inputs if v is not same[0]):
+            if any(v.number == neutral for v in node.inputs if v is not same[0]):
                 return same[0]
-        case "Div" if x in same and _is_number(node.inputs[1], 1):
+        case "Div" if x in same and node.inputs[1].number == 1:
             return x
         case "QuantizeLinear":
             return _stored_codes(node)
         case "Clip" if x.const is not None and x.const.dtype.kind in "iu" and x.const.size:
-            low, high = (v if v is None else v.const for v in map(node.optional, (1, 2)))
-            if (
-                low is not None
-                and high is not None
-                and low <= x.const.min() <= x.const.max() <= high
-            ):
+            low, high = (v if v is None else v.number for v in map(node.optional, (1, 2)))
+            if None not in (low, high) and low <= x.const.min() <= x.const.max() <= high:
                 return x
         case "Neg" if inner := x.made_by("Neg"):
             return inner.input

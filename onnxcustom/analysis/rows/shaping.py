@@ -59,9 +59,9 @@ def _flatten(node: Node, facts: Facts) -> Fact | None:
     return Along(0, around(x, along)[0], along.inner * product(rest))
 
 
-def _filled(dims: Sequence[Dim | None], offset: int = 0) -> Along | None:
+def _filled(dims: Sequence[Dim | None]) -> Along | None:
     """The rows of a tensor of these sizes that is the same for each row."""
-    counts = [(axis, dim) for axis, dim in enumerate(dims, offset) if counts_rows(dim)]
+    counts = [(axis, dim) for axis, dim in enumerate(dims) if counts_rows(dim)]
     if len(counts) != 1 or counts[0][1] is None:
         return None
     each = quotient(counts[0][1], BATCH)

@@ -34,7 +34,7 @@ def over_root(g: Value, root: Value) -> Value:
     return g / op.Max(root, math.sqrt(_limits(root).smallest_subnormal))
 
 
-@rule("Identity", "Cast", "CastLike")
+@rule("Identity", "Cast", "CastLike", "Expand")
 def identity(node: Node, g: Value) -> Value:
     return g
 

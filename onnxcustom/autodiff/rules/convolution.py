@@ -24,6 +24,7 @@ from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.tensors import (
     Size,
     assume,
+    ranked,
     reshape,
     reshape_like,
     size,
@@ -40,8 +41,7 @@ _FEW_FILTERS = 64
 
 def _operands(node: Node, g: Value) -> tuple[Value, Value, Value]:
     x, w = node.inputs[:2]
-    if g.type.shape is None:  # inference gives up on a kernel of symbolic size
-        g = assume(g, g.type.with_shape([None] * x.rank).shape)
+    g = ranked(g, x.rank)  # inference gives up on a kernel of symbolic size
     if g.rank != x.rank:
         raise NoGradient("ONNX does not allow an output_shape smaller than the input; give pads")
     return x, w, g

@@ -14,33 +14,26 @@ from onnxcustom.graph.tensors import (
     assume,
     cast,
     full_like,
+    inverse_root,
     mean,
     reshape,
     reshape_like,
     size,
     total,
     vector,
+    wide,
     zeros_like,
 )
-
-
-def _wide(x: Value) -> Value:
-    """`x` in at least float32: squares overflow half precision."""
-    return cast(x, np.float64 if x.dtype == np.float64 else np.float32)
 
 
 def _count(x: Value, axes: Sequence[int]) -> Value:
     return cast(vector(math.prod(size(x, axis) for axis in axes)), x.dtype)
 
 
-def _inverse_root(variance: Value, node: Node) -> Value:
-    return op.Reciprocal(op.Sqrt(variance + node["epsilon"]))
-
-
 def _centred(x: Value, axes: Sequence[int], node: Node) -> tuple[Value, Value]:
     """`x` less its mean, and the inverse of its standard deviation."""
     centred = x - mean(x, axes, keepdims=True)
-    return centred, _inverse_root(mean(centred * centred, axes, keepdims=True), node)
+    return centred, inverse_root(mean(centred * centred, axes, keepdims=True) + node["epsilon"])
 
 
 def _through_statistics(g: Value, unit: Value, axes: Sequence[int]) -> Value:
@@ -60,8 +53,8 @@ def _beside_channels(x: Value) -> list[int]:
 def layer_normalization(
     node: Node, g: Value | None, by_mean: Value | None = None, by_inverse: Value | None = None
 ) -> Gradients:
-    x, scale = map(_wide, node.inputs[:2])
-    g = zeros_like(x) if g is None else _wide(g)
+    x, scale = map(wide, node.inputs[:2])
+    g = zeros_like(x) if g is None else wide(g)
     axes = range(node["axis"] % x.rank, x.rank)
     if x.dtype == np.float32:  # one kernel for five; its statistics are never wider than this
         unit, _, inverse = op.LayerNormalization.many(3, x, full_like(scale, 1), **node.attributes)
@@ -78,16 +71,16 @@ def layer_normalization(
 
 @rule("RMSNormalization")
 def rms_normalization(node: Node, g: Value) -> Gradients:
-    x, scale, g = map(_wide, (*node.inputs, g))
+    x, scale, g = map(wide, (*node.inputs, g))
     axes = range(node["axis"] % x.rank, x.rank)
-    inverse = _inverse_root(mean(x * x, axes, keepdims=True), node)
+    inverse = inverse_root(mean(x * x, axes, keepdims=True) + node["epsilon"])
     unit, scaled = x * inverse, g * scale
     return (scaled - unit * mean(scaled * unit, axes, keepdims=True)) * inverse, g * unit
 
 
 @rule("GroupNormalization")
 def group_normalization(node: Node, g: Value) -> Gradients:
-    x, scale, g = map(_wide, (*node.inputs[:2], g))
+    x, scale, g = map(wide, (*node.inputs[:2], g))
     grouped = (size(x, 0), node["num_groups"], -1)
     centred, inverse = _centred(reshape(x, *grouped), [2], node)
     unit, scaled = centred * inverse, reshape(g * _per_channel(scale, x), *grouped)
@@ -99,7 +92,7 @@ def group_normalization(node: Node, g: Value) -> Gradients:
 
 def _by_channel(node: Node, g: Value, axes: Sequence[int]) -> list[Value]:
     """The gradients of input, scale and bias, where no statistic mixes channels."""
-    x, scale, g = map(_wide, (*node.inputs[:2], g))
+    x, scale, g = map(wide, (*node.inputs[:2], g))
     centred, inverse = _centred(x, axes, node)
     by_scale = total(g * centred, axes, keepdims=True) * inverse
     by_bias, count = total(g, axes, keepdims=True), _count(x, axes)
@@ -119,8 +112,8 @@ def batch_normalization(node: Node, g: Value | None, *by_running: Value | None) 
     g = zeros_like(node.input) if g is None else g
     if node["training_mode"]:
         return _with_batch_statistics(node, g, *by_running)
-    x, scale, _, centre, variance, g = map(_wide, (*node.inputs, g))
-    axes, inverse = _beside_channels(x), _inverse_root(variance, node)
+    x, scale, _, centre, variance, g = map(wide, (*node.inputs, g))
+    axes, inverse = _beside_channels(x), inverse_root(variance + node["epsilon"])
     by_bias, gain = total(g, axes), scale * inverse
     by_scale = (total(g * x, axes) - by_bias * centre) * inverse
     by_statistics = -by_bias * gain, -0.5 * by_scale * gain * inverse
@@ -131,7 +124,7 @@ def batch_normalization(node: Node, g: Value | None, *by_running: Value | None) 
 def _with_batch_statistics(
     node: Node, g: Value, by_mean: Value | None = None, by_variance: Value | None = None
 ) -> Gradients:
-    x, momentum = _wide(node.input), node["momentum"]
+    x, momentum = wide(node.input), node["momentum"]
     axes = _beside_channels(x)
     by_x, by_scale, by_bias = _by_channel(node, g, axes)
     share = (1 - momentum) / _count(x, axes)
@@ -162,7 +155,7 @@ def lp_normalization(node: Node, g: Value) -> Value:
 
 @lowering("LRN")
 def lrn(node: Node) -> Value:
-    x, n = _wide(node.input), node["size"]
+    x, n = wide(node.input), node["size"]
     squares = reshape(x * x, size(x, 0), 1, size(x, 1), -1)
     pads = [(n - 1) // 2, 0, n // 2, 0]
     means = op.AveragePool(squares, kernel_shape=[n, 1], pads=pads, count_include_pad=1)

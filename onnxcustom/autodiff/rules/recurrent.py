@@ -16,7 +16,17 @@ import numpy as np
 from onnxcustom.autodiff.registry import NoGradient, lowering
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.control import scan
-from onnxcustom.graph.tensors import assume, cast, mask, reshape, size, swap_axes, transpose, vector
+from onnxcustom.graph.tensors import (
+    assume,
+    cast,
+    mask,
+    ranked,
+    reshape,
+    size,
+    swap_axes,
+    transpose,
+    vector,
+)
 from onnxcustom.graph.traits import RECURRENT
 
 Activation = Callable[[Value], Value]
@@ -194,9 +204,7 @@ def _run(side: _Direction, x: Value, present: Value | None) -> list[Value]:
 
 @lowering(*RECURRENT)
 def recurrent(node: Node) -> list[Value]:
-    x = node.input
-    if x.type.shape is None:
-        x = assume(x, x.type.with_shape([None] * 3).shape)
+    x = ranked(node.input, 3)
     if node["layout"]:
         x = swap_axes(x, 0, 1)
     present = None

@@ -25,8 +25,8 @@ from onnxcustom.graph.tensors import (
     total,
     transpose,
     vector,
+    wide,
 )
-from onnxcustom.graph.types import widened
 
 Taps = list[tuple[Value, Value]]
 """Along one axis, the pixels that a sample mixes, each with its weight."""
@@ -36,9 +36,7 @@ def _in_full_precision(restate: Callable[[Node], Value]) -> Callable[[Node], Val
     """A lowering that works in float32 at least, since half floats cannot number the pixels."""
 
     def restate_widened(node: Node) -> Value:
-        operands = tuple(
-            cast(x, widened(x.dtype)) if x is not None else None for x in node.operands
-        )
+        operands = tuple(None if x is None else wide(x) for x in node.operands)
         return cast(restate(replace(node, operands=operands)), node.output.dtype)
 
     return restate_widened

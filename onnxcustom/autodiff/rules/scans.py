@@ -15,7 +15,7 @@ from onnxcustom.graph import Body, Node, Value, op
 from onnxcustom.graph.builder import apply, values_of
 from onnxcustom.graph.control import scan, stacked
 from onnxcustom.graph.tensors import assume, total, unwrapped
-from onnxcustom.graph.types import Symbol
+from onnxcustom.graph.types import Symbol, symbols_in
 
 
 class _Lane(NamedTuple):
@@ -123,7 +123,7 @@ def _sums(g: Value, factor: _Lane) -> bool:
 
 def _unknowns(values: Iterable[Value]) -> set[str]:
     shapes = (v.type.shape if v.type.shape is not None else [Symbol.fresh()] for v in values)
-    return {name for shape in shapes for d in shape if isinstance(d, Symbol) for name in d.factors}
+    return symbols_in(dim for shape in shapes for dim in shape)
 
 
 @lowering("Scan")

@@ -55,11 +55,6 @@ def reshaping(node: Node, g: Value) -> Value:
     return reshape_like(g, node.input)
 
 
-@rule("Expand")
-def expand(node: Node, g: Value) -> Value:
-    return g
-
-
 @rule("Transpose")
 def transpose(node: Node, g: Value) -> Value:
     perm = node["perm"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.padding import pad
-from onnxcustom.graph.tensors import Size, arange, reshape, sizes, vector
+from onnxcustom.graph.tensors import Size, arange, divided, reshape, sizes, vector
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Axis:
 
     def _taps_within(self, distance: Size) -> Size:
         """Count the taps that are less than a distance from the window's start."""
-        rounded_up = _quotient(_at_least_zero(distance) + (self.dilation - 1), self.dilation)
+        rounded_up = divided(_at_least_zero(distance) + (self.dilation - 1), self.dilation)
         return smaller(rounded_up, self.kernel)
 
 
@@ -87,7 +87,7 @@ def window_of(
         before, after = pads[i], pads[rank + i]
         if is_same(node) or node["output_shape"]:
             needed = _at_least_zero(Axis(*geometry, 0, 0).overhang + extras[i])
-            before = _quotient(needed if node["auto_pad"] == "SAME_UPPER" else needed + 1, 2)
+            before = divided(needed if node["auto_pad"] == "SAME_UPPER" else needed + 1, 2)
             after = needed - before
         window.append(Axis(*geometry, before, after))
     return window
@@ -100,10 +100,6 @@ def _at_least_zero(n: Size) -> Size:
 def smaller(m: Size, n: Size) -> Size:
     """Return the smaller of two sizes."""
     return min(m, n) if isinstance(m, int) and isinstance(n, int) else op.Min(m, n)
-
-
-def _quotient(n: Size, divisor: int) -> Size:
-    return n // divisor if isinstance(n, int) else n / divisor
 
 
 def numbers(items: Sequence[Size]) -> list[int] | None:

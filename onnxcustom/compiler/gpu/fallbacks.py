@@ -28,7 +28,7 @@ def log_fallbacks(session: Session, nodes: Mapping[str, Node]) -> None:
     for name, node in nodes.items():
         if not any(x in computed or _holds_floats(x) for x in node.inputs):
             harmless.add(name)
-        is_fed = any(x.node is None and x.const is None and _holds_floats(x) for x in node.inputs)
+        is_fed = any(x.is_input and _holds_floats(x) for x in node.inputs)
         if node.kind not in SHAPE_READERS and (is_fed or computed.intersection(node.inputs)):
             computed.update(node.outputs)
     for level, names, what in (

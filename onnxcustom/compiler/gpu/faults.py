@@ -60,8 +60,7 @@ def _scalar_bias(node: Node) -> Value | None:
     """Give Gemm's bias an axis. Without one, the kernel aborts the process on a long sum."""
     if (bias := node.optional(2)) is None or bias.type.shape != ():
         return None
-    operands = [*node.inputs[:2], reshape(bias, 1)]
-    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+    return node.rebuilt(*node.inputs[:2], reshape(bias, 1))[0]
 
 
 def _backward_slice(node: Node) -> Value | None:
@@ -109,8 +108,7 @@ def _with_padding_apart(node: Node) -> Node:
     if not is_same(node) and (any(before) or not any(after)):
         return node
     x = pad(x, vector(*before, *after), list(range(2, x.rank)))
-    attributes = {k: v for k, v in node.attributes.items() if k not in ("auto_pad", "pads")}
-    (y,) = apply(node.operator, [x, w, *bias], attributes, [node.output.type], node.name)
+    (y,) = node.rebuilt(x, w, *bias, auto_pad=None, pads=None)
     assert y.node is not None
     return y.node
 
@@ -121,8 +119,8 @@ def _with_inputs_in_fours(node: Node) -> Value | None:
     channels = size(w, 1)
     if isinstance(channels, int) and (channels == 3 or channels % 3 or channels % 4 == 0):
         return None
-    operands = [*(pad(tensor, vector(0, _to_fours(channels)), [1]) for tensor in (x, w)), *bias]
-    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+    x, w = (pad(tensor, vector(0, _to_fours(channels)), [1]) for tensor in (x, w))
+    return node.rebuilt(x, w, *bias)[0]
 
 
 def _with_groups_in_fours(node: Node) -> Value | None:

@@ -138,4 +138,4 @@ def _narrow_node(node: Node) -> Sequence[Value]:
 
     operands = [None if x is None else _narrow_constant(x) for x in node.operands]
     attributes = {name: narrow(name, value) for name, value in node.attributes.items()}
-    return apply(node.operator, operands, attributes, [y.type for y in node.outputs], node.name)
+    return node.rebuilt(*operands, **attributes)

@@ -55,8 +55,7 @@ def _with_check(node: Node) -> Sequence[Value] | None:
         )
     else:
         return None
-    types = [y.type for y in node.outputs]
-    return apply(node.operator, [x, checked, *rest], node.attributes, types, node.name)
+    return node.rebuilt(x, checked, *rest)
 
 
 def _are_bytes(indices: Value, length: int) -> bool:

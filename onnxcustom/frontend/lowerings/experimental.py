@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
+from onnxcustom.frontend.lowerings import Attributes, Inputs
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.tensors import softplus
 
-Inputs = Sequence[Any]
-Attributes = Mapping[str, Any]
 _NO_END = np.iinfo(np.int64).max
 
 

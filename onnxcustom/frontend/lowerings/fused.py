@@ -5,20 +5,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from onnxcustom.frontend.lowerings import Attributes, Inputs, padded
 from onnxcustom.frontend.lowerings.transformer import LAYERS
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
 from onnxcustom.graph.schemas import MICROSOFT
-from onnxcustom.graph.tensors import cast, mean, swap_axes, transpose
+from onnxcustom.graph.tensors import cast, inverse_root, mean, swap_axes, transpose, wide
 from onnxcustom.runtime import runtime_version
-
-Inputs = Sequence[Any]
-Attributes = Mapping[str, Any]
 
 # activation: the attributes that FusedConv's activation_params stand for
 _ACTIVATIONS = {
@@ -27,10 +25,6 @@ _ACTIVATIONS = {
     "HardSigmoid": ("alpha", "beta"),
     "Selu": ("alpha", "gamma"),
 }
-
-
-def _padded(inputs: Inputs, count: int) -> list[Any]:
-    return [*inputs, *[None] * (count - len(inputs))]
 
 
 def _plus(x: Value, term: Value | None) -> Value:
@@ -55,7 +49,7 @@ def _activated(x: Value, attributes: Attributes) -> list[Value] | None:
 
 
 def _conv(inputs: Inputs, attributes: Attributes) -> list[Value] | None:
-    x, w, bias, residual = _padded(inputs, 4)
+    x, w, bias, residual = padded(inputs, 4)
     return _activated(_plus(op.Conv(x, w, bias, **_unfused(attributes)), residual), attributes)
 
 
@@ -74,11 +68,11 @@ def _matmul(inputs: Inputs, attributes: Attributes) -> list[Value]:
 
 
 def _gelu(inputs: Inputs, attributes: Attributes) -> list[Value]:
-    return [op.Gelu(_plus(*_padded(inputs, 2)))]
+    return [op.Gelu(_plus(*padded(inputs, 2)))]
 
 
 def _fast_gelu(inputs: Inputs, attributes: Attributes) -> list[Value]:
-    return [op.Gelu(_plus(*_padded(inputs, 2)), approximate="tanh")]
+    return [op.Gelu(_plus(*padded(inputs, 2)), approximate="tanh")]
 
 
 def _quick_gelu(inputs: Inputs, attributes: Attributes) -> list[Value]:
@@ -86,24 +80,20 @@ def _quick_gelu(inputs: Inputs, attributes: Attributes) -> list[Value]:
     return [x * op.Sigmoid(x if alpha == 1 else alpha * x)]
 
 
-def _widened(x: Value) -> Value:
-    return cast(x, np.float32) if x.dtype.itemsize < 4 else x
-
-
 def _inverse_root(x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    return op.Reciprocal(op.Sqrt(mean(x * x, axes, keepdims=True) + epsilon))
+    return inverse_root(mean(x * x, axes, keepdims=True) + epsilon)
 
 
 def _rms_norm(inputs: Inputs, attributes: Attributes) -> list[Value]:
     # Spelt out, since RMSNormalization would take the whole graph to opset 23.
-    x, scale, axis = _widened(inputs[0]), inputs[1], attributes.get("axis", -1)
+    x, scale, axis = wide(inputs[0]), inputs[1], attributes.get("axis", -1)
     axes = range(axis, 0 if axis < 0 else x.rank)
     inverse = _inverse_root(x, axes, attributes.get("epsilon", 1e-5))
     return [cast(x * inverse, scale.dtype) * scale, cast(inverse, np.float32)]
 
 
 def _skip_rms_norm(inputs: Inputs, attributes: Attributes) -> list[Value] | None:
-    x, skip, scale, bias = _padded(inputs, 4)
+    x, skip, scale, bias = padded(inputs, 4)
     if bias is not None and runtime_version() < (1, 20):  # that kernel gives other numbers
         return None
     summed = _plus(x, bias) + skip
@@ -112,13 +102,13 @@ def _skip_rms_norm(inputs: Inputs, attributes: Attributes) -> list[Value] | None
 
 
 def _skip_layer_norm(inputs: Inputs, attributes: Attributes) -> list[Value]:
-    x, skip, scale, shift, bias = _padded(inputs, 5)
+    x, skip, scale, shift, bias = padded(inputs, 5)
     summed, epsilon = _plus(x, bias) + skip, attributes.get("epsilon", 1e-12)
-    wide = cast(summed, np.float32)
-    centre = mean(wide, [-1], keepdims=True)
-    inverse = _inverse_root(wide - centre, [-1], epsilon)
+    full = cast(summed, np.float32)
+    centre = mean(full, [-1], keepdims=True)
+    inverse = _inverse_root(full - centre, [-1], epsilon)
     if summed.type.shape is None:  # the gradient of LayerNormalization needs the rank
-        y = _plus(cast((wide - centre) * inverse, scale.dtype) * scale, shift)
+        y = _plus(cast((full - centre) * inverse, scale.dtype) * scale, shift)
     else:
         y = op.LayerNormalization(summed, scale, shift, epsilon=epsilon)
     return [y, centre, inverse, summed]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from onnxcustom.frontend.lowerings import Attributes, Inputs
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import UnknownShapeError, Value, constant
 from onnxcustom.graph.tensors import cast, reshape, sizes
@@ -25,7 +25,7 @@ class UnknownLayoutError(UnknownShapeError):
     """The node may run, but which matrix it applies is not known."""
 
 
-def nbits_matrix(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value:
+def nbits_matrix(inputs: Inputs, attributes: Attributes) -> Value:
     """The matrix of a MatMulNBits in floats, as outputs x inputs."""
     (packed, scales), (zeros, groups) = inputs[1:3], [*inputs, None, None][3:5]
     n, k, block = attributes["N"], attributes["K"], attributes["block_size"]
@@ -48,12 +48,12 @@ def nbits_matrix(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value:
     return _first(reshape(w, n, -1), k)
 
 
-def bnb_matrix(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value:
+def bnb_matrix(inputs: Inputs, attributes: Attributes) -> Value:
     """The matrix of a MatMulBnb4 in floats, as outputs x inputs."""
     (packed, largest), n, k = inputs[1:3], attributes["N"], attributes["K"]
     if not attributes.get("transB", 1):
         raise UnknownLayoutError("transB=0 is not supported")
-    pairs = constant(_LEVELS[attributes["quant_type"]][_digits(4)[:, ::-1]], largest.dtype)
+    pairs = constant(_LEVELS[attributes["quant_type"]][digits(4)[:, ::-1]], largest.dtype)
     levels, block = reshape(op.Gather(pairs, cast(packed, np.int32)), -1), attributes["block_size"]
     if missing := -2 * packed.shape[0] % block:  # the blocks run on across the rows
         levels = op.Pad(levels, [0, missing])
@@ -64,7 +64,7 @@ def bnb_matrix(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value:
 MATRICES = {"MatMulBnb4": bnb_matrix, "MatMulNBits": nbits_matrix}
 
 
-def block_table(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value:
+def block_table(inputs: Inputs, attributes: Attributes) -> Value:
     """The table of a GatherBlockQuantized in floats."""
     codes, scales, zeros = inputs[0], inputs[2], [*inputs, None][3]
     axis, block = attributes.get("quantize_axis", 1), attributes.get("block_size", 128)
@@ -91,12 +91,12 @@ def _unpacked(packed: Value, bits: int, dtype: np.dtype[Any]) -> Value:
         raise UnknownLayoutError(f"bits is {bits}, and only 2, 4 and 8 are supported")
     if bits == 8:
         return cast(packed, dtype)
-    return op.Gather(constant(_digits(bits), dtype), cast(packed, np.int32))
+    return op.Gather(constant(digits(bits), dtype), cast(packed, np.int32))
 
 
 @cache
-def _digits(bits: int) -> np.ndarray:
-    """For each byte, the numbers of so many bits that it holds, lowest first."""
+def digits(bits: int) -> np.ndarray:
+    """List for each byte the numbers of so many bits that it holds, lowest first."""
     return np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
 
 

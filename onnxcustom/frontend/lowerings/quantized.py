@@ -6,12 +6,13 @@ deployed file runs on. Their meaning gives them their types, their gradients and
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from onnxcustom.frontend.lowerings import Attributes, Inputs, padded
 from onnxcustom.frontend.lowerings.packed import MATRICES, block_table
 from onnxcustom.frontend.lowerings.transformer import LAYERS
 from onnxcustom.frontend.lowerings.upgrades import upgraded
@@ -31,13 +32,7 @@ from onnxcustom.graph.tensors import cast, reshape, swap_axes, transpose
 from onnxcustom.graph.traits import INTEGER_PRODUCTS
 
 PACKED = ("GatherBlockQuantized", *MATRICES)
-Inputs = Sequence[Any]
-Attributes = Mapping[str, Any]
 Meaning = Callable[[Inputs, Attributes], Value]
-
-
-def _padded(inputs: Inputs, count: int) -> list[Any]:
-    return [*inputs, *[None] * (count - len(inputs))]
 
 
 def _real(codes: Value, scale: Value, zero: Value | None = None, axis: int = -1) -> Value:
@@ -70,19 +65,19 @@ def _plain(attributes: Attributes) -> dict[str, Any]:
 
 def _elementwise(op_type: str, inputs: Inputs, attributes: Attributes) -> Value:
     """An operator of one tensor, which comes with its scale and its zero point."""
-    x, scale, zero, y_scale, y_zero = _padded(inputs, 5)
+    x, scale, zero, y_scale, y_zero = padded(inputs, 5)
     function = partial(getattr(op, op_type), **_plain(attributes))
     return _coded(_channels_first(function, _real(x, scale, zero), attributes), y_scale, y_zero, x)
 
 
 def _binary(op_type: str, inputs: Inputs, attributes: Attributes) -> Value:
-    inputs = _padded(inputs, 8)
+    inputs = padded(inputs, 8)
     y = getattr(op, op_type)(_real(*inputs[:3]), _real(*inputs[3:6]))
     return _coded(y, inputs[6], inputs[7], inputs[0])
 
 
 def _softmax(inputs: Inputs, attributes: Attributes) -> Value:
-    x, scale, zero, y_scale, y_zero = _padded(inputs, 5)
+    x, scale, zero, y_scale, y_zero = padded(inputs, 5)
     axis = {"axis": attributes.get("axis", -1)}
     (y,) = upgraded("Softmax", attributes["opset"], [_real(x, scale, zero)], axis, 1, "")
     return _coded(y, y_scale, y_zero, x)
@@ -99,7 +94,7 @@ def _where(inputs: Inputs, attributes: Attributes) -> Value:
 
 
 def _conv(inputs: Inputs, attributes: Attributes) -> Value:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = _padded(inputs, 9)
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = padded(inputs, 9)
     w, bias = _real(w, w_scale, w_zero, axis=0), _bias(bias, x_scale, w_scale)
     y = _channels_first(
         lambda x: op.Conv(x, w, bias, **_plain(attributes)), _real(x, x_scale, x_zero), attributes
@@ -108,7 +103,7 @@ def _conv(inputs: Inputs, attributes: Attributes) -> Value:
 
 
 def _gemm(inputs: Inputs, attributes: Attributes) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, y_scale, y_zero = _padded(inputs, 9)
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, y_scale, y_zero = padded(inputs, 9)
     y = op.Gemm(
         _real(a, a_scale, a_zero),
         _real(b, b_scale, b_zero, axis=0 if attributes.get("transB") else 1),
@@ -119,7 +114,7 @@ def _gemm(inputs: Inputs, attributes: Attributes) -> Value:
 
 
 def _packed(op_type: str, inputs: Inputs, attributes: Attributes) -> Value:
-    y, bias = inputs[0] @ swap_axes(MATRICES[op_type](inputs, attributes)), _padded(inputs, 6)[5]
+    y, bias = inputs[0] @ swap_axes(MATRICES[op_type](inputs, attributes)), padded(inputs, 6)[5]
     return y if bias is None else y + bias
 
 
@@ -138,7 +133,7 @@ def integer_product(op_type: str, inputs: Inputs, attributes: Attributes) -> Val
             zero = reshape(zero, -1, *[1] * trailing) if zero.shape != (1,) else reshape(zero)
         return cast(codes, np.float32) - cast(zero, np.float32)
 
-    a, b, a_zero, b_zero = _padded(inputs, 4)
+    a, b, a_zero, b_zero = padded(inputs, 4)
     a, b = centred(a, a_zero, 1), centred(b, b_zero, b.rank - 1 if op_type == "Conv" else 0)
     y: Value = getattr(op, op_type)(a, b, **attributes)
     return y
@@ -205,7 +200,7 @@ def _scaled_product(node: Node) -> Value | None:
         product = converted and converted.input.made_by(*INTEGER_PRODUCTS)
         if product is None or scales is None:
             continue
-        a, b, a_zero, b_zero = _padded(product.operands, 4)
+        a, b, a_zero, b_zero = padded(product.operands, 4)
         a_scale, b_scale = scales.inputs
         if a_scale.const is not None and b_scale.const is None:
             a_scale, b_scale = b_scale, a_scale
@@ -227,20 +222,20 @@ def _typed(key: tuple[str, str], inputs: Inputs, attributes: Attributes) -> Sequ
 
 
 def _integer_to_float(inputs: Inputs, attributes: Attributes) -> list[Value]:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias = _padded(inputs, 7)
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = padded(inputs, 7)
     y = cast(op.MatMulInteger(a, b, a_zero, b_zero), a_scale.dtype) * (a_scale * b_scale)
     return [y if bias is None else y + bias]
 
 
 def _dynamic_matmul(inputs: Inputs, attributes: Attributes) -> list[Value]:
-    x, b, b_scale, b_zero, bias = _padded(inputs, 5)
+    x, b, b_scale, b_zero, bias = padded(inputs, 5)
     a, a_scale, a_zero = op.DynamicQuantizeLinear.many(3, x)
     return _integer_to_float([a, b, a_scale, b_scale, a_zero, b_zero, bias], attributes)
 
 
 def _attention(inputs: Inputs, attributes: Attributes) -> list[Value] | None:
     """QAttention is an integer projection, and then attention in floats."""
-    x, w, bias, scale, w_scale, mask, zero, w_zero, past = _padded(inputs, 9)
+    x, w, bias, scale, w_scale, mask, zero, w_zero, past = padded(inputs, 9)
     (projected,) = _integer_to_float([x, w, scale, w_scale, zero, w_zero, bias], {})
     return LAYERS["Attention"]([projected, None, None, mask, past], attributes)
 

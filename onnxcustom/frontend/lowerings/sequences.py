@@ -6,11 +6,11 @@ their symbolic sizes, and their gradients are cheaper.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from onnxcustom.frontend.lowerings import Attributes, Inputs
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Body, Node, Value
 from onnxcustom.graph.containers import element, is_sequence
@@ -38,14 +38,14 @@ def _listed(sequence: Value) -> Sequence[Value] | None:
     return None if node is None else node.inputs
 
 
-def _insert(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Value] | None:
+def _insert(inputs: Inputs, attributes: Attributes) -> list[Value] | None:
     sequence, tensor, *position = inputs
     if position not in ([], [None]) or (listed := _listed(sequence)) is None:
         return None
     return [op.SequenceConstruct(*listed, tensor)]
 
 
-def _concat(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> list[Value] | None:
+def _concat(inputs: Sequence[Value], attributes: Attributes) -> list[Value] | None:
     if not (parts := _listed(inputs[0])):
         return None
     if attributes.get("new_axis"):
@@ -53,7 +53,7 @@ def _concat(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> list[Valu
     return [op.Concat(*parts, axis=attributes["axis"])]
 
 
-def _split(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Value] | None:
+def _split(inputs: Inputs, attributes: Attributes) -> list[Value] | None:
     # PyTorch writes ``unbind`` with a length of 1 and keepdims=0. The standard would keep the
     # axis, but the runtime drops it.
     x, length = [*inputs, None][:2]
@@ -62,7 +62,7 @@ def _split(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Value] 
     return [op.SplitToSequence(x, **attributes)]
 
 
-def _at(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> list[Value] | None:
+def _at(inputs: Sequence[Value], attributes: Attributes) -> list[Value] | None:
     sequence, position = inputs
     if position.const is not None and (listed := _listed(sequence)):
         return [listed[position.const.item()]]
@@ -71,7 +71,7 @@ def _at(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> list[Value] |
     return None if part is None else [part]
 
 
-def _held(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Sequence[Value] | None:
+def _held(inputs: Sequence[Value], attributes: Attributes) -> Sequence[Value] | None:
     wrapper = inputs[0].made_by("Optional")
     return None if wrapper is None else wrapper.inputs or None
 

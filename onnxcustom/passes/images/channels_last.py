@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from onnxcustom.graph import op
-from onnxcustom.graph.builder import Node, Value, apply
+from onnxcustom.graph.builder import Node, Value
 from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.tensors import reshape, reshape_like
 from onnxcustom.graph.traits import ACTIVATIONS, PRIMITIVES
@@ -67,9 +67,7 @@ def with_late_relu(outputs: Iterable[Value]) -> list[Value]:
         relu = node.input.made_by("Relu")
         if relu is None or len(readers[node.input]) > 1 or node.input in outputs:
             return None
-        types = [y.type for y in node.outputs]
-        y = apply(node.operator, [current(relu.input)], node.attributes, types, node.name)[0]
-        return op.Relu(y)
+        return op.Relu(node.rebuilt(current(relu.input))[0])
 
     return rewrite_layers(outputs, replace)
 

@@ -24,6 +24,6 @@ def keeps_one_layout(outputs: Sequence[Value], block_size: Callable[[], int | No
     layers = [n for n in nodes_of(outputs) if n.kind == "Conv"]
     if not (staying := [node.input for node in layers if stays(node)]):
         return True
-    inputs = [v for v in values_of(staying) if v.node is None and v.const is None]
+    inputs = [v for v in values_of(staying) if v.is_input]
     weights = [v for v in inputs if v.type.shape and all(isinstance(n, int) for n in v.shape)]
     return dependents(staying, weights).isdisjoint(staying)

@@ -10,7 +10,7 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.rewriting import consumers
-from onnxcustom.graph.tensors import cast, reshape, total, unwrapped
+from onnxcustom.graph.tensors import cast, inverse_root, reshape, total, unwrapped
 from onnxcustom.passes.images.layout import (
     BATCH_FIRST,
     Current,
@@ -79,10 +79,6 @@ def _has_batch_statistics(node: Node) -> bool:
     return deviation is not None and deviation.inputs == (node.input, flat.input)
 
 
-def _inverse_root(variance: Value, node: Node) -> Value:
-    return op.Reciprocal(op.Sqrt(variance + node["epsilon"]))
-
-
 def _scaled(w: Value, gain: Value) -> Value:
     return w * reshape(gain, -1, *[1] * (w.rank - 1))
 
@@ -91,7 +87,7 @@ def _folded(node: Node, layer: Node, current: Current) -> Value:
     """A layer and a normalisation with fixed statistics, as one layer."""
     x, w, *bias = map(current, layer.inputs)
     scale, shift, mean, variance = map(current, node.inputs[1:])
-    gain = scale * _inverse_root(variance, node)
+    gain = scale * inverse_root(variance + node["epsilon"])
     operands = [x, _scaled(w, gain), shift + (bias[0] - mean if bias else -mean) * gain]
     return apply(layer.operator, operands, layer.attributes, [node.output.type], layer.name)[0]
 
@@ -110,7 +106,7 @@ def _by_covariance(node: Node, layer: Node, current: Current) -> dict[Value, Val
     centred = reshape(image - strips.repeated(centre), -1, strips.channels)
     # Rounding may take a variance of nothing below zero.
     variance = op.Relu(total((matrix @ _gram(centred)) * matrix, [1]) * share)
-    gain = scale * _inverse_root(variance, node)
+    gain = scale * inverse_root(variance + node["epsilon"])
     mean = matrix @ centre
     if bias:  # it changes nothing but the running mean; and yet it is a weight, with a gradient
         mean, shift = mean + bias[0], shift + 0 * bias[0]
@@ -139,7 +135,7 @@ def normalised(node: Node, order: Order, current: Current) -> dict[Value, Value]
     strips = Strips(x)
     image, row = strips.of(arranged(x, order)), strips.repeated
     if not _has_batch_statistics(node):
-        gain = scale * _inverse_root(variance, node)
+        gain = scale * inverse_root(variance + node["epsilon"])
         y = image * row(gain) + row(shift - mean * gain)
         return {node.output: restored(y, order, node.output)}
 
@@ -153,7 +149,7 @@ def normalised(node: Node, order: Order, current: Current) -> dict[Value, Value]
     mean = strips.sums(image) * share
     centred = image - row(mean)
     variance = strips.sums(centred * centred) * share
-    inverse = _inverse_root(variance, node)
+    inverse = inverse_root(variance + node["epsilon"])
     gain = row(scale * inverse)
     kept = centred, inverse, gain, share
     y = with_gradient(centred * gain + row(shift), backward, image, scale, shift, *kept)

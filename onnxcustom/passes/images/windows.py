@@ -113,7 +113,7 @@ def trained_window(node: Node) -> Window | None:
     """The window of a Conv whose filters are trained. The runtime is at its best on the others."""
     if node.kind != "Conv" or not is_image(w := node.inputs[1]) or len(dimensions(w)) < 4:
         return None
-    is_trained = any(v.node is None and v.const is None for v in values_of([w]))
+    is_trained = any(v.is_input for v in values_of([w]))
     return Window.of(node, dimensions(w)[2:]) if is_trained else None
 
 

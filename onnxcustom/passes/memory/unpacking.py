@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxcustom.frontend.lowerings.packed import digits
 from onnxcustom.graph import Node, Value, constant, op
-from onnxcustom.graph.builder import apply
 from onnxcustom.graph.rewriting import node_pass, rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
 from onnxcustom.graph.traits import NBITS
@@ -52,8 +52,7 @@ def with_float_products(node: Node) -> Sequence[Value]:
 
     That is the function which the gradient is of.
     """
-    attributes = {**node.attributes, "accuracy_level": None}
-    return apply(node.operator, node.operands, attributes, [node.output.type], node.name)
+    return node.rebuilt(*node.operands, accuracy_level=None)
 
 
 def _blocks(w: Value) -> _Blocks | None:
@@ -89,8 +88,7 @@ def _codes(x: Value) -> tuple[np.ndarray, int] | None:
         if table is None or table.shape not in ((256, 2), (256, 4)) or lookup["axis"]:
             return None
         bits //= table.shape[1]
-        digits = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
-        if not np.array_equal(table, digits):
+        if not np.array_equal(table, digits(bits)):
             return None
     widened = x.made_by("Cast") if x.type.dtype in (np.int32, np.float32) else None
     packed = None if widened is None else widened.input.const
@@ -105,8 +103,7 @@ def _numbers(x: Value) -> np.ndarray | None:
         return x.const
     if (codes := _codes(x)) is not None:
         packed, bits = codes
-        digits = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
-        return digits.reshape(shape)
+        return digits(bits).astype(np.uint8)[packed].reshape(shape)
     if x.made_by("Reshape", "Unsqueeze"):
         return None if (a := _numbers(x.node.input)) is None else a.reshape(shape)
     if x.made_by("Slice") and len(x.node.inputs) == 4 and x.node.inputs[1].type.content == (0,):

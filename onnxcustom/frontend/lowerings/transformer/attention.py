@@ -8,18 +8,26 @@ import numpy as np
 
 from onnxcustom.frontend.lowerings.transformer.heads import (
     LOWEST,
-    divided,
     from_heads,
-    ranked,
     scores_of,
     split,
     to_heads,
-    wide,
 )
 from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value, constant
-from onnxcustom.graph.tensors import arange, assume, cast, reshape, size, vector, zeros_like
+from onnxcustom.graph.tensors import (
+    arange,
+    assume,
+    cast,
+    divided,
+    ranked,
+    reshape,
+    size,
+    vector,
+    wide,
+    zeros_like,
+)
 
 
 def attention(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from onnxcustom.frontend.lowerings.transformer.heads import ranked
 from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
-from onnxcustom.graph.tensors import assume, size, vector
+from onnxcustom.graph.tensors import assume, ranked, size, vector
 
 
 def causal_convolution(

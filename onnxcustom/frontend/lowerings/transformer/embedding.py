@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxcustom.frontend.lowerings.transformer.heads import ranked
 from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
-from onnxcustom.graph.tensors import arange, assume, cast, size, total
+from onnxcustom.graph.tensors import arange, assume, cast, ranked, size, total
 
 
 def embed_layer_norm(

@@ -9,14 +9,11 @@ import onnx.parser
 
 from onnxcustom.frontend.lowerings.transformer.heads import (
     LOWEST,
-    divided,
     from_heads,
     grouped_product,
-    ranked,
     scores_of,
     split,
     to_heads,
-    wide,
 )
 from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.frontend.lowerings.transformer.rotary import at_positions, rotate
@@ -26,12 +23,16 @@ from onnxcustom.graph.tensors import (
     arange,
     assume,
     cast,
+    divided,
+    inverse_root,
     mask,
     mean,
+    ranked,
     reshape,
     size,
     swap_axes,
     vector,
+    wide,
 )
 from onnxcustom.runtime import Device, Session
 
@@ -148,9 +149,7 @@ def _normalized(x: Value, gain: Value | None, epsilon: float) -> Value:
     if gain is None:
         return x
     h = wide(x)
-    return (
-        cast(h * op.Reciprocal(op.Sqrt(mean(h * h, [-1], keepdims=True) + epsilon)), x.dtype) * gain
-    )
+    return cast(h * inverse_root(mean(h * h, [-1], keepdims=True) + epsilon), x.dtype) * gain
 
 
 def _evicted(total: Value, room: Value, window: int) -> Value:

@@ -9,20 +9,10 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
-from onnxcustom.graph.tensors import Size, assume, cast, reshape, size, swap_axes, vector
-from onnxcustom.graph.types import Symbol, widened
+from onnxcustom.graph.tensors import Size, assume, cast, divided, reshape, size, swap_axes, vector
+from onnxcustom.graph.types import Symbol
 
 LOWEST = float(np.finfo(np.float32).min)
-
-
-def ranked(x: Value, rank: int) -> Value:
-    """`x` with the rank that its operator demands, where the model does not declare one."""
-    return x if x.type.shape is not None else assume(x, x.type.with_shape([None] * rank).shape)
-
-
-def wide(x: Value) -> Value:
-    """The kernels compute float16 attention in float32."""
-    return cast(x, widened(x.dtype))
 
 
 def split(x: Value, widths: Sequence[Size]) -> list[Value]:
@@ -31,10 +21,6 @@ def split(x: Value, widths: Sequence[Size]) -> list[Value]:
     return [
         part if part.type.shape else assume(part, (*x.shape[:-1], Symbol.fresh())) for part in parts
     ]
-
-
-def divided(whole: Size, parts: int) -> Size:
-    return whole // parts if isinstance(whole, int) else whole / parts
 
 
 def to_heads(x: Value, count: int) -> Value:

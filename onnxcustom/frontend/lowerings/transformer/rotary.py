@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnxcustom.frontend.lowerings.transformer.heads import divided, ranked, split
+from onnxcustom.frontend.lowerings.transformer.heads import split
 from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
-from onnxcustom.graph.tensors import arange, assume, reshape, size, vector
+from onnxcustom.graph.tensors import arange, assume, divided, ranked, reshape, size, vector
 
 
 def rotary_embedding(
