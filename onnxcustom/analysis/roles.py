@@ -35,7 +35,6 @@ PARAMETERS: dict[str, tuple[Sequence[int], Sequence[int]]] = {
     **dict.fromkeys(("Gemm", "FusedGemm"), ((0, 1), (2,))),
     **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv"), ((0, 1), (2,))),
     **dict.fromkeys(RECURRENT, ((1, 2, 7), (3, 5, 6))),
-    **dict.fromkeys(("BiasGelu", "FastGelu"), ((), (1,))),
     **{
         f"{kind}Normalization": ((1,), (2,))
         for kind in ("Batch", "Group", "Instance", "Layer", "RMS", "SimplifiedLayer")

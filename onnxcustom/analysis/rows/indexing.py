@@ -64,8 +64,9 @@ def own_rows(node: Node, facts: Facts) -> Fact | None:
         return None
     if node.kind == "Gather":
         picks = facts[node.inputs[1]]
-        is_own = node["axis"] % node.input.rank == along.axis and _stays(picks, along)
-        return _moved(picks, along.axis) if is_own else None
+        if not isinstance(picks, Positions) or node["axis"] % node.input.rank != along.axis:
+            return None
+        return picks.along.on(picks.along.axis + along.axis) if _stays(picks, along) else None
     if node["batch_dims"] or (coordinates := _coordinates(node.inputs[1])) is None:
         return None
     if along.axis >= len(coordinates):
@@ -78,17 +79,12 @@ def own_rows(node: Node, facts: Facts) -> Fact | None:
     return picks.along if node.kind == "GatherND" else along
 
 
-def _stays(picks: Fact, along: Along) -> bool:
-    if not isinstance(picks, Positions) or picks.step != along.inner:
+def _stays(picks: Positions, along: Along) -> bool:
+    if picks.step != along.inner:
         return False
     if isinstance(picks.span, int) and isinstance(picks.step, int):
         return picks.span <= picks.step
     return picks.span in (1, picks.step)
-
-
-def _moved(picks: Fact, offset: int) -> Fact:
-    assert isinstance(picks, Positions)
-    return picks.along.on(picks.along.axis + offset)
 
 
 def _coordinates(indices: Value) -> list[Value] | None:

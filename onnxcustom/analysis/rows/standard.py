@@ -50,7 +50,7 @@ def _arithmetic(node: Node, facts: Facts) -> Signature:
 
 
 @signs("QuantizeLinear", "DequantizeLinear")
-def quantization(node: Node, facts: Facts) -> Signature | None:
+def _quantization(node: Node, facts: Facts) -> Signature | None:
     scale = node.inputs[1]
     if all(dim == 1 for dim in scale.shape):
         return ELEMENTWISE
@@ -78,17 +78,19 @@ def _matmul(node: Node, facts: Facts) -> Signature:
 @signs("MatMulInteger")
 def _integer_matmul(node: Node, facts: Facts) -> Signature | None:
     return (
-        product_of(node, 0, 1) if is_per_tensor(node, 2) and facts[node.inputs[1]] is FREE else None
+        product_of(node, 0, 1)
+        if _is_per_tensor(node, 2) and facts[node.inputs[1]] is FREE
+        else None
     )
 
 
 @signs("QLinearMatMul")
 def _quantized_matmul(node: Node, facts: Facts) -> Signature | None:
-    is_plain = is_per_tensor(node, 1, 6) and (node.inputs[3].rank == 2 or is_per_tensor(node, 4))
+    is_plain = _is_per_tensor(node, 1, 6) and (node.inputs[3].rank == 2 or _is_per_tensor(node, 4))
     return product_of(node, 0, 3) if is_plain else None
 
 
-def is_per_tensor(node: Node, *positions: int) -> bool:
+def _is_per_tensor(node: Node, *positions: int) -> bool:
     """Whether these scales or zero points are lone numbers, not one for each line of a matrix."""
     given = (x for position in positions if (x := node.optional(position)) is not None)
     return all(dim == 1 for x in given for dim in x.shape)
@@ -107,23 +109,13 @@ def _einsum(node: Node, facts: Facts) -> Signature:
     return Signature(dict(enumerate(labels)), [list(result)], range(len(terms)))
 
 
-@signs(*SOFTMAXES, "LpNormalization", "Split", "TopK")
-def _along_an_axis(node: Node, facts: Facts) -> Signature:
-    return mixing(node, node["axis"])
-
-
-@signs("Compress")
-def _compress(node: Node, facts: Facts) -> Signature | None:
+@signs(*SOFTMAXES, "Compress", "LpNormalization", "Split", "TopK")
+def _along_an_axis(node: Node, facts: Facts) -> Signature | None:
     return None if node["axis"] is None else mixing(node, node["axis"])
 
 
-@signs("Concat")
-def _concat(node: Node, facts: Facts) -> Signature:
-    return mixing(node, node["axis"], operands=range(len(node.operands)))
-
-
-@signs("GatherElements", "ScatterElements")
-def _by_element(node: Node, facts: Facts) -> Signature:
+@signs("Concat", "GatherElements", "ScatterElements")
+def _all_along_an_axis(node: Node, facts: Facts) -> Signature:
     return mixing(node, node["axis"], operands=range(len(node.operands)))
 
 
