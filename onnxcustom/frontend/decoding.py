@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from inspect import getfullargspec
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxcustom.bundle import storage
-from onnxcustom.frontend.lowerings.transformer.grouped import GROUP_QUERY_ATTENTION, NORM_EPSILON
+from onnxcustom.frontend.lowerings.transformer.grouped import NORM_EPSILON, group_query_attention
 
-_Q_GAIN, _K_GAIN = map(GROUP_QUERY_ATTENTION.inputs.index, ("q_norm_weight", "k_norm_weight"))
+_Q_GAIN, _K_GAIN = map(getfullargspec(group_query_attention).args.index, ("q_gain", "k_gain"))
 _WITHDRAWN = ("sliding_window_cache", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
 
 

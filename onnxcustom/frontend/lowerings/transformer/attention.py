@@ -148,22 +148,17 @@ def _visible(mask: Value, keys: Value, q: Value) -> Value:
     return (keys < op.Unsqueeze(ends, [1, 2, 3])) & (keys >= op.Unsqueeze(starts, [1, 2, 3]))
 
 
-_SETTINGS = ("num_heads", "scale", "unidirectional", "mask_filter_value")
+_SETTINGS = ("scale", "unidirectional", "mask_filter_value")
 ATTENTION = FusedOperator(
     attention,
-    inputs=("input", "weights", "bias", "mask_index", "past", "attention_bias"),
-    attributes=(*_SETTINGS, "qkv_hidden_sizes"),
+    settings=_SETTINGS,
     refused_inputs=("past_sequence_length",),
     fixed={"do_rotary": 0, "past_present_share_buffer": 0},
     ignored=("rotary_embedding_dim",),
 )
 MULTI_HEAD_ATTENTION = FusedOperator(
     multi_head_attention,
-    inputs=(
-        *("query", "key", "value", "bias", "key_padding_mask", "attention_bias"),
-        *("past_key", "past_value"),
-    ),
-    attributes=_SETTINGS,
+    settings=_SETTINGS,
     refused_inputs=("past_sequence_length", "cache_indirection"),
     since=(1, 21),
 )

@@ -33,8 +33,6 @@ def causal_convolution(
 
 CAUSAL_CONVOLUTION = FusedOperator(
     causal_convolution,
-    inputs=("input", "weight", "bias", "past_state"),
-    attributes=("activation", "dilation"),
     fixed={
         "ndim": 1,
         "channels_last": 0,

@@ -35,12 +35,4 @@ def embed_layer_norm(
     return [op.LayerNormalization(summed, gamma, beta, epsilon=epsilon), lengths, summed]
 
 
-EMBED_LAYER_NORM = FusedOperator(
-    embed_layer_norm,
-    inputs=(
-        *("input_ids", "segment_ids", "word_embedding", "position_embedding", "segment_embedding"),
-        *("gamma", "beta", "mask", "position_ids"),
-    ),
-    attributes=("epsilon",),
-    ignored=("mask_index_type",),
-)
+EMBED_LAYER_NORM = FusedOperator(embed_layer_norm, ignored=("mask_index_type",))

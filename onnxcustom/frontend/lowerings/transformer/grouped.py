@@ -222,16 +222,6 @@ def _extra_key_in_windows() -> int:
 
 GROUP_QUERY_ATTENTION = FusedOperator(
     group_query_attention,
-    inputs=(
-        *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length"),
-        *("cos_cache", "sin_cache", "position_ids", "attention_bias", "head_sink"),
-        *("k_scale", "v_scale", "q_norm_weight", "k_norm_weight"),
-    ),
-    attributes=(
-        *("num_heads", "kv_num_heads", "scale", "softcap", "causal", "local_window_size"),
-        *("do_rotary", "rotary_interleaved", "smooth_softmax", "sliding_window_cache"),
-        *("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
-    ),
     refused_inputs=("query_seqlens",),
     fixed={"k_quant_type": "NONE", "v_quant_type": "NONE", "qk_output": 0},
     ignored=("kv_cache_bit_width",),

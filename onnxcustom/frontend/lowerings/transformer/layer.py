@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from onnxcustom.frontend.lowerings import padded
 from onnxcustom.graph.builder import UnknownShapeError, Value
 from onnxcustom.runtime import runtime_version
 
@@ -22,11 +24,9 @@ class FusedOperator:
     """
 
     formula: Callable[..., list[Value]]
-    """Takes the inputs by position, and the attributes as keywords."""
-    inputs: Sequence[str]
-    """The names of the inputs that the formula takes."""
-    attributes: Sequence[str]
-    """The attributes that the formula takes."""
+    """Takes the inputs by position, and the attributes as keywords only."""
+    settings: Sequence[str] = ()
+    """The attributes that the formula takes without naming them."""
     refused_inputs: Sequence[str] = ()
     """The names of the inputs that follow."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -43,17 +43,17 @@ class FusedOperator:
                 "its kernel in this onnxruntime departs from the operator's definition; install "
                 "onnxruntime {}.{} or later".format(*self.since)
             )
-        names = dict(enumerate([*self.inputs, *self.refused_inputs]))
-        for position in range(len(self.inputs), len(operands)):
+        parameters = inspect.getfullargspec(self.formula)
+        count, taken = len(parameters.args), {*parameters.kwonlyargs, *self.settings}
+        names = dict(enumerate(self.refused_inputs, count))
+        for position in range(count, len(operands)):
             if operands[position] is not None:
                 raise NotCovered(f"the input {names.get(position, position)} is not supported")
         for name, value in attributes.items():
-            if name not in (*self.attributes, *self.ignored) and value != self.fixed.get(name):
+            if name not in (*taken, *self.ignored) and value != self.fixed.get(name):
                 raise NotCovered(f"{name}={value} is not supported")
-        padded = [*operands, *[None] * len(self.inputs)][: len(self.inputs)]
-        return self.formula(
-            *padded, **{k: attributes[k] for k in self.attributes if k in attributes}
-        )
+        keywords = {name: value for name, value in attributes.items() if name in taken}
+        return self.formula(*padded(operands, count), **keywords)
 
     def __call__(
         self, operands: Sequence[Value | None], attributes: Mapping[str, Any]

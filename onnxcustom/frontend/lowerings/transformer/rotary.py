@@ -61,9 +61,4 @@ def _turn(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     return reshape(y, 0, 0, 0, 2 * half) if interleaved else y
 
 
-ROTARY_EMBEDDING = FusedOperator(
-    rotary_embedding,
-    inputs=("input", "position_ids", "cos_cache", "sin_cache"),
-    attributes=("interleaved", "num_heads", "rotary_embedding_dim"),
-    fixed={"scale": 1.0, "is_packed_batching": 0},
-)
+ROTARY_EMBEDDING = FusedOperator(rotary_embedding, fixed={"scale": 1.0, "is_packed_batching": 0})
