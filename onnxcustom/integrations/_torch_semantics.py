@@ -12,19 +12,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from onnxcustom.autodiff.registry import FLAT, key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import RESTATED
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.builder import apply
-from onnxcustom.graph.rewriting import rewrite
-from onnxcustom.graph.schemas import Operator
+from onnxcustom.graph.custom_gradient import stop_gradient
+from onnxcustom.graph.schemas import OWN
 
-_DOMAIN, _STOP = "onnxcustom", "StopGradient"
-FLAT.add((_DOMAIN, _STOP))
-RESTATED[_DOMAIN, _STOP] = lambda operands, _: apply(
-    Operator(_STOP, _DOMAIN, 1), operands, outputs=[operands[0].type]
-)
+_STOP = "StopGradient"
+RESTATED[OWN, _STOP] = lambda operands, _: [stop_gradient(operands[0])]
 _DATA: Any = torch.Tensor.data
 _DETACHING = {
     torch.detach, torch.tensor, torch.Tensor.detach, torch.Tensor.item, torch.Tensor.new_tensor,
@@ -37,11 +32,6 @@ _REFUSED = {
     _DATA.__set__: "assigning to a tensor's .data",
     functional.embedding_bag: "the gradient of EmbeddingBag",
 }
-
-
-def without_stops(values: Iterable[Value]) -> list[Value]:
-    """Once the gradient is built, the marks that stopped it have done their work."""
-    return rewrite(values, lambda node: node.input if key(node) == (_DOMAIN, _STOP) else None)
 
 
 def activate_dropout(node: Node) -> Sequence[Value] | None:
@@ -85,7 +75,7 @@ class AsInTraining(TorchFunctionMode):
 
 
 def _stop(x: torch.Tensor) -> torch.Tensor:
-    name = f"{_DOMAIN}::{_STOP}"
+    name = f"{OWN}::{_STOP}"
     return torch.onnx.ops.symbolic(name, [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
 
 

@@ -19,8 +19,8 @@ from onnxcustom.autodiff.gradient import derive
 from onnxcustom.autodiff.sweep import carrying
 from onnxcustom.compiler.halves import BoundProgram, Buffers, Halves, Tape
 from onnxcustom.compiler.pipeline import Target
+from onnxcustom.graph.custom_gradient import strip_custom_gradients
 from onnxcustom.integrations._torch_export import Call, Export
-from onnxcustom.integrations._torch_semantics import without_stops
 from onnxcustom.passes.modes import DROPOUT_KEY
 from onnxcustom.runtime import Device, OrtValue, resolve_device
 from onnxcustom.runtime.buffers import adopt, lend
@@ -208,9 +208,9 @@ class _Passes:
         self.wrt = [name for name in wrt if any(name in found for found in self.sources.values())]
         if self.wrt:
             derivative = derive(graph, self.wrt, list(self.sources))
-            self.halves = Halves(derivative.rewritten(without_stops), target)
+            self.halves = Halves(derivative.rewritten(strip_custom_gradients), target)
         else:
-            self.program = BoundProgram(graph.rewritten(without_stops), target)
+            self.program = BoundProgram(graph.rewritten(strip_custom_gradients), target)
 
     def __call__(self, tensors: dict[str, torch.Tensor]) -> Sequence[torch.Tensor]:
         if self.wrt:
