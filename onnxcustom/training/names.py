@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
 from onnxcustom.messages import hint
@@ -12,34 +13,12 @@ from onnxcustom.training.base_loss import BaseLearningLoss
 Component = TypeVar("Component", bound=BaseLearningOnnx)
 
 BY_NAME: dict[str, type[BaseLearningOnnx]] = {
-    "absoluteerror": losses.AbsoluteError,
-    "cosine": losses.Cosine,
-    "elasticerror": losses.ElasticError,
-    "hinge": losses.Hinge,
-    "huber": losses.Huber,
-    "kldivergence": losses.KLDivergence,
-    "logloss": losses.LogLoss,
-    "onnxloss": losses.OnnxLoss,
-    "poisson": losses.Poisson,
-    "quantile": losses.Quantile,
-    "squarederror": losses.SquaredError,
-    "cosent": contrastive.CoSENT,
-    "infonce": contrastive.InfoNCE,
-    "supervisedcontrastive": contrastive.SupervisedContrastive,
-    "triplet": contrastive.Triplet,
-    "adagrad": updates.Adagrad,
-    "adam": updates.Adam,
-    "adamw": updates.AdamW,
-    "rmsprop": updates.RMSprop,
-    "sgd": updates.SGD,
-    "elasticnet": penalties.ElasticNet,
-    "l1": penalties.L1,
-    "l2": penalties.L2,
-    "proximal": penalties.Proximal,
-    "ema": averages.EMA,
-    "swa": averages.SWA,
+    name.lower(): member
+    for module in (losses, contrastive, updates, penalties, averages)
+    for name, member in vars(module).items()
+    if is_dataclass(member) and isinstance(member, type) and issubclass(member, BaseLearningOnnx)
 }
-"""Case and underscores do not count in a name."""
+"""Every component but the base classes is a dataclass. Case and underscores do not count in a name."""
 
 
 def choose(setting: str, value: Any, base: type[Component]) -> Component:
