@@ -18,7 +18,7 @@ BY_NAME: dict[str, type[BaseLearningOnnx]] = {
     for name, member in vars(module).items()
     if is_dataclass(member) and isinstance(member, type) and issubclass(member, BaseLearningOnnx)
 }
-"""Every component but the base classes is a dataclass. Case and underscores do not count in a name."""
+"""All components but the base classes are dataclasses. Case and underscores do not count."""
 
 
 def choose(setting: str, value: Any, base: type[Component]) -> Component:

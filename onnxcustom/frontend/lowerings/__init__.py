@@ -8,5 +8,5 @@ Attributes = Mapping[str, Any]
 
 
 def padded(inputs: Inputs, count: int) -> list[Any]:
-    """Return a node's first `count` operands, with None for those that are left out."""
-    return [*inputs, *[None] * count][:count]
+    """Fill up a node's operands with None. More than `count` are kept, so that unpacking fails."""
+    return [*inputs, *[None] * (count - len(inputs))]

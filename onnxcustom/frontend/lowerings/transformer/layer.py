@@ -53,7 +53,7 @@ class FusedOperator:
             if name not in (*taken, *self.ignored) and value != self.fixed.get(name):
                 raise NotCovered(f"{name}={value} is not supported")
         keywords = {name: value for name, value in attributes.items() if name in taken}
-        return self.formula(*padded(operands, count), **keywords)
+        return self.formula(*padded(operands[:count], count), **keywords)
 
     def __call__(
         self, operands: Sequence[Value | None], attributes: Mapping[str, Any]
