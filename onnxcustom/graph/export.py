@@ -89,7 +89,7 @@ class _Writer:
         operator = node.operator
         self.opsets[operator.domain] = max(self.opsets.get(operator.domain, 1), operator.version)
         proto.op_type, proto.domain = operator.op_type, operator.domain
-        proto.name = self.fresh(node.name or node.kind)
+        proto.name = self.fresh(node.name or node.op_type)
         self.nodes[proto.name] = node
         proto.input.extend("" if v is None else self.name(v, scope) for v in node.operands)
         proto.output.extend(made)
