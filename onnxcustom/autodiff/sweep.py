@@ -15,24 +15,21 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.lowerings.quantized import MEANINGS
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import Existing, UnknownShapeError, nodes_of, with_bodies
-from onnxcustom.graph.custom_gradient import GivenGradient
+from onnxcustom.graph.custom_gradient import CustomGradient
 from onnxcustom.graph.rewriting import rebuild
 from onnxcustom.graph.tensors import assume, cast
+from onnxcustom.graph.traits import PERMUTATIONS, QUANTIZERS
 from onnxcustom.messages import FEW, brief, few
 
 _MAX_SHOWN = 4
 """Blocked nodes that an error describes."""
-_REARRANGING = frozenset({
-    "Clip", "Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose",
-    "Unsqueeze",
-})  # fmt: skip
+_REARRANGING = PERMUTATIONS | {"Clip", "Concat", "Slice"}
 """The operators whose rules hold for quantized tensors too."""
 _SELECTING = frozenset({
     "DepthToSpace", "Expand", "Gather", "GatherElements", "Max", "MaxPool", "Min", "Pad", "Relu",
     "Resize", "SpaceToDepth", "Split", "Tile", "Where",
 })  # fmt: skip
 """The operators that quantizers apply to codes as they are, and whose rules need floats."""
-_QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear")
 _ON_CODES = "it computes on quantized integers"
 
 
@@ -101,27 +98,27 @@ def _varying_outputs(node: Node, varying: Container[Value]) -> list[Value]:
     Integers pass none, except quantized ones, which stand for real numbers and have float
     gradients. So a gradient goes straight through quantization, or is refused, but is not lost.
     """
-    if isinstance(node.operator, GivenGradient) and len(node.inputs) == 1:
+    if isinstance(node.operator, CustomGradient) and len(node.inputs) == 1:
         return []
-    if node.op_type in _QUANTIZING:
+    if node.kind in QUANTIZERS:
         return list(node.outputs[:2])
     is_quantized = any(x in varying and not _is_differentiable(x) for x in node.inputs)
     if node.bodies and any(map(_is_narrow_integer, node.outputs)):
-        is_quantized |= any(inner.op_type in _QUANTIZING for inner in with_bodies([node]))
+        is_quantized |= any(inner.kind in QUANTIZERS for inner in with_bodies([node]))
     return [
         y for y in node.outputs if _is_differentiable(y) or (is_quantized and _is_narrow_integer(y))
     ]
 
 
 def _is_integer_arithmetic(node: Node) -> bool:
-    has_rule = node.op_type in ("QuantizeLinear", *_REARRANGING) or key(node) in MEANINGS
+    has_rule = node.kind in ("QuantizeLinear", *_REARRANGING) or key(node) in MEANINGS
     return not (has_rule or node.bodies) and not any(map(_is_differentiable, node.outputs))
 
 
 def _on_floats(node: Node) -> list[Value]:
     """A node that picks among codes, as one that picks among the same numbers in floats."""
     dtype = node.output.dtype
-    if node.op_type not in _SELECTING or dtype not in (np.int8, np.uint8, np.int16, np.uint16):
+    if node.kind not in _SELECTING or dtype not in (np.int8, np.uint8, np.int16, np.uint16):
         raise NoGradient(_ON_CODES)
     results = node.with_operands(lambda x: cast(x, np.float32) if x.type.dtype == dtype else x)
     one, zero = np.float32(1), np.zeros((), dtype)
@@ -230,7 +227,7 @@ def backward(seeds: Iterable[tuple[Value, Value]], wrt: Sequence[Value]) -> list
 def _gradients(
     node: Node, arriving: list[Value | None], live: set[Value]
 ) -> list[tuple[Value, Value]]:
-    if isinstance(node.operator, GivenGradient):
+    if isinstance(node.operator, CustomGradient):
         operands = node.inputs[1:]
         given = zip(operands, node.operator.backward(*arriving, *operands))
         return [(x, assume(g, x.shape)) for x, g in given if x in live]

@@ -70,7 +70,7 @@ class _Writer:
         results = [unwrapped(value, given) for _, value in outputs]
         wanted = {value: name for (name, _), value in zip(outputs, results)}
         for node in nodes_of(results, stop=given):
-            if node.op_type == "Identity":
+            if node.kind == "Identity":
                 scope[node.output] = self.name(node.input, scope)
                 continue
             made = [(v not in given and wanted.get(v)) or self.fresh("t") for v in node.outputs]

@@ -15,9 +15,14 @@ OPSET = 21
 
 Older models are upgraded to it. Later opsets only add to it, so a node that needs one keeps it.
 """
-ML = "ai.onnx.ml"
+ML, MICROSOFT, OWN = "ai.onnx.ml", "com.microsoft", "onnxcustom"
 BLOCKED = "com.microsoft.nchwc"
 """The domain of the runtime's kernels for images whose channels lie in blocks."""
+
+
+def kind_of(op_type: str, domain: str) -> str:
+    """Name an operator as ONNX's text format does: after its domain, unless it is standard."""
+    return f"{domain}.{op_type}" if domain else op_type
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,11 @@ def _schema(op_type: str, version: int, domain: str) -> defs.OpSchema | None:
 
 
 @cache
-def earliest(op_type: str, domain: str = "") -> Operator:
+def earliest(op_type: str) -> Operator:
     """An operator at the working opset, or at the first later one that has it."""
-    for version in range(1 if domain else OPSET, defs.onnx_opset_version() + 1):
-        if _schema(op_type, version, domain):
-            return Operator(op_type, domain, version)
+    for version in range(OPSET, defs.onnx_opset_version() + 1):
+        if _schema(op_type, version, ""):
+            return Operator(op_type, "", version)
     raise AttributeError(f"ONNX has no operator {op_type!r}")
 
 

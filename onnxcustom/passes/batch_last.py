@@ -14,35 +14,32 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, values_of
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.schemas import earliest
 from onnxcustom.graph.tensors import reshape_like, unwrapped
-from onnxcustom.passes.simplify import ELEMENTWISE
+from onnxcustom.graph.traits import PRIMITIVES, SUMS
 
 MIN_BATCH = 32
 """With fewer rows than this, the usual layout is the quicker one."""
 _TO_LAST, _TO_FIRST = (1, 2, 3, 0), (3, 0, 1, 2)
 
 
-def with_batch_last(outputs: Iterable[Value]) -> list[Value]:
-    """The same results, but for rounding."""
-
-    def move(node: Node) -> Value | None:
-        if len(node.outputs) > 1 or any(v.type.shape is None for v in (*node.inputs, node.output)):
-            return None
-        if node.op_type == "Conv" and not node.operator.domain:
-            return _convolution(node)
-        if all(_moved(x) is None for x in node.inputs):
-            return None
-        if node.op_type == "BatchNormalization":
-            return _on_a_volume(node, node.inputs[1:])
-        if node.op_type in ("ReduceMean", "ReduceSum"):
-            return _by_channel(node)
-        if node.op_type in ELEMENTWISE - {"Identity"} | {"HardSigmoid", "LeakyRelu"}:
-            return _elementwise(node)
+@node_pass(copy=True)
+def with_batch_last(node: Node) -> Value | None:
+    """Run a node with the batch last, which changes nothing but the rounding."""
+    if len(node.outputs) > 1 or any(v.type.shape is None for v in (*node.inputs, node.output)):
         return None
-
-    return rewrite(outputs, move, copy=True)  # copying all nodes keeps them in their order
+    if node.kind == "Conv":
+        return _convolution(node)
+    if all(_moved(x) is None for x in node.inputs):
+        return None
+    if node.kind == "BatchNormalization":
+        return _on_a_volume(node, node.inputs[1:])
+    if node.kind in SUMS:
+        return _by_channel(node)
+    if node.kind in PRIMITIVES - {"Identity"} | {"HardSigmoid", "LeakyRelu"}:
+        return _elementwise(node)
+    return None
 
 
 def _moved(x: Value) -> Value | None:
@@ -73,7 +70,7 @@ def _on_a_volume(node: Node, others: Iterable[Value], **changes: object) -> Valu
 def _convolution(node: Node) -> Value | None:
     x, w, *bias = node.inputs
     # For frozen filters, the runtime has a still better layout of its own.
-    is_trained = any(v.node is None and v.const is None for v in values_of([w]))
+    is_trained = any(v.is_input for v in values_of([w]))
     if x.rank != 4 or x.dtype != np.float32 or not is_trained or node["auto_pad"] != "NOTSET":
         return None
     pads = node["pads"] or [0] * 4

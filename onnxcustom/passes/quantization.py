@@ -7,27 +7,17 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from onnxcustom.graph import Node, Value, op
-from onnxcustom.graph.builder import apply
-from onnxcustom.graph.rewriting import rewrite_if_any
+from onnxcustom.graph.rewriting import node_pass, rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
 
 _MOVING = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 """The operators that the runtime carries a quantization through."""
 
 
-def with_int32_rounding(outputs: Iterable[Value]) -> list[Value]:
+@node_pass(only=lambda node: node.kind == "QuantizeLinear" and node.output.type.dtype == np.int32)
+def with_int32_rounding(node: Node) -> Value:
     """Spell out each QuantizeLinear that gives int32, as for the float copy of a bias."""
-
-    def spell_out(node: Node) -> Value | None:
-        if not _rounds_to_int32(node):
-            return None
-        return cast(op.Round(node.input / node.inputs[1]), np.int32)
-
-    return rewrite_if_any(outputs, _rounds_to_int32, spell_out)
-
-
-def _rounds_to_int32(node: Node) -> bool:
-    return node.op_type == "QuantizeLinear" and node.output.type.dtype == np.int32
+    return cast(op.Round(node.input / node.inputs[1]), np.int32)
 
 
 def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
@@ -41,10 +31,9 @@ def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
 
     def requantize(node: Node) -> Sequence[Value] | None:
         x = unwrapped(node.input) if node.inputs else None
-        if node.op_type == "QuantizeLinear" and x in added:  # the file has its own pair here
-            operands = [added[x], *node.operands[1:]]
-            return apply(node.operator, operands, node.attributes, [node.output.type], node.name)
-        if node.op_type not in _MOVING or x is None or not _gives_signed_activations(x.node):
+        if node.kind == "QuantizeLinear" and x in added:  # the file has its own pair here
+            return node.rebuilt(added[x], *node.operands[1:])
+        if node.kind not in _MOVING or x is None or not _gives_signed_activations(x.node):
             return None
         assert x.node is not None
         settings = x.node.inputs[1:]
@@ -57,8 +46,8 @@ def with_requantized_moves(outputs: Iterable[Value]) -> list[Value]:
 
 def _gives_signed_activations(node: Node | None) -> bool:
     """Whether a node dequantizes computed int8 codes, by one constant scale and zero point."""
-    if node is None or node.op_type != "DequantizeLinear" or len(node.inputs) < 3:
+    if node is None or node.kind != "DequantizeLinear" or len(node.inputs) < 3:
         return False
     codes, *settings = node.inputs
-    is_per_tensor = all(x.const is not None and x.const.size == 1 for x in settings)
+    is_per_tensor = all(x.number is not None for x in settings)
     return is_per_tensor and codes.type.dtype == np.int8 and codes.const is None

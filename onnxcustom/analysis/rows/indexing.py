@@ -10,15 +10,13 @@ from dataclasses import replace
 from onnxcustom.analysis.rows.facts import FREE, Along, Fact, Facts, Positions, counts_rows
 from onnxcustom.analysis.rows.sizes import elements
 from onnxcustom.graph.builder import Node, Value
+from onnxcustom.graph.traits import VIEWS
 from onnxcustom.graph.types import Dim
-
-MOVES = ("Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-"""Operators whose output holds only elements of their first operand."""
 
 
 def is_move(node: Node) -> bool:
-    is_wide = node.op_type == "Cast" and node.output.dtype in ("int32", "int64")
-    return not node.operator.domain and (is_wide or node.op_type in MOVES)
+    is_wide = node.kind == "Cast" and node.output.dtype in ("int32", "int64")
+    return is_wide or node.kind in VIEWS
 
 
 def span(x: Value, facts: Facts) -> Dim | None:
@@ -47,10 +45,10 @@ def shifted(node: Node, facts: Facts, along: Along) -> Fact | None:
         return None
     if is_move(node):
         return replace(positions, along=along) if x is node.input else None
-    if node.op_type not in ("Add", "Mul") or positions.span != 1:
+    if node.kind not in ("Add", "Mul") or positions.span != 1:
         return None
     (other,) = (value for value in node.inputs if value is not x)
-    if node.op_type == "Add":
+    if node.kind == "Add":
         reach = span(other, facts)
         return None if reach is None else Positions(along, positions.step, reach)
     match elements(other, facts):
@@ -64,10 +62,11 @@ def own_rows(node: Node, facts: Facts) -> Fact | None:
     along = facts[node.input]
     if not isinstance(along, Along) or along.outer != 1:
         return None
-    if node.op_type == "Gather":
+    if node.kind == "Gather":
         picks = facts[node.inputs[1]]
-        is_own = node["axis"] % node.input.rank == along.axis and _stays(picks, along)
-        return _moved(picks, along.axis) if is_own else None
+        if not isinstance(picks, Positions) or node["axis"] % node.input.rank != along.axis:
+            return None
+        return picks.along.on(picks.along.axis + along.axis) if _stays(picks, along) else None
     if node["batch_dims"] or (coordinates := _coordinates(node.inputs[1])) is None:
         return None
     if along.axis >= len(coordinates):
@@ -77,20 +76,15 @@ def own_rows(node: Node, facts: Facts) -> Fact | None:
         return None
     if any(facts[x] != picks.along for x in (*coordinates, *node.inputs[2:])):
         return None
-    return picks.along if node.op_type == "GatherND" else along
+    return picks.along if node.kind == "GatherND" else along
 
 
-def _stays(picks: Fact, along: Along) -> bool:
-    if not isinstance(picks, Positions) or picks.step != along.inner:
+def _stays(picks: Positions, along: Along) -> bool:
+    if picks.step != along.inner:
         return False
     if isinstance(picks.span, int) and isinstance(picks.step, int):
         return picks.span <= picks.step
     return picks.span in (1, picks.step)
-
-
-def _moved(picks: Fact, offset: int) -> Fact:
-    assert isinstance(picks, Positions)
-    return picks.along.on(picks.along.axis + offset)
 
 
 def _coordinates(indices: Value) -> list[Value] | None:
@@ -113,7 +107,8 @@ def counted_words(node: Node, facts: Facts) -> Fact | None:
         return None
     while (move := tokens.made_by("Flatten", "Identity")) and move["axis"] in (None, 1):
         tokens = move.input
-    if (tokenizer := tokens.made_by("Tokenizer")) and tokenizer.input.shape[1:] in ((), (1,)):
+    tokenizer = tokens.made_by("com.microsoft.Tokenizer")
+    if tokenizer and tokenizer.input.shape[1:] in ((), (1,)):
         is_counted = tokenizer["pad_value"] in (node["pool_strings"] or ())
         fact = FREE if is_counted else facts[tokenizer.input]
     else:

@@ -25,20 +25,12 @@ from onnxcustom.analysis.rows.signatures import (
 from onnxcustom.analysis.rows.sizes import elements, integers
 from onnxcustom.graph import einsum
 from onnxcustom.graph.builder import Node
-from onnxcustom.graph.inference import BROADCASTING
 from onnxcustom.graph.schemas import ML
+from onnxcustom.graph.traits import BROADCASTING, RECURRENT, REDUCTIONS, SOFTMAXES, UNARY
 
 ELEMENTWISE = Signature({0: ALL}, [ALL])
 
-declare(
-    ELEMENTWISE,
-    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Bernoulli", "BitwiseNot", "Cast",
-    "Ceil", "Celu", "Clip", "Cos", "Cosh", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid",
-    "HardSwish", "Identity", "IsInf", "IsNaN", "LeakyRelu", "Log", "Mish", "Neg", "Not",
-    "RandomNormalLike", "RandomUniformLike", "Reciprocal", "RegexFullMatch", "Relu", "Round",
-    "Selu", "Shrink", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign", "Sqrt", "Swish",
-    "Tan", "Tanh", "ThresholdedRelu",
-)  # fmt: skip
+declare(ELEMENTWISE, *UNARY, "Bernoulli", "RandomNormalLike", "RandomUniformLike")
 declare(Signature({0: ALL}, [ALL, ALL]), "Dropout")
 declare(ELEMENTWISE, "CategoryMapper", "LabelEncoder", "OneHotEncoder", domain=ML)
 # Only their first output: MaxPool's indices count the rows before, and statistics span them all.
@@ -58,7 +50,7 @@ def _arithmetic(node: Node, facts: Facts) -> Signature:
 
 
 @signs("QuantizeLinear", "DequantizeLinear")
-def quantization(node: Node, facts: Facts) -> Signature | None:
+def _quantization(node: Node, facts: Facts) -> Signature | None:
     scale = node.inputs[1]
     if all(dim == 1 for dim in scale.shape):
         return ELEMENTWISE
@@ -86,17 +78,19 @@ def _matmul(node: Node, facts: Facts) -> Signature:
 @signs("MatMulInteger")
 def _integer_matmul(node: Node, facts: Facts) -> Signature | None:
     return (
-        product_of(node, 0, 1) if is_per_tensor(node, 2) and facts[node.inputs[1]] is FREE else None
+        product_of(node, 0, 1)
+        if _is_per_tensor(node, 2) and facts[node.inputs[1]] is FREE
+        else None
     )
 
 
 @signs("QLinearMatMul")
 def _quantized_matmul(node: Node, facts: Facts) -> Signature | None:
-    is_plain = is_per_tensor(node, 1, 6) and (node.inputs[3].rank == 2 or is_per_tensor(node, 4))
+    is_plain = _is_per_tensor(node, 1, 6) and (node.inputs[3].rank == 2 or _is_per_tensor(node, 4))
     return product_of(node, 0, 3) if is_plain else None
 
 
-def is_per_tensor(node: Node, *positions: int) -> bool:
+def _is_per_tensor(node: Node, *positions: int) -> bool:
     """Whether these scales or zero points are lone numbers, not one for each line of a matrix."""
     given = (x for position in positions if (x := node.optional(position)) is not None)
     return all(dim == 1 for x in given for dim in x.shape)
@@ -115,23 +109,13 @@ def _einsum(node: Node, facts: Facts) -> Signature:
     return Signature(dict(enumerate(labels)), [list(result)], range(len(terms)))
 
 
-@signs("Hardmax", "LogSoftmax", "LpNormalization", "Softmax", "Split", "TopK")
-def _along_an_axis(node: Node, facts: Facts) -> Signature:
-    return mixing(node, node["axis"])
-
-
-@signs("Compress")
-def _compress(node: Node, facts: Facts) -> Signature | None:
+@signs(*SOFTMAXES, "Compress", "LpNormalization", "Split", "TopK")
+def _along_an_axis(node: Node, facts: Facts) -> Signature | None:
     return None if node["axis"] is None else mixing(node, node["axis"])
 
 
-@signs("Concat")
-def _concat(node: Node, facts: Facts) -> Signature:
-    return mixing(node, node["axis"], operands=range(len(node.operands)))
-
-
-@signs("GatherElements", "ScatterElements")
-def _by_element(node: Node, facts: Facts) -> Signature:
+@signs("Concat", "GatherElements", "ScatterElements")
+def _all_along_an_axis(node: Node, facts: Facts) -> Signature:
     return mixing(node, node["axis"], operands=range(len(node.operands)))
 
 
@@ -173,10 +157,7 @@ def _choice(node: Node, facts: Facts) -> Signature:
     return _reduced(node, [node["axis"]], keeps=node["keepdims"])
 
 
-@signs(
-    "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean",
-    "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare",
-)  # fmt: skip
+@signs(*REDUCTIONS)
 def _reduction(node: Node, facts: Facts) -> Signature | None:
     axes = [] if node.optional(1) is None else integers(node.optional(1), facts)
     if axes == [] and node["noop_with_empty_axes"]:
@@ -260,7 +241,7 @@ def _reverse(node: Node, facts: Facts) -> Signature:
     return Signature({0: labels, 1: [node["batch_axis"]]}, [labels])
 
 
-@signs("GRU", "LSTM", "RNN")
+@signs(*RECURRENT)
 def _recurrent(node: Node, facts: Facts) -> Signature:
     steps, state = (FIRST, FIRST) if node["layout"] else ((None, None, 0), SECOND)
     return Signature({0: state, 4: FIRST, 5: state, 6: state}, [steps, state, state])

@@ -9,9 +9,8 @@ from onnxcustom.analysis.rows.facts import Facts
 from onnxcustom.analysis.rows.shaping import sliced_axes
 from onnxcustom.analysis.rows.signatures import SIGNERS, Signature, broadcasting, mixing
 from onnxcustom.graph.builder import Node, UnknownShapeError, Value
+from onnxcustom.graph.traits import RESHAPES
 from onnxcustom.graph.types import Dim, Shape, product, quotient
-
-RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class Factor(NamedTuple):
@@ -33,28 +32,28 @@ class Factor(NamedTuple):
         return None
 
 
-class Grid(NamedTuple):
+class TokenGrid(NamedTuple):
     """The place of the rows and of their tokens in a tensor."""
 
     row: Factor
     token: Factor
 
     @classmethod
-    def on(cls, x: Value, row_axis: int, token_axis: int) -> Grid:
+    def on(cls, x: Value, row_axis: int, token_axis: int) -> TokenGrid:
         return cls(Factor(row_axis, x.shape[row_axis]), Factor(token_axis, x.shape[token_axis]))
 
     @property
     def sizes(self) -> tuple[Dim, Dim]:
         return self.row.size, self.token.size
 
-    def reshaped(self, old: Value, new: Value) -> Grid | None:
+    def reshaped(self, old: Value, new: Value) -> TokenGrid | None:
         if old.type.shape is None or new.type.shape is None:
             return None
         row, token = (factor.reshaped(old.shape, new.shape) for factor in self)
-        return None if row is None or token is None else Grid(row, token)
+        return None if row is None or token is None else TokenGrid(row, token)
 
-    def moved(self, row_axis: int, token_axis: int) -> Grid:
-        return Grid(self.row._replace(axis=row_axis), self.token._replace(axis=token_axis))
+    def moved(self, row_axis: int, token_axis: int) -> TokenGrid:
+        return TokenGrid(self.row._replace(axis=row_axis), self.token._replace(axis=token_axis))
 
     def resized(self, shape: Shape, rows: Dim, tokens: Dim) -> Shape:
         """A shape that holds this grid, with another number of rows and of tokens."""
@@ -70,13 +69,13 @@ class Spread(NamedTuple):
     """An operand that varies along one of the grid's axes, and is broadcast along the other."""
 
 
-def operand_grids(node: Node, output: int, grid: Grid) -> dict[int, Grid | Spread] | None:
+def operand_grids(node: Node, output: int, grid: TokenGrid) -> dict[int, TokenGrid | Spread] | None:
     """Where the operands have a grid of one output, if the node works on each token alone.
 
     They are listed by position, without those that are the same for every token.
     """
     y = node.outputs[output]
-    if node.op_type in RESHAPES and not node.operator.domain:
+    if node.kind in RESHAPES:
         found = grid.reshaped(y, node.input)
         return None if found is None else {0: found}
     signature = _signature(node)
@@ -100,8 +99,8 @@ def _signature(node: Node) -> Signature | None:
     with suppress(UnknownShapeError):
         if signer := SIGNERS.get((node.operator.domain, node.op_type)):
             return signer(node, Facts())
-        if node.op_type == "Expand":
+        if node.kind == "Expand":
             return broadcasting(node, [0]) if node.input.rank == node.output.rank else None
-        if node.op_type == "Slice" and (axes := sliced_axes(node, Facts())) is not None:
+        if node.kind == "Slice" and (axes := sliced_axes(node, Facts())) is not None:
             return mixing(node, *axes)
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -11,22 +11,20 @@ from onnxcustom.autodiff.rules.windows import is_same, window_of
 from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.padding import pad
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.tensors import Size, arange, assume, cast, reshape, size, sizes, total, vector
 
 _BUFFERS = 8
 """The tensors that one shader may read and write, on every adapter."""
 
 
-def without_faulty_kernels(outputs: Iterable[Value]) -> list[Value]:
-    def replaced(node: Node) -> Sequence[Value] | None:
-        way = None if node.operator.domain else _WAYS_ROUND.get(node.op_type)
-        if way is None or node.input.type.shape is None or (found := way(node)) is None:
-            return None
-        results = [found] if isinstance(found, Value) else found
-        return [assume(y, old.type.shape) for y, old in zip(results, node.outputs)]
-
-    return rewrite(outputs, replaced)
+@node_pass()
+def without_faulty_kernels(node: Node) -> Sequence[Value] | None:
+    way = _WAYS_ROUND.get(node.kind)
+    if way is None or node.input.type.shape is None or (found := way(node)) is None:
+        return None
+    results = [found] if isinstance(found, Value) else found
+    return [assume(y, old.type.shape) for y, old in zip(results, node.outputs)]
 
 
 def _split(node: Node) -> Sequence[Value] | None:
@@ -62,8 +60,7 @@ def _scalar_bias(node: Node) -> Value | None:
     """Give Gemm's bias an axis. Without one, the kernel aborts the process on a long sum."""
     if (bias := node.optional(2)) is None or bias.type.shape != ():
         return None
-    operands = [*node.inputs[:2], reshape(bias, 1)]
-    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+    return node.rebuilt(*node.inputs[:2], reshape(bias, 1))[0]
 
 
 def _backward_slice(node: Node) -> Value | None:
@@ -111,8 +108,7 @@ def _with_padding_apart(node: Node) -> Node:
     if not is_same(node) and (any(before) or not any(after)):
         return node
     x = pad(x, vector(*before, *after), list(range(2, x.rank)))
-    attributes = {k: v for k, v in node.attributes.items() if k not in ("auto_pad", "pads")}
-    (y,) = apply(node.operator, [x, w, *bias], attributes, [node.output.type], node.name)
+    (y,) = node.rebuilt(x, w, *bias, auto_pad=None, pads=None)
     assert y.node is not None
     return y.node
 
@@ -123,8 +119,8 @@ def _with_inputs_in_fours(node: Node) -> Value | None:
     channels = size(w, 1)
     if isinstance(channels, int) and (channels == 3 or channels % 3 or channels % 4 == 0):
         return None
-    operands = [*(pad(tensor, vector(0, _to_fours(channels)), [1]) for tensor in (x, w)), *bias]
-    return apply(node.operator, operands, node.attributes, [node.output.type], node.name)[0]
+    x, w = (pad(tensor, vector(0, _to_fours(channels)), [1]) for tensor in (x, w))
+    return node.rebuilt(x, w, *bias)[0]
 
 
 def _with_groups_in_fours(node: Node) -> Value | None:

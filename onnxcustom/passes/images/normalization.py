@@ -10,7 +10,7 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply
 from onnxcustom.graph.custom_gradient import with_gradient
 from onnxcustom.graph.rewriting import consumers
-from onnxcustom.graph.tensors import cast, reshape, total, unwrapped
+from onnxcustom.graph.tensors import cast, inverse_root, reshape, total, unwrapped
 from onnxcustom.passes.images.layout import (
     BATCH_FIRST,
     Current,
@@ -36,13 +36,13 @@ def with_folded_normalization(outputs: Iterable[Value], batch: int) -> list[Valu
 
     def replace(node: Node, current: Current) -> Value | dict[Value, Value] | None:
         layer = unwrapped(node.input).node if _is_normalization(node) else None
-        if layer is None or layer.operator.domain or (window := trained_window(layer)) is None:
+        if layer is None or (window := trained_window(layer)) is None:
             return None
         filters, channels = dimensions(layer.inputs[1])[:2]
         rows = batch * window.stops
         is_by_batch = _has_batch_statistics(node)
         # Batch statistics read the image twice more. With other readers it would be made twice.
-        others = [n for n in readers[node.input] if n.op_type != "Shape"]
+        others = [n for n in readers[node.input] if n.kind != "Shape"]
         if len(others) > 1 + 2 * is_by_batch or node.input in outputs:
             return None
         if not is_by_batch:
@@ -56,7 +56,7 @@ def with_folded_normalization(outputs: Iterable[Value], batch: int) -> list[Valu
 
 
 def _is_normalization(node: Node) -> bool:
-    if node.op_type != "BatchNormalization" or len(node.outputs) > 1 or not is_image(node.input):
+    if node.kind != "BatchNormalization" or len(node.outputs) > 1 or not is_image(node.input):
         return False
     return all(
         (v.type.dtype, v.type.shape) == (np.float32, node.input.shape[1:2]) for v in node.inputs[1:]
@@ -79,10 +79,6 @@ def _has_batch_statistics(node: Node) -> bool:
     return deviation is not None and deviation.inputs == (node.input, flat.input)
 
 
-def _inverse_root(variance: Value, node: Node) -> Value:
-    return op.Reciprocal(op.Sqrt(variance + node["epsilon"]))
-
-
 def _scaled(w: Value, gain: Value) -> Value:
     return w * reshape(gain, -1, *[1] * (w.rank - 1))
 
@@ -91,7 +87,7 @@ def _folded(node: Node, layer: Node, current: Current) -> Value:
     """A layer and a normalisation with fixed statistics, as one layer."""
     x, w, *bias = map(current, layer.inputs)
     scale, shift, mean, variance = map(current, node.inputs[1:])
-    gain = scale * _inverse_root(variance, node)
+    gain = scale * inverse_root(variance + node["epsilon"])
     operands = [x, _scaled(w, gain), shift + (bias[0] - mean if bias else -mean) * gain]
     return apply(layer.operator, operands, layer.attributes, [node.output.type], layer.name)[0]
 
@@ -110,7 +106,7 @@ def _by_covariance(node: Node, layer: Node, current: Current) -> dict[Value, Val
     centred = reshape(image - strips.repeated(centre), -1, strips.channels)
     # Rounding may take a variance of nothing below zero.
     variance = op.Relu(total((matrix @ _gram(centred)) * matrix, [1]) * share)
-    gain = scale * _inverse_root(variance, node)
+    gain = scale * inverse_root(variance + node["epsilon"])
     mean = matrix @ centre
     if bias:  # it changes nothing but the running mean; and yet it is a weight, with a gradient
         mean, shift = mean + bias[0], shift + 0 * bias[0]
@@ -139,7 +135,7 @@ def normalised(node: Node, order: Order, current: Current) -> dict[Value, Value]
     strips = Strips(x)
     image, row = strips.of(arranged(x, order)), strips.repeated
     if not _has_batch_statistics(node):
-        gain = scale * _inverse_root(variance, node)
+        gain = scale * inverse_root(variance + node["epsilon"])
         y = image * row(gain) + row(shift - mean * gain)
         return {node.output: restored(y, order, node.output)}
 
@@ -153,7 +149,7 @@ def normalised(node: Node, order: Order, current: Current) -> dict[Value, Value]
     mean = strips.sums(image) * share
     centred = image - row(mean)
     variance = strips.sums(centred * centred) * share
-    inverse = _inverse_root(variance, node)
+    inverse = inverse_root(variance + node["epsilon"])
     gain = row(scale * inverse)
     kept = centred, inverse, gain, share
     y = with_gradient(centred * gain + row(shift), backward, image, scale, shift, *kept)

@@ -19,12 +19,12 @@ import numpy as np
 from onnxcustom.analysis.sizes import InputSizes
 from onnxcustom.graph import Function, Node, Value
 from onnxcustom.graph.builder import nodes_of, with_bodies
-from onnxcustom.graph.cost import PRODUCTS
 from onnxcustom.graph.rewriting import consumers, rebuild, rewrite
 from onnxcustom.graph.tensors import cast
+from onnxcustom.graph.traits import FLOAT_PRODUCTS, NBITS, PRIMITIVES, may_be_random
 from onnxcustom.graph.types import Symbol, product
-from onnxcustom.passes.memory.control_dependency import delayed, zero_after
-from onnxcustom.passes.simplify import ELEMENTWISE, is_random, simplify
+from onnxcustom.passes.memory.control_dependency import make_control_token, wait_for
+from onnxcustom.passes.simplify import simplify
 
 LOSS = "loss"
 """Names the output that holds the whole objective. What that depends on is the forward pass."""
@@ -42,7 +42,7 @@ def with_arithmetic_again(step: Function) -> Function:
 
     Those are a third of a decoder's, and far larger than its weights, but cost little to compute.
     """
-    is_packed = any(node.op_type == "MatMulNBits" for node in nodes_of([step.outputs[LOSS]]))
+    is_packed = any(node.kind == NBITS for node in nodes_of([step.outputs[LOSS]]))
     return _computing_again(step, only_cheap=True) if is_packed else step
 
 
@@ -60,7 +60,7 @@ def _computing_again(step: Function, *, only_cheap: bool) -> Function:
 
     def is_cheap(node: Node) -> bool:
         at_hand = (x in kept or x in dropped or x not in made or _size(x) <= 1 for x in node.inputs)
-        return node.op_type in ELEMENTWISE and all(at_hand)
+        return node.kind in PRIMITIVES and all(at_hand)
 
     for node in forward:
         block = block_of[node]
@@ -81,7 +81,7 @@ def _latest_order(loss: Value) -> list[Node]:
     layers: dict[Node, int] = {}
     """The most layers on a path to each node."""
     for node in nodes_of([loss]):
-        is_layer = bool(node.bodies or node.operator.domain) or node.op_type in PRODUCTS
+        is_layer = bool(node.bodies or node.operator.domain) or node.kind in FLOAT_PRODUCTS
         layers[node] = is_layer + max((layers[x.node] for x in node.inputs if x.node), default=0)
     order: dict[Node, None] = {}
     pending = [loss.node] if loss.node else []
@@ -107,7 +107,7 @@ def _size(x: Value) -> int:
 
 def _can_repeat(node: Node) -> bool:
     is_plain = not any(x.type.container for x in node.inputs)
-    return is_plain and not any(map(is_random, with_bodies([node])))
+    return is_plain and not any(may_be_random(inner.kind) for inner in with_bodies([node]))
 
 
 def _blocks(forward: Sequence[Node], kept: set[Value]) -> dict[Node, int]:
@@ -159,7 +159,7 @@ def _with_copies(
     for block in sorted(groups, reverse=True):
         nodes = groups[block]
         wanted = [x for node in nodes for x in node.inputs if x in dropped and x not in new]
-        new |= _copies(wanted, dropped, cast(zero_after(*done), np.int64))
+        new |= _copies(wanted, dropped, cast(make_control_token(*done), np.int64))
         for node in nodes:
             new.update(zip(node.outputs, rebuild(node, new)))
         done = [new[y] for y in _ends(nodes)] or done
@@ -174,12 +174,12 @@ def _ends(nodes: Sequence[Node], *, only_running: bool = False) -> list[Value]:
 
 
 def _copies(
-    wanted: Sequence[Value], dropped: Mapping[Value, int], signal: Value
+    wanted: Sequence[Value], dropped: Mapping[Value, int], token: Value
 ) -> dict[Value, Value]:
-    """Copies of some dropped values, from those that are kept. They wait for the signal."""
+    """Copies of some dropped values, from those that are kept. They wait for the token."""
     sources = {x for y in dropped if y.node for x in y.node.inputs if x not in dropped}
     new: dict[Value, Value] = {}
-    wait = cache(partial(delayed, zero=signal))
+    wait = cache(partial(wait_for, token=token))
     for node in nodes_of(wanted, stop=sources):
         waiting = {}
         if not any(x in new for x in node.inputs):

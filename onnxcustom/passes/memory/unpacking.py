@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxcustom.frontend.lowerings.packed import digits
 from onnxcustom.graph import Node, Value, constant, op
-from onnxcustom.graph.builder import apply
-from onnxcustom.graph.rewriting import rewrite_if_any
+from onnxcustom.graph.rewriting import node_pass, rewrite_if_any
 from onnxcustom.graph.tensors import assume, cast, unwrapped
-from onnxcustom.passes.memory.control_dependency import delayed, zero_after
+from onnxcustom.graph.traits import NBITS
+from onnxcustom.passes.memory.control_dependency import make_control_token, wait_for
 
 SLAB = 1 << 21
 """Elements. No more of a matrix than this is in floats at a time."""
@@ -37,31 +38,21 @@ def with_quick_unpacking(outputs: Iterable[Value]) -> list[Value]:
     """The same results, but for rounding. The stored arrays are not copied."""
 
     def unpack(node: Node) -> Value | None:
-        is_plain = node.op_type == "Gemm" and not (node["transA"] or node["transB"])
+        is_plain = node.kind == "Gemm" and not (node["transA"] or node["transB"])
         if not is_plain or len(node.inputs) > 2 or (matrix := _blocks(node.inputs[1])) is None:
             return None
         return assume(_times(node.input, matrix, node["alpha"]), node.output.type.shape)
 
-    return rewrite_if_any(outputs, _is_packed, unpack)
+    return rewrite_if_any(outputs, lambda node: node.kind == NBITS, unpack)
 
 
-def with_float_products(outputs: Iterable[Value]) -> list[Value]:
-    """MatMulNBits on its input as it is, where ``accuracy_level`` allows rounding that to 8 bits.
+@node_pass(only=lambda node: node.kind == NBITS and bool(node["accuracy_level"]))
+def with_float_products(node: Node) -> Sequence[Value]:
+    """Run MatMulNBits on its input as it is, where ``accuracy_level`` allows rounding to 8 bits.
 
     That is the function which the gradient is of.
     """
-
-    def exact(node: Node) -> Sequence[Value] | None:
-        if not _is_packed(node) or not node["accuracy_level"]:
-            return None
-        attributes = {**node.attributes, "accuracy_level": None}
-        return apply(node.operator, node.operands, attributes, [node.output.type], node.name)
-
-    return rewrite_if_any(outputs, _is_packed, exact)
-
-
-def _is_packed(node: Node) -> bool:
-    return node.op_type == "MatMulNBits"
+    return node.rebuilt(*node.operands, accuracy_level=None)
 
 
 def _blocks(w: Value) -> _Blocks | None:
@@ -97,8 +88,7 @@ def _codes(x: Value) -> tuple[np.ndarray, int] | None:
         if table is None or table.shape not in ((256, 2), (256, 4)) or lookup["axis"]:
             return None
         bits //= table.shape[1]
-        digits = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
-        if not np.array_equal(table, digits):
+        if not np.array_equal(table, digits(bits)):
             return None
     widened = x.made_by("Cast") if x.type.dtype in (np.int32, np.float32) else None
     packed = None if widened is None else widened.input.const
@@ -113,8 +103,7 @@ def _numbers(x: Value) -> np.ndarray | None:
         return x.const
     if (codes := _codes(x)) is not None:
         packed, bits = codes
-        digits = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
-        return digits.reshape(shape)
+        return digits(bits).astype(np.uint8)[packed].reshape(shape)
     if x.made_by("Reshape", "Unsqueeze"):
         return None if (a := _numbers(x.node.input)) is None else a.reshape(shape)
     if x.made_by("Slice") and len(x.node.inputs) == 4 and x.node.inputs[1].type.content == (0,):
@@ -132,10 +121,10 @@ def _times(rows: Value, matrix: _Blocks, alpha: float) -> Value:
     for start in range(0, n, height):
         part = slice(start, min(start + height, n))
         # What waits for the sum so far is neither folded into a constant nor computed too soon.
-        nothing = zero_after(rows if summed is None else summed)
+        nothing = make_control_token(rows if summed is None else summed)
         late = cast(nothing, np.int64)
         packed = matrix.packed[part].reshape(part.stop - start, -1)
-        codes = op.Unsqueeze(op.Transpose(delayed(constant(packed), late)), [1])
+        codes = op.Unsqueeze(op.Transpose(wait_for(constant(packed), late)), [1])
         if matrix.bits < 8:
             codes = op.BitwiseAnd(codes, places * np.uint8((1 << matrix.bits) - 1))
         scales = op.Unsqueeze(op.Transpose(constant(matrix.scales[part]) + nothing), [1])

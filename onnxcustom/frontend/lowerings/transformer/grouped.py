@@ -9,16 +9,13 @@ import onnx.parser
 
 from onnxcustom.frontend.lowerings.transformer.heads import (
     LOWEST,
-    divided,
     from_heads,
     grouped_product,
-    ranked,
     scores_of,
     split,
     to_heads,
-    wide,
 )
-from onnxcustom.frontend.lowerings.transformer.layer import Layer, NotCovered
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.frontend.lowerings.transformer.rotary import at_positions, rotate
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value, constant
@@ -26,12 +23,16 @@ from onnxcustom.graph.tensors import (
     arange,
     assume,
     cast,
+    divided,
+    inverse_root,
     mask,
     mean,
+    ranked,
     reshape,
     size,
     swap_axes,
     vector,
+    wide,
 )
 from onnxcustom.runtime import Device, Session
 
@@ -148,9 +149,7 @@ def _normalized(x: Value, gain: Value | None, epsilon: float) -> Value:
     if gain is None:
         return x
     h = wide(x)
-    return (
-        cast(h * op.Reciprocal(op.Sqrt(mean(h * h, [-1], keepdims=True) + epsilon)), x.dtype) * gain
-    )
+    return cast(h * inverse_root(mean(h * h, [-1], keepdims=True) + epsilon), x.dtype) * gain
 
 
 def _evicted(total: Value, room: Value, window: int) -> Value:
@@ -221,18 +220,8 @@ def _extra_key_in_windows() -> int:
     return int(sees_the_first.any())
 
 
-GROUP_QUERY_ATTENTION = Layer(
+GROUP_QUERY_ATTENTION = FusedOperator(
     group_query_attention,
-    inputs=(
-        *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length"),
-        *("cos_cache", "sin_cache", "position_ids", "attention_bias", "head_sink"),
-        *("k_scale", "v_scale", "q_norm_weight", "k_norm_weight"),
-    ),
-    attributes=(
-        *("num_heads", "kv_num_heads", "scale", "softcap", "causal", "local_window_size"),
-        *("do_rotary", "rotary_interleaved", "smooth_softmax", "sliding_window_cache"),
-        *("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
-    ),
     refused_inputs=("query_seqlens",),
     fixed={"k_quant_type": "NONE", "v_quant_type": "NONE", "qk_output": 0},
     ignored=("kv_cache_bit_width",),

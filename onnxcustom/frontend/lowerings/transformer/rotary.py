@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnxcustom.frontend.lowerings.transformer.heads import divided, ranked, split
-from onnxcustom.frontend.lowerings.transformer.layer import Layer, NotCovered
+from onnxcustom.frontend.lowerings.transformer.heads import split
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator, NotCovered
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
-from onnxcustom.graph.tensors import arange, assume, reshape, size, vector
+from onnxcustom.graph.tensors import arange, assume, divided, ranked, reshape, size, vector
 
 
 def rotary_embedding(
@@ -61,9 +61,4 @@ def _turn(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     return reshape(y, 0, 0, 0, 2 * half) if interleaved else y
 
 
-ROTARY_EMBEDDING = Layer(
-    rotary_embedding,
-    inputs=("input", "position_ids", "cos_cache", "sin_cache"),
-    attributes=("interleaved", "num_heads", "rotary_embedding_dim"),
-    fixed={"scale": 1.0, "is_packed_batching": 0},
-)
+ROTARY_EMBEDDING = FusedOperator(rotary_embedding, fixed={"scale": 1.0, "is_packed_batching": 0})
