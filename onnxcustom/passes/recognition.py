@@ -13,8 +13,9 @@ import numpy as np
 
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value
-from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.rewriting import node_pass
 from onnxcustom.graph.tensors import assume, reshape, reshape_like, size
+from onnxcustom.graph.traits import COMMUTATIVE
 
 # A pattern is (operator, *operands); or a number, for a constant; or a name, for any one value.
 _CENTRED = ("Sub", "x", ("ReduceMean", "x", "axes"))
@@ -35,18 +36,15 @@ _GELUS = [
 ]
 
 
-def recognise_layers(outputs: Iterable[Value]) -> list[Value]:
-    """The outputs with LayerNormalization, Gelu and Gemm wherever those were spelt out."""
-
-    def recognise(node: Node) -> Value | None:
-        if node.op_type not in ("Add", "Mul") or node.output.type.shape is None:
-            return None
-        for layer in (_layer_norm, _gelu, _dense):
-            if (found := layer(node.output)) is not None:
-                return assume(found, node.output.shape)
+@node_pass()
+def recognise_layers(node: Node) -> Value | None:
+    """Put LayerNormalization, Gelu and Gemm wherever those were spelt out."""
+    if node.kind not in ("Add", "Mul") or node.output.type.shape is None:
         return None
-
-    return rewrite(outputs, recognise)
+    for layer in (_layer_norm, _gelu, _dense):
+        if (found := layer(node.output)) is not None:
+            return assume(found, node.output.shape)
+    return None
 
 
 def _match(pattern: Any, value: Value, named: dict[str, Value]) -> dict[str, Value] | None:
@@ -54,13 +52,13 @@ def _match(pattern: Any, value: Value, named: dict[str, Value]) -> dict[str, Val
         fits = value.type.shape is not None and named.get(pattern, value) is value
         return named | {pattern: value} if fits else None
     if not isinstance(pattern, tuple):
-        number = _number(value)
+        number = value.number
         return named if number is not None and math.isclose(number, pattern, rel_tol=1e-6) else None
     op_type, *operands = pattern
     node = value.made_by(op_type)
     if node is None or len(node.inputs) != len(operands) or node["keepdims"] == 0:
         return None
-    for inputs in (node.inputs, node.inputs[::-1])[: 2 if op_type in ("Add", "Mul") else 1]:
+    for inputs in (node.inputs, node.inputs[::-1])[: 2 if op_type in COMMUTATIVE else 1]:
         found: dict[str, Value] | None = named
         for operand, x in zip(operands, inputs):
             found = None if found is None else _match(operand, x, found)
@@ -73,15 +71,11 @@ def _first(patterns: Iterable[Any], value: Value) -> dict[str, Value] | None:
     return next(filter(None, (_match(pattern, value, {}) for pattern in patterns)), None)
 
 
-def _number(value: Value) -> float | None:
-    return value.const.item() if value.const is not None and value.const.size == 1 else None
-
-
 def _layer_norm(y: Value) -> Value | None:
     if y.type.dtype != np.float32 or (named := _first(_LAYER_NORMS, y)) is None:
         return None
-    x, scale, bias, epsilon = named["x"], named["scale"], named["bias"], _number(named["epsilon"])
-    on_last_axis = all(_number(named[k]) in (-1, x.rank - 1) for k in ("axes", "axes again"))
+    x, scale, bias, epsilon = named["x"], named["scale"], named["bias"], named["epsilon"].number
+    on_last_axis = all(named[k].number in (-1, x.rank - 1) for k in ("axes", "axes again"))
     fits = scale.shape == bias.shape == x.shape[-1:] and x.shape == y.shape
     if not (on_last_axis and fits) or epsilon is None:
         return None

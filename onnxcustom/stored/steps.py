@@ -15,7 +15,7 @@ import onnx
 
 from onnxcustom.analysis.constants import STANDARDIZING
 from onnxcustom.analysis.verdicts import Verdicts
-from onnxcustom.compiler.gpu.float32 import rounded
+from onnxcustom.compiler.gpu.float32 import round_to_float32
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.program import exported
 from onnxcustom.configurable import Defaults
@@ -65,7 +65,7 @@ def portable_step(run: Run, settings: Settings, rows: Rows, target: str) -> Trai
         model.metadata_props.add(key=key, value=json.dumps(plain))
     known = run.prepared_for(step).state
     state = {names[key]: known[key].copy() for key in step.buffers}
-    state |= {k: rounded(a) for k, a in state.items() if a.dtype != whole.inputs[k].dtype}
+    state |= {k: round_to_float32(a) for k, a in state.items() if a.dtype != whole.inputs[k].dtype}
     return TrainingStep(model, state, _labels(run, rows), _frozen_digest(run, step))
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxcustom.frontend.lowerings.transformer.heads import ranked
-from onnxcustom.frontend.lowerings.transformer.layer import Layer
+from onnxcustom.frontend.lowerings.transformer.layer import FusedOperator
 from onnxcustom.graph import op
 from onnxcustom.graph.builder import Value
-from onnxcustom.graph.tensors import arange, assume, cast, size, total
+from onnxcustom.graph.tensors import arange, assume, cast, ranked, size, total
 
 
 def embed_layer_norm(
@@ -36,12 +35,4 @@ def embed_layer_norm(
     return [op.LayerNormalization(summed, gamma, beta, epsilon=epsilon), lengths, summed]
 
 
-EMBED_LAYER_NORM = Layer(
-    embed_layer_norm,
-    inputs=(
-        *("input_ids", "segment_ids", "word_embedding", "position_embedding", "segment_embedding"),
-        *("gamma", "beta", "mask", "position_ids"),
-    ),
-    attributes=("epsilon",),
-    ignored=("mask_index_type",),
-)
+EMBED_LAYER_NORM = FusedOperator(embed_layer_norm, ignored=("mask_index_type",))
