@@ -6,7 +6,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -35,12 +35,13 @@ def writing_file(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def writing_folder(path: Path, key: str) -> Iterator[Path]:
+def writing_folder(path: Path, key: str, remove: Sequence[str] = ()) -> Iterator[Path]:
     """An empty folder, whose files go to `path` once the block has ended without an error.
 
     A new folder appears at once. One that exists keeps its other files, and after an error it is
     as it was. `key` is the file without which the rest cannot be used. It leaves first and comes
     last, so that even a process killed between two renames leaves no usable mix of old and new.
+    The files to `remove` leave with those that are replaced.
     """
     is_new = not path.exists()
     if is_new:
@@ -59,7 +60,7 @@ def writing_folder(path: Path, key: str) -> Iterator[Path]:
             _sync(path.parent)
         else:
             names = [item.relative_to(draft) for item in written if item.is_file()]
-            _move_in(draft, path, sorted(names, key=lambda name: name == Path(key)))
+            _move_in(draft, path, sorted(names, key=lambda name: name == Path(key)), remove)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -72,17 +73,17 @@ def not_ours(path: Path, what: str) -> FileExistsError:
     )
 
 
-def _move_in(draft: Path, folder: Path, names: list[Path]) -> None:
+def _move_in(draft: Path, folder: Path, names: list[Path], remove: Sequence[str]) -> None:
     """Set the old files aside from the last to the first, then bring in the new ones in order."""
     for name in names:
         if (folder / name).is_dir():
             raise IsADirectoryError(f"'{folder / name}' is a folder, so no file can replace it.")
         _keep_permissions(folder / name, draft / name)
     aside = _draft(folder, "previous")
-    old = [name for name in names if os.path.lexists(folder / name)]
+    old = [name for name in (*map(Path, remove), *names) if os.path.lexists(folder / name)]
     moves = [(folder / name, aside / name) for name in reversed(old)]
     moves += [(draft / name, folder / name) for name in names]
-    if len(names) == 1:  # one rename does it all
+    if len(names) == 1 and not remove:  # one rename does it all
         del moves[:-1]
     started = []
     try:
@@ -99,6 +100,9 @@ def _move_in(draft: Path, folder: Path, names: list[Path]) -> None:
     for parent in {(folder / name).parent for name in names} | {folder}:
         _sync(parent)
     shutil.rmtree(aside, ignore_errors=True)
+    for parent in {(folder / name).parent for name in remove} - {folder}:
+        with suppress(OSError):  # it is not empty
+            parent.rmdir()
 
 
 def _draft(folder: Path, name: str) -> Path:

@@ -31,8 +31,9 @@ def float_tensors(graph: Graph, chosen: str | Sequence[str] | None = None) -> li
 
 
 def only_output(names: Sequence[str]) -> str:
-    if len(names) == 1:
-        return names[0]
+    """Return the one output; or among several, the one that transformers calls the logits."""
+    if len(names) == 1 or "logits" in names:
+        return names[0] if len(names) == 1 else "logits"
     raise UnsupportedModelError(
         f"the model has the float outputs {few(names)}. Choose one with output=, or train "
         "several with OnnxLearner."

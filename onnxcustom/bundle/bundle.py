@@ -60,6 +60,8 @@ class Bundle:
     """The `skeleton` and the `data_path` of each further graph, by its path; see `sharing`."""
     aliases: Mapping[str, Mapping[str, tuple[str, bool]]] = field(default_factory=dict)
     """By graph, the tensors that `arrays` has under another name; and whether it is transposed."""
+    source: Mapping[str, Any] = field(default_factory=dict)
+    """The inputs and outputs that it came with, where recipes have put others in their place."""
 
     @classmethod
     def load(cls, model: ModelLike, folder: Path | None = None) -> Bundle:

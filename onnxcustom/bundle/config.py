@@ -14,6 +14,7 @@ from onnxcustom.bundle.facts import Fact, Files
 from onnxcustom.messages import few
 
 LABEL_COUNTS = ("num_classes", "num_labels", "_num_labels")
+TIMM_LABELS = ("label_names", "label_descriptions")
 POOLING_FLAGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -54,11 +55,26 @@ def _read_labels(table: Any) -> list[Any]:
     return [name for _, name in sorted(names.items())]
 
 
-def _write_labels(old: dict[str, Any], labels: Sequence[Any]) -> dict[str, Any]:
+def _write_labels(old: dict[str, Any] | None, labels: Sequence[Any]) -> Any:
+    """Write them as Ultralytics does in the metadata, and as timm or transformers do in a file."""
+    if old is None:
+        return repr(dict(enumerate(labels)))
+    counts = {key: len(labels) for key in LABEL_COUNTS if key in old}
     tables = {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}
-    if not labels:
-        return {key: value for key, value in old.items() if key not in tables}
-    return old | tables | {key: len(labels) for key in LABEL_COUNTS if key in old}
+    if "pretrained_cfg" not in old:
+        return old | tables | counts
+    own = {key: value for key, value in old["pretrained_cfg"].items() if key not in TIMM_LABELS}
+    kept = {key: value for key, value in old.items() if key not in TIMM_LABELS}
+    count = {"num_classes": len(labels)}
+    kept |= counts | count | {"label_names": list(labels), "pretrained_cfg": own | count}
+    return kept | (tables if "id2label" in old else {})
+
+
+def _write_data_files(old: dict[str, Any], counts: Mapping[str, int]) -> dict[str, Any]:
+    own = old.get("transformers.js_config") or {}
+    known = own.get("use_external_data_format")
+    counts = {**known, **counts} if isinstance(known, dict) else counts
+    return old | {"transformers.js_config": own | {"use_external_data_format": counts}}
 
 
 def _read_special_tokens(file: Mapping[str, Any] | None) -> dict[str, str]:
@@ -112,8 +128,17 @@ class Config(Files):
     labels = Fact(
         _read_labels,
         "config.json:id2label",
+        "config.json:label_names",
+        "config.json:pretrained_cfg.label_names",
+        "metadata:names",
         write=_write_labels,
         mend="give the class of each column with classes=",
+    )
+    names = Fact(_read_labels, "metadata:names", write=_write_labels)
+    transformers_js = Fact(
+        lambda file: (file or {}).get("transformers.js_config"),
+        "config.json",
+        write=_write_data_files,
     )
 
     # Limits on the number of tokens
@@ -122,6 +147,7 @@ class Config(Files):
     )
     context_length = Fact(_read_length, "genai_config.json:model.context_length")
     max_tokens = Fact(_read_length, "tokenizer_config.json:model_max_length")
+    last_max_length = Fact(_read_length, "tokenizer_config.json:max_length")  # fastembed reads it
     max_sentence_tokens = Fact(_read_length, "sentence_bert_config.json:max_seq_length")
     truncation = Fact(_read_length, "tokenizer.json:truncation.max_length")
 
@@ -168,7 +194,7 @@ class Config(Files):
     )
     timm_transform = Fact(pictures.read_timm, "config.json:pretrained_cfg", mend=_PICTURES)
     resizing = Fact(
-        pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: asdict(x)
+        pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: x and asdict(x)
     )
 
     # A DataFrame's columns: those of the one input in order, or that of each input

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Self, TypeVar, overload
@@ -15,7 +17,7 @@ from onnxcustom.messages import brief
 
 T = TypeVar("T")
 METADATA = "metadata"
-"""Stands for the file in a place that is an entry of the graph's metadata, which holds JSON."""
+"""Stands for the file in a place that is an entry of the graph's metadata."""
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
@@ -37,7 +39,7 @@ class Files:
     def look_up(self, file: str, key: str) -> Any:
         """Return the value at a dotted key of a file, or with no key all of it; None if absent."""
         if file == METADATA:
-            return json.loads(self._metadata.get(key) or "null")
+            return _parse_entry(self._metadata.get(key) or "null")
         if file not in self._parsed:
             copies = self.find_copies(file)
             self._parsed[file] = _parse(file, self.companions[copies[0]]) if copies else None
@@ -133,8 +135,19 @@ class Fact(Generic[T]):
         """Set the fact's entry in a model's metadata."""
         key = next(key for file, key in self._places if file == METADATA)
         entries = [entry for entry in model.metadata_props if entry.key == key]
+        new = self._patch(None, "", value)
         for entry in entries or [model.metadata_props.add(key=key)]:
-            entry.value = json.dumps(self._patch(None, "", value))
+            entry.value = new if isinstance(new, str) else json.dumps(new)
+            if new is None:
+                model.metadata_props.remove(entry)
+
+
+def _parse_entry(text: str) -> Any:
+    """Parse JSON; or a literal of Python's, as Ultralytics writes; or else take the text."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return parse(text)
+    return text
 
 
 def _parse(file: str, data: bytes) -> Any:

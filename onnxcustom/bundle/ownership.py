@@ -9,7 +9,9 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,9 @@ from google.protobuf.message import DecodeError
 
 from onnxcustom.atomic import not_ours
 from onnxcustom.bundle import folders, storage
-from onnxcustom.bundle.config import LABEL_COUNTS
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.config import LABEL_COUNTS, TIMM_LABELS, Config
+from onnxcustom.bundle.facts import Fact
 
 _ADDED = re.compile(r"^(base\.)*(head|images)[./]|[./]lora_|^same_targets_and_labels_")
 """The names of what the recipes add to a model."""
@@ -26,8 +30,9 @@ _LAST_LAYER = 2
 """The tensors that grow with the classes: a matrix and a bias."""
 _FITTED_OPERATORS = ("Linear", "SVM", "TreeEnsemble")
 """How the operators begin that hold what they have learned in attributes."""
-_LABELS = ("id2label", "label2id", *LABEL_COUNTS)
+_LABELS = ("id2label", "label2id", "problem_type", *LABEL_COUNTS, *TIMM_LABELS)
 _IDENTITY = ("model_type", "_name_or_path", "num_hidden_layers")
+_FACTS = [name for name, fact in vars(Config).items() if isinstance(fact, Fact)]
 _OTHER_FORMATS = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
     "pytorch_model.bin.index.json", "tf_model.h5", "flax_model.msgpack",
@@ -45,7 +50,7 @@ def check_file(path: Path, data_path: str) -> None:
 def check_folder(
     folder: Path,
     models: Mapping[str, onnx.ModelProto],
-    data_paths: Mapping[str, str],
+    data_paths: Mapping[str, Sequence[str]],
     companions: Mapping[str, bytes],
 ) -> None:
     """Raise unless all that a model's graphs and files would replace in a folder is its own."""
@@ -55,8 +60,8 @@ def check_folder(
         earlier = _read_model(path)
         if path.is_file() and (earlier is None or not _is_same_model(earlier, models[name])):
             raise not_ours(path, "another model")
-        if name in data_paths:
-            _check_data(path.parent / data_paths[name], path, earlier)
+        for data_path in data_paths.get(name, ()):
+            _check_data(path.parent / data_path, path, earlier)
     changed = [folder / k for k, data in companions.items() if _would_change(folder / k, data)]
     if not changed:
         return
@@ -71,11 +76,58 @@ def check_folder(
         if not (is_own and any(map(Path.is_file, paths))):
             raise not_ours(file, "another model's or program's")
     entries = {_resolve_entry(file): file for file in changed}
-    for other in (*folders.list_models(folder), *(folder / name for name in _OTHER_FORMATS)):
-        if other.is_file() and not any(_leads_to(other, path) for path in paths):
+    for other in _list_readers(folder):
+        if not any(_leads_to(other, path) for path in paths):
             for read in folders.find_companions(other)[1]:
                 if shared := entries.get(_resolve_entry(read)) or entries.get(read.resolve()):
                     raise not_ours(shared, f"also read by '{other}'")
+
+
+def find_stale(folder: Path, bundle: Bundle, data_paths: Mapping[str, Sequence[str]]) -> list[str]:
+    """List what an earlier export has left in a folder, and this one has to take away.
+
+    Raise for another file that would stay, and would change how the model is read.
+    """
+    stale, path = [], folder / bundle.path
+    for name in bundle.files:
+        earlier, beside = _read_model(folder / name), Path(name).parent
+        for data in {*(storage.list_external_files(earlier) if earlier else ())}:
+            if folders.is_inside(data) and data not in data_paths.get(name, ()):
+                with suppress(FileExistsError):  # another model reads it
+                    _check_data(folder / beside / data, folder / name, earlier)
+                    stale.append((beside / data).as_posix())
+    if not path.is_file():
+        return stale
+    found = folders.read_layout(path, folder)[1]
+    left = {name: data for name, data in found.items() if name not in bundle.companions}
+    is_alone = not any(
+        _resolve_entry(other) != _resolve_entry(path) for other in _list_readers(folder)
+    )
+    made = _find_made(replace(bundle, companions=left)) if is_alone else []
+    for name in left.keys() - made if bundle.companions else ():
+        joined = replace(bundle, companions={**bundle.companions, name: left[name]})
+        if any(repr(bundle.config.get(k)) != repr(joined.config.get(k)) for k in _FACTS):
+            raise FileExistsError(
+                f"'{folder / name}' would stay, and change how the model is read, which did not "
+                "come with it. Nothing was written. Choose another folder, or move that file away."
+            )
+    return stale + made
+
+
+def _find_made(left: Bundle) -> list[str]:
+    """Find the files that hold nothing but what an export writes where the source has none."""
+    config, made = left.config, dict[str, bytes]()
+    for facts in (["max_tokens"], ["pooling", "pooling_width", "modules"]):
+        if all(values := {fact: config.get(fact) for fact in facts}.values()):
+            files = replace(left, companions={}).with_config(**dict(zip(facts, values))).companions
+            made |= files if files.items() <= left.companions.items() else {}
+    return list(made)
+
+
+def _list_readers(folder: Path) -> list[Path]:
+    """List the models in a folder, of any format, that may read its configuration."""
+    others = (folder / name for name in _OTHER_FORMATS)
+    return [path for path in (*folders.list_models(folder), *others) if path.is_file()]
 
 
 def check_not_cached(path: Path) -> None:

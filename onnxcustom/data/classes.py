@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
@@ -31,6 +32,9 @@ def classes_of(bundle: Bundle, count: int, seen: np.ndarray, declared: Any) -> n
     if _are_words(seen) and _are_words(configured):  # an accent may be a character of its own
         spellings = {normalize("NFC", label): label for label in seen.tolist()}
         configured = np.array([spellings.get(normalize("NFC", name), name) for name in configured])
+    elif _are_words(configured) and {*map(str, seen.tolist())} <= {*configured.tolist()}:
+        with suppress(ValueError):  # an export's labels are text, though y had numbers
+            configured = configured if seen.dtype == bool else configured.astype(seen.dtype)
     known = set(configured.tolist())
     if not (strangers := [label for label in seen.tolist() if label not in known]):
         return match_classes(seen, configured, count)

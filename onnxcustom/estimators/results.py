@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from html import escape
@@ -17,6 +17,7 @@ from onnxcustom.adapters import saving
 from onnxcustom.bundle import exporting
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.rows import Arrays
+from onnxcustom.estimators.exporting import described, export
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.printing import InFull
@@ -26,6 +27,7 @@ class ResultsMixin:
     """The fitted attributes. They are views of the run, so they cannot fall out of step with it."""
 
     _trainer: Trainer
+    _params: Callable[[], dict[str, Any]]
 
     def to_onnx(self, adapters: str = "auto") -> onnx.ModelProto:
         """Return the inference model with the trained weights.
@@ -40,10 +42,12 @@ class ResultsMixin:
             session can switch between fits. "auto" merges into float matrices, and branches
             beside quantized ones.
         """
-        return self._require_fit().to_onnx(adapters)
+        return self._described().to_onnx(adapters)
 
-    def export(self, path: str | os.PathLike[str], adapters: str = "auto") -> None:
-        """Write `to_onnx` to the disk, whole or not at all.
+    def export(
+        self, path: str | os.PathLike[str], adapters: str = "auto", *, interface: str = "auto"
+    ) -> None:
+        """Write the trained model to the disk, whole or not at all.
 
         Parameters
         ----------
@@ -53,6 +57,10 @@ class ResultsMixin:
             configuration that it came with, laid out as they were. Its other files stay.
         adapters : str, default="auto"
             As for `to_onnx`.
+        interface : {"auto", "source", "full"}, default="auto"
+            "source" has the inputs and outputs that the model came with, so that its servers need
+            no change. "full" is `to_onnx`: `Images` takes raw images, and `Head` gives labels and
+            probabilities. "auto" is "source" into a folder, if the model came with a configuration.
 
         Raises
         ------
@@ -60,13 +68,11 @@ class ResultsMixin:
             Before anything is written, if a file would be replaced that is another model's or
             another program's, or that another model reads too.
         """
-        place = exporting.destination(path)
-        exporting.export(self.to_onnx(adapters), self._described(), place)
+        run, length = self._require_fit(), self._params()["max_length"]
+        export(run, length, exporting.destination(path), adapters, interface)
 
-    def _described(self) -> Bundle:
-        """Return the bundle, with the files that go beside an export."""
-        bundle: Bundle = self._task.described_in(self._trainer.run.bundle)
-        return bundle
+    def _described(self) -> Run:
+        return described(self._require_fit(), self._params()["max_length"])
 
     def _as_bundle(self) -> Bundle:
         """Return what it stands for where a model is wanted: its export as a folder."""
@@ -75,11 +81,9 @@ class ResultsMixin:
                 f"the {type(self).__name__} that is given as a model is not fitted. A search "
                 "resets those in its grid: list their to_onnx(), or wrap each in FrozenEstimator."
             )
-        own = self._described()
-        beside: Any = {
-            name: getattr(own, name) for name in ("path", "data_path", "companions", "classes")
-        }
-        return replace(Bundle.load(self.to_onnx()), **beside)
+        run, names = self._described(), ("path", "data_path", "companions", "classes", "source")
+        beside: Any = {name: getattr(run.bundle, name) for name in names}
+        return replace(Bundle.load(run.to_onnx()), **beside)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Write only what `LoRA` has learned, with any new head, whole or not at all.

@@ -25,6 +25,7 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
 from onnxcustom.models import MLP
+from onnxcustom.models.configuring import describe_length
 from onnxcustom.models.recipe import Problem, bundle_of
 from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.processors.table import as_matrix
@@ -150,7 +151,9 @@ class Route:
             moments=partial(self._moments, first, stream),
         )
         bundle = bundle_of(MLP() if model is None else model, problem)
-        return with_tokenizer(bundle, self.params["tokenizer"])
+        bundle = with_tokenizer(bundle, self.params["tokenizer"])
+        # An encoder is served at the length that it was trained at, from a checkpoint too.
+        return bundle if task.is_generative else describe_length(bundle, self.params["max_length"])
 
     def _standardizes(self, X: Any, stream: Stream[Any] | None) -> tuple[bool, bool]:
         """Tell whether to standardize X, unless it is sparse; and y, unless a loss has units."""

@@ -97,6 +97,16 @@ def prepend(bundle: Bundle, front: onnx.ModelProto, stem: str) -> Bundle:
     return replace(bundle, skeleton=model.SerializeToString(), arrays=arrays)
 
 
+def cut_front(bundle: Bundle, joint: str, given: onnx.ValueInfoProto) -> Bundle:
+    """Undo `prepend`: the input that was `given` takes the place of the front's last tensor."""
+    model = bundle.structure()
+    _remove(model.graph.node, lambda node: joint in node.output)
+    next(info for info in model.graph.input if info.name == given.name).CopyFrom(given)
+    _rename(model.graph, {joint: given.name})
+    # The front's nodes still read that input, but no output needs them.
+    return prune(replace(bundle, skeleton=model.SerializeToString()))
+
+
 def prune(bundle: Bundle) -> Bundle:
     """Drop the nodes and the tensors that no output needs."""
     model = bundle.structure()

@@ -16,6 +16,7 @@ from onnxcustom.analysis.outputs import feature_axis, float_tensors
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.configurable import WHEN_ABSENT, defaults_of
+from onnxcustom.data.classes import named_classes
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value, constant, op
@@ -27,6 +28,7 @@ from onnxcustom.messages import few, hint
 from onnxcustom.models.add_classes import add_classes
 from onnxcustom.models.features import ends_in_scores, usual_features, usual_pooling
 from onnxcustom.models.graph_surgery import graft
+from onnxcustom.models.interface import note_outputs
 from onnxcustom.models.recipe import Problem, Recipe, bundle_of, glorot
 from onnxcustom.models.saved_head import WEIGHTS, record_head
 
@@ -144,6 +146,9 @@ class Head(Recipe):
         layer = to_model(inputs, last.outputs(z), names=dict(zip(WEIGHTS, (weight, bias))))
         settings = self.get_params(deep=False) | {"mask": mask or False}
         del settings["model"], settings["keep_classes"]
+        has_scores = bool(self.replace) or ends_in_scores(graph) or _is_classifier(bundle, graph)
+        facts = {"has_scores": has_scores, "channels_first": has_channels}
+        bundle = note_outputs(bundle, graph, joints["features"], **facts)
         return record_head(graft(bundle, layer, joints, "head"), settings, joints["features"], last)
 
     def _widened(self, problem: Problem) -> Bundle:
@@ -231,6 +236,12 @@ def keeps_classes(model: Any) -> bool:
     while isinstance(model, Recipe) and not isinstance(model, Head):
         model = getattr(model, "model", None)
     return isinstance(model, Head) and bool(np.size(model.keep_classes) > 1 or model.keep_classes)
+
+
+def _is_classifier(bundle: Bundle, graph: Graph) -> bool:
+    """Tell whether a model ends in classes, though perhaps not in a dense layer."""
+    links = (find_scores(graph.outputs[name]).link for name in float_tensors(graph))
+    return any(links) or "logits" in graph.outputs or named_classes(bundle) is not None
 
 
 def _is_mask(name: str, value: Value, x: Value) -> bool:

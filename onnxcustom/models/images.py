@@ -24,6 +24,7 @@ from onnxcustom.graph.tensors import cast, transpose
 from onnxcustom.graph.types import Dim, Type, widened
 from onnxcustom.messages import brief
 from onnxcustom.models.graph_surgery import prepend
+from onnxcustom.models.interface import GIVEN, note_input
 from onnxcustom.models.recipe import Problem, Recipe, bundle_of
 from onnxcustom.passes.augmentation import KINDS
 
@@ -100,10 +101,9 @@ class Images(Recipe):
             x, names = (x / 255 - mean) / std, {"images.mean": mean, "images.std": std}
         x = op.Gather(x, [2, 1, 0], axis=1) if config.is_bgr else x
         x = cast(transpose(x, [0, 2, 3, 1]) if slot.channels_last else x, slot.dtype)
-        front = to_model({slot.name: pixels}, {RESIZED: resized, "images.given": x}, names=names)
-        bundle = replace(prepend(bundle, front, "images"), augment=kinds)
-        bundle = bundle.with_config(resizing=resizing)
-        return bundle.with_config(image_processor=None) if processor else bundle
+        front = to_model({slot.name: pixels}, {RESIZED: resized, GIVEN: x}, names=names)
+        bundle = replace(prepend(note_input(bundle, slot.name), front, "images"), augment=kinds)
+        return bundle.with_config(resizing=resizing)
 
     def _resizing(self, slot: _Slot, config: Preprocessor) -> Resizing:
         """Choose the resizing. The configuration's crop holds, even where the size is another."""

@@ -25,8 +25,6 @@ def record_head(
     record = dict[str, Any](settings=dict(settings), features=features, names=list(WEIGHTS))
     record |= {"width": last.width, "link": last.link, "labels": labels}
     saved, bundle = bundle.head, replace(bundle, head=record)
-    if bundle.config.states("labels"):
-        bundle = bundle.with_config(labels=[str(label) for label in labels or ()])
     return restore_head(bundle, saved) if "weights" in saved else bundle
 
 

@@ -18,6 +18,7 @@ from onnxcustom.analysis.weights import Weight, select
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.configurable import WHEN_ABSENT, Defaults, defaults_of, parts_of, snapshot_of
 from onnxcustom.fitting.run import Choices
+from onnxcustom.models.interface import UNKNOWN
 from onnxcustom.step.state import Key, State
 
 DEFAULTS: Defaults = {
@@ -68,7 +69,9 @@ def upgraded_epoch(saved: dict[str, Any], estimator: Any) -> dict[str, Any]:
 
 def upgraded_bundle(stored: Mapping[str, Any]) -> Bundle:
     """Rebuild a stored bundle. Its field ``kept`` has given way to the run's verdicts."""
-    return Bundle(**{name: value for name, value in stored.items() if name != "kept"})
+    bundle = Bundle(**{name: value for name, value in stored.items() if name != "kept"})
+    is_changed = "source" not in stored and (bundle.head or b"images.given" in bundle.skeleton)
+    return replace(bundle, source=UNKNOWN) if is_changed else bundle
 
 
 def upgraded_task(kind: str, fields: dict[str, Any], nested: str) -> tuple[str, dict[str, Any]]:

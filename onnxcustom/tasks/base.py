@@ -66,6 +66,8 @@ class Task:
     default_loss: ClassVar[str] = "squared_error"
     """What ``loss="auto"`` stands for."""
     is_generative: ClassVar[bool] = False
+    gives_features: ClassVar[bool] = False
+    """Whether servers are to read a new head's results in place of the features under it."""
     on_demand: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:

@@ -27,6 +27,7 @@ from onnxcustom.graph import Value, op
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.tensors import assume, cast, mask, mean, reshape, softplus, total, transpose
 from onnxcustom.graph.types import Symbol, Type
+from onnxcustom.models.configuring import MULTILABEL, SINGLE_LABEL, describe_scores, is_served
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.processors.reader import Reader
 from onnxcustom.processors.text.reader import TextProcessor
@@ -240,7 +241,11 @@ class Classification(Task):
         return replace(self, classes=np.array(classes, self.classes.dtype))
 
     def described_in(self, bundle: Bundle) -> Bundle:
-        return replace(bundle, classes=None if self.multilabel else self.classes)
+        problem = MULTILABEL if self.multilabel else SINGLE_LABEL
+        bundle = replace(bundle, classes=None if self.multilabel else self.classes)
+        if not is_served(bundle, self.output):
+            return bundle
+        return describe_scores(bundle, problem, self.classes.tolist(), per_item=self.per_item)
 
     def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
         if not self.per_item:

@@ -68,6 +68,8 @@ class Embedding(Task):
     is_pooled: bool = False
     """Whether the output is one vector for each row already."""
 
+    gives_features = True
+
     def configured(self, params: Mapping[str, Any]) -> Self:
         check_pooling(params["pooling"], normalize := params["normalize"])
         check_number("n_components", params["n_components"], "[1, inf)", Integral)

@@ -46,7 +46,7 @@ class Language(Task):
             )
         outputs = network.graph.outputs
         names = [name for name in network.outputs(self.output) if not name.startswith(PRESENT)]
-        output = "logits" if "logits" in names else network.only_output(names)
+        output = network.only_output(names)
         sizes = [x.shape[-1] for k, x in outputs.items() if k.startswith(PRESENT) and x.type.shape]
         head_size = next((n for n in sizes if isinstance(n, int)), 0)
         return replace(self, output=output, head_size=head_size)

@@ -19,6 +19,7 @@ from onnxcustom.data.deferred import LARGE, as_type, blocks
 from onnxcustom.data.rows import Arrays, Rows, joined, target_key
 from onnxcustom.graph import Value
 from onnxcustom.graph.tensors import reshape
+from onnxcustom.models.configuring import REGRESSION, describe_scores, is_served
 from onnxcustom.models.recipe import LastLayer
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
@@ -104,6 +105,12 @@ class Regression(Task):
         check_length(truth, len(found), "y")
         weights = np.ones(len(found), found.dtype) if sample_weight is None else sample_weight
         return {"y": truth, "prediction": found, "weight": np.asarray(weights)}
+
+    def described_in(self, bundle: Bundle) -> Bundle:
+        bundle, columns = super().described_in(bundle), range(math.prod(self.row[-1:]))
+        if not is_served(bundle, self.output):
+            return bundle
+        return describe_scores(bundle, REGRESSION, columns, per_item=len(self.row) > 1)
 
     def converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
         return {"variable": predictions["prediction"]}

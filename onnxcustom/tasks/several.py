@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.labels import read_labels, seen_classes, union
 from onnxcustom.data.rows import Arrays, Rows, target_key
@@ -132,6 +133,11 @@ class SeveralTasks(Task):
         tasks = self.supervised.items()
         heads = {name: head_of(task.reordered(classes.get(name))) for name, task in tasks}
         return replace(self, heads=self.heads | heads)
+
+    def described_in(self, bundle: Bundle) -> Bundle:
+        for task in self.supervised.values() if len(self._heads()) == 1 else ():
+            bundle = task.described_in(bundle)
+        return super().described_in(bundle)
 
     def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
         return run(reader.read(self._completed(X, reader)))

@@ -1,0 +1,53 @@
+"""A fitted estimator as a model with its configuration, for a server to read."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxcustom.bundle import exporting
+from onnxcustom.fitting.run import Run
+from onnxcustom.frontend.pictures import resizing_of
+from onnxcustom.models.configuring import describe_length
+from onnxcustom.models.interface import UNKNOWN, with_source_interface
+from onnxcustom.step.state import Key
+
+_INTERFACES = ("auto", "source", "full")
+_CONFIGURATIONS = (
+    "config.json", "genai_config.json", "modules.json", "preprocessor_config.json",
+    "processor_config.json",
+)  # fmt: skip
+
+
+def described(run: Run, max_length: Any) -> Run:
+    """Return the run with a configuration that says all that training has changed."""
+    bundle = run.task.plain.described_in(run.bundle)
+    return replace(
+        run, bundle=describe_length(bundle, None if run.task.is_generative else max_length)
+    )
+
+
+def export(run: Run, max_length: Any, path: Path, adapters: str, interface: str) -> None:
+    if not isinstance(interface, str) or interface not in _INTERFACES:
+        raise ValueError(f"interface must be in {list(_INTERFACES)}, not {interface!r}.")
+    bundle, is_file = run.bundle, path.suffix.lower() == ".onnx"
+    is_known = bundle.source != UNKNOWN
+    if interface == "auto":
+        is_served = not is_file and any(map(bundle.companion, _CONFIGURATIONS))
+        interface = "source" if is_served and is_known else "full"
+    if interface == "source" and not is_known:
+        raise ValueError(
+            "this run has no record of the inputs and outputs that its recipes replaced. Pass "
+            "interface='full', or fit it again."
+        )
+    if interface == "source":
+        how = {"gives_features": run.task.plain.gives_features, "folds": adapters != "inputs"}
+        bundle, learned = with_source_interface(bundle, run.learned, **how)
+        run = replace(run, bundle=bundle, state={Key(name): w for name, w in learned.items()})
+    if is_file:  # so that the facts go into the model's metadata, where there is a place for them
+        run = replace(run, bundle=replace(run.bundle, companions={}))
+    bundle = (run := described(run, max_length)).bundle
+    if resizing_of(bundle) is not None and bundle.config.states("image_processor"):
+        bundle = bundle.with_config(image_processor=None)  # the model has taken its steps over
+    exporting.export(run.to_onnx(adapters), bundle, path)
