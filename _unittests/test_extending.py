@@ -68,6 +68,18 @@ def test_batches_pickles_and_checkpoints_give_the_same_weights(grader, tmp_path)
         assert (other.predict(TEXTS) == whole.predict(TEXTS)).all()
 
 
+def test_a_subclass_keeps_its_own_attributes_when_it_resumes(tmp_path):
+    class Named(OnnxClassifier):
+        def fit(self, X, y):
+            self.task, (self.names_, codes) = "its own", np.unique(y, return_inverse=True)
+            return super().fit(X, codes)
+
+    X, named = np.eye(4, dtype=np.float32)[CODES], Named(MODEL, checkpoint=tmp_path, **PLAIN)
+    named.set_params(max_iter=1).fit(X, np.array(list("abc"))[GRADES % 3])
+    named.set_params(max_iter=2).fit(X, np.array(list("ABC"))[GRADES % 3])
+    assert named.names_.tolist() == list("ABC") and named.n_iter_ == 2
+
+
 def test_a_teacher_reads_the_new_kind_of_x(grader):
     teacher = parse(
         "g (float[N,3,4] dna) => (float[N,3] z) { x = Flatten(dna)  z = MatMul(x, w) }", w=-W

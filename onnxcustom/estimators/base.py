@@ -98,7 +98,7 @@ class OnnxEstimator(Parameters, ResultsMixin, ConvertibleMixin, CallbackSupportM
         return self._train("partial_fit", arguments(X, y, sample_weight))
 
     def _train(self, method: str, data: dict[str, Any], reducer: Reducer = ALONE) -> Self:
-        data = data | {name: self.task.as_rows(data[name]) for name in ("X", "X_val")}
+        data = data | {name: type(self).task.as_rows(data[name]) for name in ("X", "X_val")}
         if method == "fit":
             training.fit(self, data, reducer)
         else:

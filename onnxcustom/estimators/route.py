@@ -62,7 +62,8 @@ class Route:
         if params["scoring"] is not None:
             scorer_of(estimator, params["scoring"])
         self._snapshot = step_snapshot(params)
-        self.task: Task = estimator.task(params["output"]) if self.is_new else self.trainer.run.task
+        self._unfitted: Task = type(estimator).task(params["output"])
+        self.task: Task = self._unfitted if self.is_new else self.trainer.run.task
         if not self.is_new and self.trainer.snapshot == self._snapshot:
             self.given = self.trainer.given
         else:
@@ -112,9 +113,9 @@ class Route:
         if self.trainer.snapshot != self._snapshot:
             self.trainer.configure(self.given, self._snapshot, self.task)
 
-    def adopt(self, run: Run, attributes: dict[str, Any] | None = None) -> None:
-        """Train this run from now on. `attributes` replace the estimator's fitted ones."""
-        self.estimator._adopt(run, model_snapshot(self.params), attributes)
+    def adopt(self, run: Run) -> None:
+        """Train this run from now on."""
+        self.estimator._adopt(run, model_snapshot(self.params))
         self.task, self._balance = run.task.configured(self.params), None
         self.configure()
 
@@ -122,7 +123,7 @@ class Route:
         self, model: Any, first: Batch, classes: Any, seed: int, stream: Stream[Any] | None = None
     ) -> Rows:
         """Start a run on a model or a recipe, sized from the first rows. Return those."""
-        task = self.task = self.estimator.task(self.params["output"]).configured(self.params)
+        task = self.task = self._unfitted.configured(self.params)
         X, y, sample_weight = first
         y = task.read_target(X, y)
         bundle = self._built(model, (X, y, sample_weight), classes, seed, stream)
@@ -182,10 +183,10 @@ class Route:
             raise ValueError(NO_WEIGHT)
         return sum(xs, Moments()), sum(ys, Moments())
 
-    def rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
+    def rows(self, X: Any, y: Any, sample_weight: Any, is_first: bool = False) -> Rows:
         """Read rows with their targets and weights, once the trainer is ready."""
         y = self.task.read_target(X, y)
-        reader = Reader.of(self.trainer.processors, self.params, self.estimator)
+        reader = Reader.of(self.trainer.processors, self.params, self.estimator, is_first)
         rows = self.task.read(reader, X, y)
         self.trainer.check_imputed(reader)
         return self._labelled(rows, y, sample_weight)
@@ -194,9 +195,10 @@ class Route:
         targets, weights = self.task.encode(y, rows), read_sample_weight(sample_weight, len(rows))
         for target in targets.values():
             check_length(target, len(rows), "y")
-        if (rule := self.params.get("class_weight")) is not None:
-            if self._balance is None:
-                self._balance = self.task.plain.class_weights(rule, targets, weights, self.reducer)
+        rule = getattr(self.estimator, "class_weight", None)
+        if rule is not None and self._balance is None:
+            self._balance = self.task.plain.class_weights(rule, targets, weights, self.reducer)
+        if self._balance is not None:
             weights = of_labels(self._balance, next(iter(targets.values())), weights)
         return rows | aligned(rows, targets | ({} if weights is None else {WEIGHT: weights}))
 

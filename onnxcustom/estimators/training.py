@@ -130,9 +130,9 @@ def _begin_again(route: Route, saved: Beginning, data: Data, stream: Stream[Any]
     params, seed = route.params, route.seed(saved.seed)
     route.params = params | {"learning_rate": with_defaults(params["learning_rate"], saved.rates)}
     if saved.model is not None:
-        attributes, run = read_model(saved.model, route.estimator, "the checkpoint")
-        route.adopt(replace(run, seed=seed), attributes)
-        return route.rows(*_first(data, stream))
+        _, run = read_model(saved.model, route.estimator, "the checkpoint")
+        route.adopt(replace(run, seed=seed))
+        return route.rows(*_first(data, stream), is_first=True)
     classes = _classes(route, data, stream)
 
     def attempt(model: Any) -> Rows:

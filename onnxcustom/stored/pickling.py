@@ -38,8 +38,11 @@ def register_task(kind: type) -> None:
 
 
 def _name_of(kind: type) -> str:
-    is_ours = kind.__module__.startswith("onnxcustom.")
-    return kind.__name__ if is_ours else f"{kind.__module__}.{kind.__qualname__}"
+    return kind.__name__ if _is_ours(kind) else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("onnxcustom.")
 
 
 def _plain_task(task: Any, without: Collection[str]) -> tuple[str, dict[str, Any]]:
@@ -152,8 +155,8 @@ def from_file(state: Mapping[str, Any], estimator: Any) -> tuple[dict[str, Any],
 
 def _check_task(task: Any, tensors: set[str]) -> None:
     """Raise unless a task, and each that it is made of, is whole and is about this model."""
-    hints = get_type_hints(type(task))
-    if not conforms(vars(task), {field.name: hints[field.name] for field in fields(task)}):
+    hints = get_type_hints(type(task)) if _is_ours(type(task)) else {}  # others' may be any
+    if not conforms(vars(task), {f.name: hints.get(f.name, Any) for f in fields(task)}):
         raise ValueError("its task is damaged.")
     np.dtype(getattr(task, "dtype", float))  # raises if it names no type
     if strangers := {*task.tensors} - tensors:

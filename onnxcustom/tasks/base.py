@@ -140,8 +140,9 @@ class Task:
 
     def class_weights(
         self, rule: Any, targets: Arrays, weights: np.ndarray | None, reducer: Reducer
-    ) -> np.ndarray:
-        raise ValueError("class_weight is for classifiers. Use sample_weight.")
+    ) -> np.ndarray | None:
+        """Weigh each class by the ``class_weight`` parameter, if y has classes."""
+        return None
 
     def strata(self, rows: Rows) -> np.ndarray | None:
         """Return the group of each row, for a validation split to keep in proportion."""
