@@ -64,7 +64,8 @@ def test_a_folder_is_laid_out_as_the_source_was_even_once_that_is_gone(tmp_path,
     (learner := pickle.loads(stored)).export(tmp_path / "new")
     after = contents(tmp_path / "new")
     assert after.keys() == before.keys() - {"README.md"}
-    assert all(after[name] == before[name] for name in COMPANIONS)
+    changed = {name for name in COMPANIONS if after[name] != before[name]}
+    assert changed == ({"config.json"} if isinstance(learner.model, Head) else set())
     served = predicted(tmp_path / "new/onnx/net.onnx")
     np.testing.assert_allclose(served, learner.predict(X), 1e-5, 1e-6)
 

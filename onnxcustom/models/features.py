@@ -20,9 +20,13 @@ _CLASS_TOKEN = ("deit", "dinov2", "dinov2_with_registers", "dinov3_vit", "vit")
 """The kinds of model whose first token stands for the whole picture."""
 
 
+def is_called_features(name: str) -> bool:
+    return _FEATURES.search(name) is not None
+
+
 def ends_in_scores(graph: Graph) -> bool:
     """Tell whether a model ends in one dense layer that was made for other classes or targets."""
-    outputs = [name for name in float_tensors(graph) if not _FEATURES.search(name)]
+    outputs = [name for name in float_tensors(graph) if not is_called_features(name)]
     layers = {name: layer for name in outputs if (layer := last_layer(graph, name))}
     return len({*layers.values()}) == 1 and all(
         _gives_scores(layer, graph.tensors[name]) for name, layer in layers.items()

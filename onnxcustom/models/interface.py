@@ -14,13 +14,14 @@ from onnxcustom.analysis.logits import find_scores
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.classifiers import class_labels
 from onnxcustom.frontend.tracing import Graph, trace
-from onnxcustom.graph import Value, op
+from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.rewriting import dependents
 from onnxcustom.graph.schemas import ML
 from onnxcustom.graph.tensors import cast, transpose
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import few, warn
+from onnxcustom.models.features import is_called_features
 from onnxcustom.models.graph_surgery import cut_front, graft
 from onnxcustom.models.saved_head import WEIGHTS
 
@@ -60,11 +61,16 @@ def note_outputs(bundle: Bundle, graph: Graph, features: str, **facts: bool) -> 
         role = _FEATURES if value is read else _OTHER
         if not info.type.HasField("tensor_type"):
             role = _MAP if facts["has_scores"] else _OTHER
-        elif value in stale:
+        elif value in stale and not (value is read and is_called_features(info.name)):
             assert value is not None
             role = _role_of(info.name, value, names_classes)
         outputs.append((role, info.SerializeToString()))
-    return replace(bundle, source={**bundle.source, "outputs": outputs, **facts})
+    # The head drops an Identity that gives an output, but perhaps not the tensor behind it.
+    copies = {
+        node.output[0]: node.input[0] for node in model.graph.node if node.op_type == "Identity"
+    }
+    behind = {name: copies[name] for name in graph.outputs if name in copies}
+    return replace(bundle, source={**bundle.source, "outputs": outputs, "behind": behind, **facts})
 
 
 def _role_of(name: str, output: Value, names_classes: bool) -> str:
@@ -126,7 +132,7 @@ def _with_source_outputs(
         return inputs.setdefault(joint, Value(types[name]))
 
     z = read("prediction" if is_regression else logits)
-    z = z * np.array(_HALVES) if is_paired and not folds else z
+    z = op.Concat(z - z, z, axis=z.rank - 1) if is_paired and not folds else z
     is_alone = labels is None or (is_binary and not is_paired)
     made = {_LOGITS: z}
     if is_regression:
@@ -136,13 +142,16 @@ def _with_source_outputs(
         logs = op.Log(p) if is_alone else op.LogSoftmax(z, axis=z.rank - 1)
         column = cast(z > 0, np.int64) if is_alone else op.ArgMax(z, axis=z.rank - 1, keepdims=0)
         made |= {_PROBABILITIES: p, _LOGS: logs, _COLUMN: column}
-        made |= {_LABEL: op.Identity(read("label")), _MAP: p} if labels is not None else {}
+        if labels is not None:
+            chosen = op.Reshape(column, [0] * (z.rank - 1)) if is_alone else column
+            made |= {_LABEL: op.Gather(constant(labels.tolist()), chosen), _MAP: p}
     outputs = {}
     for role, info in noted:
+        tensor = bundle.source["behind"].get(info.name, info.name)
         if role in made:
             outputs[info.name] = _in_layout(made[role], role, info, bundle.source["channels_first"])
-        elif role in (_FEATURES, _OTHER) and info.name in types:
-            outputs[info.name] = op.Identity(read(info.name))
+        elif role in (_FEATURES, _OTHER) and tensor in types:
+            outputs[info.name] = op.Identity(read(tensor))
     if gone := [info.name for _, info in noted if info.name not in outputs]:
         warn(f"The export lacks the model's outputs {few(gone)}, which the new head has cut off.")
     bundle = graft(bundle, to_model(inputs, outputs), joints, "head.source")
