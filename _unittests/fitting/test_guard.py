@@ -79,5 +79,5 @@ def test_a_warm_start_does_not_take_a_trained_model_for_a_new_one():
 
 
 def test_scoring_does_not_stop_a_fit_on_three_rows():
-    learner = oc.OnnxRegressor(scoring="r2", random_state=0).fit(X[:30], NUMBERS[:30])
-    assert learner.settings_["early_stopping"] is False
+    with pytest.raises(ValueError, match="pass X_val"):
+        oc.OnnxRegressor(scoring="r2", random_state=0).fit(X[:30], NUMBERS[:30])

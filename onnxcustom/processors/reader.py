@@ -104,7 +104,7 @@ class Reader:
         check_even(X, "X")
         if type(X) is not np.ndarray or "feature_names_in_" in vars(estimator):
             validate_data(estimator, X, reset=is_first, skip_check_array=True, ensure_2d=False)
-        if is_first and len(shape := X.shape if hasattr(X, "shape") else np.shape(X)) > 1:
+        if is_first and len(shape := X.shape if hasattr(X, "shape") else np.asarray(X).shape) > 1:
             estimator.n_features_in_ = shape[1]
         if is_first and not is_picked and column_names(X) is not None:
             _check_order(estimator._params()["model"], X)
