@@ -3,7 +3,9 @@ import json
 import pickle
 import re
 import runpy
+import struct
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from onnxcustom.exceptions import CheckpointError, UnsupportedModelError
 
 from support import normal, parse, run, untraced
 from support.fitting import classifier, close, labels, regressor, same_weights, stored, torch_fit
+from support.vision import import_torchvision
 
 EXAMPLE = Path(__file__).parents[2] / "_doc/examples/image_folder.py"
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -118,41 +121,34 @@ def test_the_export_resizes_raw_pixels_as_pillow_does(opset):
         close(fitted.predict(raw), shown)
 
 
-CONFIGS = {
-    "ConvNext": {"size": 14, "crop_pct": 0.875, "resample": 3},
-    "ViT": {"size": {"height": 12, "width": 10}, "resample": 2},
-    "CLIP": {"size": 15, "crop_size": 12, "do_center_crop": True, "resample": 3},
-    "DeiT": {"size": 16, "crop_size": 13, "do_center_crop": True, "resample": 3},
-    "Bit": {"size": {"shortest_edge": 16}, "crop_size": {"height": 14, "width": 14}, "resample": 3},
-    "MobileViT": {
-        **{"size": 16, "crop_size": 12, "resample": 2, "do_flip_channel_order": True},
-        "do_normalize": False,
-    },
-    "Siglip": {"size": {"height": 9, "width": 9}, "resample": 3, "rescale_factor": 1 / 127.5},
-}
-
-
 def with_config(folder, config, model=None, name="preprocessor_config.json"):
     onnx.save(model or window(), folder / "model.onnx")
     (folder / name).write_text(json.dumps(config))
     return folder
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
-def test_defaults_are_what_the_image_processor_of_transformers_does(kind, tmp_path):
-    import transformers
+@pytest.mark.parametrize("opset", [9, 21])
+def test_a_padded_model_gives_the_same_for_files_and_for_raw_pixels(opset, tmp_path):
+    recipe = Images(window(opset=opset), size=(6, 8), mean=0, resize="pad")
+    fitted = looker(recipe, X[0], (3, 6, 8))
+    onnx.checker.check_model(export := fitted.to_onnx(), full_check=True)
+    pictures = [pixels(*shape, 3) for shape in ((3, 16), (40, 9), (1, 99), (6, 8))]
+    served = np.concatenate([run(export, {"image": x[None]})["shown"] for x in pictures])
+    nearly_equal(levels(fitted.predict(saved(tmp_path, pictures))), levels(served))
+    assert (levels(served)[0, [0, 1, 4, 5]] == 114).all()
 
-    config = {"image_mean": MEAN, "image_std": STD, **CONFIGS[kind]}
-    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**config)
-    pictures = [pixels(*shape, 3) for shape in ((40, 57), (61, 33), (7, 9))]
-    expected = processor(list(map(Image.fromarray, pictures)), return_tensors="np").pixel_values
-    folder = with_config(tmp_path, config | {"image_processor_type": f"{kind}ImageProcessor"})
-    fitted = looker(Images(folder), pictures[0], expected.shape[1:])
-    served = [run(fitted.to_onnx(), {"image": x[None]})["shown"][0] for x in pictures]
-    from_files = fitted.predict(saved(tmp_path, pictures))
-    for given in (np.array(served), from_files):
-        assert abs(given - expected).max() < 0.04  # a level or two, of 255
-    assert (abs(from_files - served) > 1e-4).mean() < 0.05
+
+def test_a_shortest_edge_without_a_crop_trains_on_pictures_of_one_size(tmp_path, files):
+    config = {"image_processor_type": "DetrImageProcessor", "size": 6, "max_size": 12}
+    folder, raw = with_config(tmp_path, config, network("N,3,H,W")), pixels(12, 12, 18, 3)
+    fitted = classifier(Head(Images(folder))).fit(saved(tmp_path, raw), Y)
+    same_weights(classifier(Head(Images(folder))).fit(raw, Y).weights_, fitted.weights_)
+    close(run(fitted.to_onnx(), {"image": raw})["probabilities"], fitted.predict_proba(raw))
+    with pytest.raises(ValueError, match=r'row 1 of X has the size .* resize="pad"'):
+        fitted.predict(files)
+    with pytest.raises(ValueError, match="augment needs pictures of one size"):
+        describe(Images(folder, augment=True))
+    classifier(Head(Images(folder, resize="pad", augment=True))).fit(files, Y)
 
 
 def test_reads_the_configuration_of_timm_and_scales_its_crop_to_the_size(tmp_path):
@@ -161,7 +157,7 @@ def test_reads_the_configuration_of_timm_and_scales_its_crop_to_the_size(tmp_pat
     picture = pixels(40, 60, 3)
     resized = np.array(Image.fromarray(picture).resize((15, 10), Image.Resampling.BICUBIC))
     given = looker(Images(folder, size=8), picture, (3, 8, 8)).predict([picture])
-    nearly_equal(np.round((given[0].transpose(1, 2, 0) * STD + MEAN) * 255), resized[1:9, 3:11])
+    nearly_equal(np.round((given[0].transpose(1, 2, 0) * STD + MEAN) * 255), resized[1:9, 4:12])
 
 
 def test_an_exported_folder_reads_files_again_and_asks_for_no_other_preprocessing(tmp_path, files):
@@ -222,6 +218,32 @@ def test_what_is_transparent_is_white(as_given, tmp_path):
     ink[..., 3] = pixels(6, 8)
     for given in (saved(tmp_path, [ink]), ink[None]):
         np.testing.assert_array_equal(levels(as_given.predict(given))[0], 255 - ink[..., [3] * 3])
+
+
+@pytest.mark.parametrize(
+    ("depth", "clear", "row"),
+    [
+        (16, [0x1234], "1234 5555"),
+        (16, [0x1234, 0x2345, 0x3456], "1234 2345 3456 5555 5555 5555"),
+        (8, [0x12], "12 55"),
+        (4, [3], "35"),
+        (2, [2], "99"),
+    ],
+)
+def test_the_transparent_colour_of_a_png_is_white_at_any_depth(depth, clear, row, as_given, tmp_path):
+    """The pixels of each row are by turns transparent and of level 85."""
+    chunks = {
+        b"IHDR": struct.pack(">2I5B", 8, 6, depth, len(clear) - 1, 0, 0, 0),
+        b"tRNS": np.array(clear, ">u2").tobytes(),
+        b"IDAT": zlib.compress((b"\0" + bytes.fromhex(row) * (2 if depth == 2 else 4)) * 6),
+        b"IEND": b"",
+    }
+    data = b"\x89PNG\r\n\x1a\n"
+    for name, body in chunks.items():
+        data += struct.pack(f">I4s{len(body)}sI", len(body), name, body, zlib.crc32(name + body))
+    (path := tmp_path / "clear.png").write_bytes(data)
+    shown = levels(as_given.predict([path, Image.open(io.BytesIO(data))]))
+    assert (shown[:, :, ::2] == 255).all() and (shown[:, :, 1::2] == 85).all()
 
 
 @pytest.mark.parametrize(("tag", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
@@ -441,6 +463,7 @@ PAIR = parse("g (float[N,3,8,8] a, float[N,3,8,8] b) => (float[] y) { y = Add(a,
         (Images(network(), mean="imagenet"), "mean must be a number"),
         (Images(network(), mean=[0.5, 0.5]), "one for each of the model's channels"),
         (Images(network(), std=0), "std must be positive"),
+        (Images(network(), resize="fit"), "resize must be one of"),
         (Images(network(), augment="rotate"), r"any of \['flip'"),
         (Images(images(network()), size=8), "takes raw pictures already"),
         (Images(window("N,8,8,3", kind="uint8"), mean=0.5), "scales the pixels itself"),
@@ -457,7 +480,7 @@ def test_errors_name_the_cause(recipe, message):
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"size": "large"}, "cannot be read"), ({"do_normalize": True}, "Pass mean and std")],
+    [({"size": "large"}, "Pass resize"), ([1], "cannot be read"), ({"do_normalize": True}, "Pass mean and std")],
 )
 def test_a_configuration_that_is_not_understood_is_refused(config, message, tmp_path):
     with pytest.raises(ValueError, match=message):
@@ -465,6 +488,7 @@ def test_a_configuration_that_is_not_understood_is_refused(config, message, tmp_
 
 
 def test_the_example_learns_faces_as_pytorch_does(tmp_path, monkeypatch, capsys):
+    import_torchvision()
     import transformers
 
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.bundle import pictures
+from onnxcustom.bundle import image_processors, pictures
 from onnxcustom.bundle.facts import Fact, Files
 from onnxcustom.messages import few
 
@@ -71,6 +71,10 @@ def _read_template(template: Any) -> str | None:
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     return _read_text(template)
+
+
+def _read_settings(settings: Any) -> dict[str, Any] | None:
+    return None if settings is None else {**settings}
 
 
 def _read_modules(listed: Any) -> list[tuple[str, str]]:
@@ -161,12 +165,18 @@ class Config(Files):
 
     # Pictures: how they are prepared for the model, and how its own nodes resize them
     image_processor = Fact(
-        pictures.read_processor,
+        _read_settings,
+        "processor_config.json:image_processor",
         "preprocessor_config.json",
-        write=pictures.switch_off,
+        write=image_processors.write_settings,
         mend=_PICTURES,
     )
-    timm_transform = Fact(pictures.read_timm, "config.json:pretrained_cfg", mend=_PICTURES)
+    timm_transform = Fact(_read_settings, "config.json:pretrained_cfg", mend=_PICTURES)
+    ultralytics_task = Fact(_read_text, "metadata_text:task")
+    ultralytics_model = Fact(
+        lambda x: x or "", "metadata_text:head", "metadata_text:description", merge=operator.add
+    )
+    ultralytics_size = Fact(lambda x: x and pictures.read_pair(x), "metadata:imgsz", mend=_PICTURES)
     resizing = Fact(
         pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: asdict(x)
     )

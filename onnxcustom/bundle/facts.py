@@ -16,6 +16,8 @@ from onnxcustom.messages import brief
 T = TypeVar("T")
 METADATA = "metadata"
 """Stands for the file in a place that is an entry of the graph's metadata, which holds JSON."""
+METADATA_TEXT = "metadata_text"
+"""Likewise, for an entry of plain text, which is only read."""
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
@@ -38,6 +40,8 @@ class Files:
         """Return the value at a dotted key of a file, or with no key all of it; None if absent."""
         if file == METADATA:
             return json.loads(self._metadata.get(key) or "null")
+        if file == METADATA_TEXT:
+            return self._metadata.get(key)
         if file not in self._parsed:
             copies = self.find_copies(file)
             self._parsed[file] = _parse(file, self.companions[copies[0]]) if copies else None

@@ -1,7 +1,8 @@
-"""What the configuration that came with a model says of its pictures."""
+"""How pictures are resized and scaled for a model, in terms that every library's steps fit."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,122 +10,164 @@ import numpy as np
 
 from onnxcustom.graph.resampling import FILTERS
 
-_STEPS = ("resize", "center_crop", "rescale", "normalize", "flip_channel_order")
-_SMOOTH_FILTERS = (1, 3)  # Pillow's numbers for Lanczos and bicubic
-_CONVNEXT_STRETCHES_FROM = 384
+Pair = tuple[int, int]
+Whole = Callable[[Any], Any]
+"""Drops a float64's fraction, or turns a truth value into 0 or 1. It gives a float64."""
+GREY = 114
+_YOLOS_PATCH = 16
 
 
-@dataclass(frozen=True)
-class Preprocessor:
-    """The steps of transformers' image processors and of timm's, as far as they are told."""
+def _round_to_even(x: Any, whole: Whole) -> Any:
+    up = whole(x + 0.5)
+    return up - (1 - whole(up < x + 0.5)) * (up - 2 * whole(up / 2))
 
-    size: tuple[int, int] | None = None
-    canvas: tuple[int, int] | None = None
-    """What a picture is resized to, if `size` is then cut from its middle."""
-    keep_aspect: bool = False
-    filter: str = "bilinear"
-    mean: Any = None
-    """On the scale from 0 to 1, as `std` is."""
-    std: Any = None
-    is_bgr: bool = False
-    unknown_scaling: str = ""
-    """Why `mean` and `std` cannot be told, though the pixels have to be scaled."""
+
+def _choose(flag: Any, a: Any, b: Any) -> Any:
+    return flag * a + (1 - flag) * b
+
+
+_ROUNDINGS: dict[str, Callable[[Any, Any, Any, Whole], Any]] = {
+    "down": lambda n, new, old, whole: whole(n * new / old),
+    "yolos": lambda n, new, old, whole: whole(n * new / old),
+    "max_height": lambda n, new, old, whole: whole(n * (new / old)),
+    "sam": lambda n, new, old, whole: whole(n * (new / old) + 0.5),
+    "timm": lambda n, new, old, whole: _round_to_even(n / (old / new), whole),
+    "ultralytics": lambda n, new, old, whole: _round_to_even(n * (new / old), whole),
+}
+"""What a side of n pixels becomes when another goes from old to new. Each keeps its library's order
+of operations, since a side that is one pixel longer shifts the whole picture."""
 
 
 @dataclass(frozen=True)
 class Resizing:
     """How the pictures of one input are brought to the model's size.
 
-    One that has this size is left as it is. Any other is resized to the canvas, of which the middle
-    is kept. The model's own nodes do that, and so does the reading of files, which must agree.
+    A picture is resized to the canvas, and then cut or padded to the size. The model's own nodes do
+    that, and so does the reading of files, which must agree.
     """
 
     input: str
-    size: tuple[int, int]
+    size: Pair
     """The height and the width."""
-    canvas: tuple[int, int]
+    canvas: Pair
     keep_aspect: bool
-    """Whether a picture grows past the canvas on one side, in place of being stretched to it."""
+    """Whether a picture keeps its proportions, in place of being stretched to the canvas."""
     filter: str
+    fit: str = "crop"
+    """With `keep_aspect`: "crop" covers the canvas, and "pad" stays inside it. "free" covers it and
+    cuts nothing off, so that the model's size follows the picture's."""
+    placement: str = "centre"
+    """Or "corner", the top left; or "even", the centre with an odd cut rounded as torchvision does."""
+    fill: tuple[int, ...] = (GREY,)
+    """The level of the padding, or one for each channel."""
+    rounding: str = "down"
+    longest: int | None = None
+    """The limit on the longer side of a "free" picture."""
+    multiple: int = 1
+    """The sides of a "free" picture grow to a multiple of this."""
+    ready: Pair | None = None
+    """The shape that the nodes take without resampling, and files are brought to. None: `size`."""
+
+    @property
+    def mode(self) -> str:
+        return self.fit if self.keep_aspect else "stretch"
+
+    def locate(self, height: int, width: int) -> tuple[tuple[float, float], Pair]:
+        """Return the scales and the offsets of a picture in what the model is given, as (y, x).
+
+        The point p of the picture lands at ``p * scale + offset``. An offset is negative if the
+        picture is cropped.
+        """
+        (tall, top), (wide, left) = self.lay_out(height, width)
+        return (tall / height, wide / width), (top, left)
+
+    def lay_out(self, height: Any, width: Any, whole: Whole = int) -> list[tuple[Any, Any]]:
+        """Compute the length and the offset of a resized picture along each axis.
+
+        It is only arithmetic, so that the same lines serve numbers and the values of a graph.
+        """
+        if whole is int and self.mode != "free" and (height, width) == (self.ready or self.size):
+            lengths = [height, width]
+        elif not self.keep_aspect:
+            lengths = [whole(0 * height + n) for n in self.canvas]
+        else:
+            lengths = [n + whole(n < 1) for n in self._scale(height, width, whole)]
+        return [(n, -self._cut(n - kept, whole)) for n, kept in zip(lengths, self.size)]
+
+    def _scale(self, height: Any, width: Any, whole: Whole) -> list[Any]:
+        tall, wide = self.canvas
+        ratios = tall / height, wide / width
+        by_height = whole(ratios[0] < ratios[1] if self.fit == "pad" else ratios[1] < ratios[0])
+        new, old = _choose(by_height, tall, wide), _choose(by_height, height, width)
+        lengths = [_ROUNDINGS[self.rounding](n, new, old, whole) for n in (height, width)]
+        if self.longest:
+            long = height + width - old
+            short = self.longest * old / long
+            is_over, rounded = whole(self.longest < long / old * new), _round_to_even(short, whole)
+            stays = whole(abs(rounded - old) < 1)
+            if self.rounding == "yolos":
+                stays = stays * (1 - whole(width < height))
+            long = _choose(stays, long, whole(short * long / old))
+            limited = _choose(by_height, rounded, long), _choose(by_height, long, rounded)
+            lengths = [_choose(is_over, *pair) for pair in zip(limited, lengths)]
+        if self.rounding == "yolos":
+            return [whole(n / _YOLOS_PATCH) * _YOLOS_PATCH for n in lengths]
+        return [whole((n + (self.multiple - 1)) / self.multiple) * self.multiple for n in lengths]
+
+    def _cut(self, excess: Any, whole: Whole) -> Any:
+        if self.placement == "corner" or self.mode == "free":
+            return 0 * excess
+        half = whole(excess / 2)
+        return half + whole(excess - 4 * whole(excess / 4) > 2) if self.placement == "even" else half
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """What a library does to pictures, as far as its configuration is understood."""
+
+    resizing: Resizing | None = None
+    mean: Any = None
+    """On the scale from 0 to 1, as `std` is."""
+    std: Any = None
+    is_bgr: bool = False
+    unknown_resizing: str = ""
+    """Why the library's resizing cannot be followed."""
+    unknown_scaling: str = ""
+
+
+def make_resizing(mode: str, size: Pair, canvas: Pair | None = None, **fields: Any) -> Resizing:
+    """Make the resizing of a mode, for an input that is yet to be named."""
+    canvas = canvas or size
+    if canvas[0] < size[0] or canvas[1] < size[1]:
+        raise ValueError(f"it resizes to {canvas}, which is less than its crop or padding, {size}")
+    fields = {"filter": "bilinear", "fit": "crop" if mode == "stretch" else mode} | fields
+    return Resizing("", size, canvas, mode != "stretch", ready=canvas, **fields)
+
+
+def read_pair(sides: Any) -> Pair:
+    """Read a height and a width, or one number for both."""
+    if np.shape(sides) not in ((), (1,), (2,)) or np.asarray(sides).dtype.kind not in "iuf":
+        raise ValueError(f"a size is {sides!r}")
+    height, width = map(int, np.broadcast_to(sides, 2))
+    if min(height, width) < 1:
+        raise ValueError(f"a size is {sides!r}")
+    return height, width
 
 
 def read_resizing(stored: dict[str, Any] | None) -> Resizing | None:
     if stored is None:
         return None
     found = Resizing(**stored)
-    (height, width), (tall, wide) = map(int, found.size), map(int, found.canvas)
-    if found.filter not in FILTERS or not (0 < height <= tall and 0 < width <= wide):
+    size, canvas, fill = read_pair(found.size), read_pair(found.canvas), tuple(map(int, found.fill))
+    ready = None if found.ready is None else read_pair(found.ready)
+    if not (
+        found.filter in FILTERS
+        and found.rounding in _ROUNDINGS
+        and found.fit in ("crop", "pad", "free")
+        and found.placement in ("centre", "even", "corner")
+        and np.less_equal(size, canvas).all()
+        and ready in (None, canvas)
+        and all(0 <= level <= 255 for level in fill)
+    ):
         raise ValueError(stored)
-    return replace(found, size=(height, width), canvas=(tall, wide))
-
-
-def read_processor(config: dict[str, Any] | None) -> Preprocessor | None:
-    """Read the settings of one of transformers' image processors."""
-    return (
-        None if config is None else Preprocessor(**_read_geometry(config), **_read_scaling(config))
-    )
-
-
-def switch_off(config: dict[str, Any], steps: None) -> dict[str, Any]:
-    """Turn off every step of an image processor, for a model that has taken them over."""
-    return config | {f"do_{step}": False for step in _STEPS}
-
-
-def _read_geometry(config: dict[str, Any]) -> dict[str, Any]:
-    kind = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
-    given = config.get("size") if config.get("do_resize", True) else None
-    crop = config.get("crop_size") if config.get("do_center_crop", True) else None
-    size, canvas = _read_size(crop) or _read_size(given), _read_size(given)
-    if isinstance(given, dict):
-        keep_aspect = "shortest_edge" in given
-    else:  # older files have a bare number, whose meaning depends on the processor
-        keep_aspect = (
-            isinstance(given, int) and bool(crop) and not kind.startswith(("DeiT", "Beit"))
-        )
-    if (share := config.get("crop_pct")) and size and canvas:
-        stretches = kind.startswith("ConvNext") and min(size) >= _CONVNEXT_STRETCHES_FROM
-        keep_aspect = not stretches
-        canvas = canvas if stretches else (int(canvas[0] / share), int(canvas[1] / share))
-    smooth = config.get("resample") in _SMOOTH_FILTERS
-    geometry = {"size": size, "canvas": canvas, "keep_aspect": keep_aspect}
-    return geometry | {"filter": "bicubic" if smooth else "bilinear"}
-
-
-def _read_size(size: Any) -> tuple[int, int] | None:
-    if isinstance(size, dict):
-        size = (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
-    if size is None:
-        return None
-    height, width = map(int, np.broadcast_to(size, 2))
-    if min(height, width) < 1:
-        raise ValueError(f"a size is {size}")
-    return height, width
-
-
-def _read_scaling(config: dict[str, Any]) -> dict[str, Any]:
-    found = {"is_bgr": bool(config.get("do_flip_channel_order"))}
-    mean, std = config.get("image_mean"), config.get("image_std")
-    if odd := [key for key in ("rescale_offset", "include_top") if config.get(key)]:
-        return found | {"unknown_scaling": f"it has {odd[0]}"}
-    if not config.get("do_normalize", mean is not None):
-        mean, std = 0, 1
-    elif mean is None or std is None:
-        return found | {"unknown_scaling": "it has do_normalize, but not image_mean and image_std"}
-    top = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
-    return found | {"mean": np.divide(mean, top), "std": np.divide(std, top)}
-
-
-def read_timm(config: dict[str, Any] | None) -> Preprocessor | None:
-    """Read timm's ``pretrained_cfg``."""
-    if config is None:
-        return None
-    size, share = _read_size(config["input_size"][1:]), config.get("crop_pct") or 1
-    assert size is not None
-    return Preprocessor(
-        size,
-        canvas=(int(size[0] / share), int(size[1] / share)),
-        keep_aspect=config.get("crop_mode", "center") == "center",
-        filter="bicubic" if config.get("interpolation") == "bicubic" else "bilinear",
-        mean=config.get("mean"),
-        std=config.get("std"),
-    )
+    return replace(found, size=size, canvas=canvas, fill=fill, ready=ready)

@@ -12,14 +12,20 @@ import onnx
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
-from onnxcustom.bundle.pictures import Preprocessor, Resizing
+from onnxcustom.bundle.pictures import Pair, Preprocessor, Resizing, make_resizing
+from onnxcustom.bundle.preprocessing import (
+    Preprocessing,
+    change,
+    find_preprocessing,
+    write_preprocessing,
+)
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.pictures import RESIZED, resizing_of
 from onnxcustom.frontend.tracing import declared_inputs
 from onnxcustom.graph import Value, constant, op, placeholder
 from onnxcustom.graph.control import branch
 from onnxcustom.graph.export import to_model
-from onnxcustom.graph.resampling import resampled
+from onnxcustom.graph.resampling import centres, resampled
 from onnxcustom.graph.tensors import cast, transpose
 from onnxcustom.graph.types import Dim, Type, widened
 from onnxcustom.messages import brief
@@ -30,6 +36,7 @@ from onnxcustom.passes.augmentation import KINDS
 logger = logging.getLogger("onnxcustom")
 _CONFIG = "preprocessor_config.json"
 _CHANNELS = (1, 3, 4)
+_MODES = ("auto", "stretch", "crop", "pad")
 _LARGEST_STD = 16
 """A larger one was meant for pixels from 0 to 255."""
 
@@ -56,6 +63,10 @@ class Images(Recipe):
         Random changes to each picture in each step of ``fit``: ``"flip"`` mirrors it from left to
         right, ``"vertical_flip"`` from top to bottom, and ``"crop"`` enlarges a window of it. True
         is ``["flip", "crop"]``. They follow from the estimator's ``random_state``.
+    resize : {"auto", "stretch", "crop", "pad"}, default="auto"
+        How a picture of other proportions gets to `size`. "crop" keeps its middle, and "pad"
+        letterboxes it: it is centred on grey, unless the configuration pads in its own way. "auto"
+        follows the configuration that came with the model, or else stretches.
 
     Examples
     --------
@@ -77,20 +88,31 @@ class Images(Recipe):
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     augment: bool | str | Sequence[str] | None = None
+    resize: str = "auto"
 
     def build(self, problem: Problem) -> Bundle:
         kinds = _kinds(self.augment)
+        if not isinstance(self.resize, str) or self.resize not in _MODES:
+            raise ValueError(f"Images: resize must be one of {list(_MODES)}, not {self.resize!r}.")
         bundle = bundle_of(self.model, problem)
-        if resizing_of(bundle) is not None:
-            if any(setting is not None for setting in (self.size, self.mean, self.std)):
+        if (resizing := resizing_of(bundle)) is not None:
+            if self.resize != "auto" or any(x is not None for x in (self.size, self.mean, self.std)):
                 raise ValueError(
-                    "Images: the model takes raw pictures already. Leave out size, mean and std."
+                    "Images: the model takes raw pictures already. Leave out size, mean, std and "
+                    "resize."
                 )
-            return replace(bundle, augment=kinds)
-        slot, processor = _Slot.of(bundle.structure()), bundle.config.image_processor
-        config = processor or bundle.config.timm_transform or Preprocessor()
-        resizing = self._resizing(slot, config)
+            return _with_augment(bundle, kinds, resizing)
+        slot, found = _Slot.of(bundle.structure()), find_preprocessing(bundle)
+        config = found.read() if found else Preprocessor()
+        self._check_understood(slot, config, found.where if found else "")
         mean, std = self._scaling(slot, config)
+        settings = found and (found if slot.dtype == np.uint8 else _state_scaling(found, mean, std))
+        resizing, settings = self._resizing(slot, settings)
+        if resizing.mode == "pad" and len(resizing.fill) not in (1, len(mean)):
+            resizing = replace(resizing, fill=resizing.fill[:1])
+        resizing = replace(resizing, input=slot.name)
+        if settings and settings != found:
+            bundle = write_preprocessing(bundle, settings)
         pixels = placeholder(np.uint8, [slot.rows, "picture_height", "picture_width", len(mean)])
         x = resized = _resized(transpose(pixels, [0, 3, 1, 2]), resizing)
         names = {}
@@ -101,13 +123,61 @@ class Images(Recipe):
         x = op.Gather(x, [2, 1, 0], axis=1) if config.is_bgr else x
         x = cast(transpose(x, [0, 2, 3, 1]) if slot.channels_last else x, slot.dtype)
         front = to_model({slot.name: pixels}, {RESIZED: resized, "images.given": x}, names=names)
-        bundle = replace(prepend(bundle, front, "images"), augment=kinds)
+        bundle = _with_augment(prepend(bundle, front, "images"), kinds, resizing)
         bundle = bundle.with_config(resizing=resizing)
-        return bundle.with_config(image_processor=None) if processor else bundle
+        has_processor = bundle.config.image_processor is not None
+        return bundle.with_config(image_processor=None) if has_processor else bundle
 
-    def _resizing(self, slot: _Slot, config: Preprocessor) -> Resizing:
-        """Choose the resizing. The configuration's crop holds, even where the size is another."""
-        wanted = config.size or (None, None)
+    def _check_understood(self, slot: _Slot, config: Preprocessor, where: str) -> None:
+        """Refuse a configuration that cannot be followed, unless the arguments take its place."""
+        reasons, mends = [], []
+        if config.unknown_resizing and self.resize == "auto":
+            reasons += [config.unknown_resizing]
+            mends += ['resize ("stretch", "crop" or "pad")']
+            if self.size is None and not all(isinstance(n, int) for n in slot.sides):
+                mends += ["size"]
+        is_scaled = slot.dtype == np.uint8 or (self.mean is not None and self.std is not None)
+        if config.unknown_scaling and not is_scaled:
+            reasons += [config.unknown_scaling]
+            mends += ["mean and std"]
+        if reasons:
+            raise ValueError(
+                f"Images: the model's {where} cannot be followed: "
+                f"{brief('; '.join(dict.fromkeys(reasons)))}. Pass {', '.join(mends)}."
+            )
+
+    def _resizing(
+        self, slot: _Slot, settings: Preprocessing | None
+    ) -> tuple[Resizing, Preprocessing | None]:
+        """Choose the resizing, and make the library's settings say it, if they can."""
+        own = settings.read().resizing if settings else None
+        is_open = self.size is None and not any(isinstance(n, int) for n in slot.sides)
+        if own and own.mode == "free" and is_open and self.resize == "auto":
+            return own, settings
+        size = self._size(slot, own.size if own else None)
+        own_mode = "stretch" if own is None else "pad" if own.mode == "free" else own.mode
+        mode = own_mode if self.resize == "auto" else self.resize
+        if own and (own.mode, own.size) == (mode, size):
+            return own, settings
+        kind = own.filter if own else "bilinear"
+        if own and own.mode == mode:  # its crop holds, in proportion
+            tall, wide = (n * all_ // kept for n, all_, kept in zip(size, own.canvas, own.size))
+            wanted = replace(own, size=size, canvas=(tall, wide), ready=(tall, wide))
+        else:
+            rounding = "ultralytics" if mode == "pad" else "down"
+            wanted = make_resizing(mode, size, filter=kind, rounding=rounding)
+        if settings is None or (mode == "pad" and own_mode != "pad"):
+            return wanted, settings
+        # What the library makes of the new settings is taken, so that it agrees to the pixel.
+        for changes in settings.state_resizing(wanted):
+            said = (new := change(settings, changes)).read().resizing
+            modes = _MODES if self.resize == "auto" else [mode]
+            if said and said.size == size and said.mode in modes:
+                return said, new
+        return wanted, settings
+
+    def _size(self, slot: _Slot, told: Pair | None) -> Pair:
+        wanted = told or (None, None)
         if self.size is not None:
             given = np.asarray(self.size, object)
             if given.shape not in ((), (2,)) or not all(map(_is_count, given.flat)):
@@ -126,12 +196,7 @@ class Images(Recipe):
                 f"Images: size is {self.size!r}, but the model only takes pictures of {height} by "
                 f"{width}. Leave out size, or export it with a dynamic height and width."
             )
-        size = canvas = height, width
-        if config.size and config.canvas:
-            sides = zip(size, config.canvas, config.size)
-            tall, wide = (max(n, n * whole // kept) for n, whole, kept in sides)
-            canvas = tall, wide
-        return Resizing(slot.name, size, canvas, config.keep_aspect, config.filter)
+        return height, width
 
     def _scaling(self, slot: _Slot, config: Preprocessor) -> tuple[Any, Any]:
         """Choose the mean and the std of each channel."""
@@ -142,11 +207,6 @@ class Images(Recipe):
                     "itself. Leave out mean and std."
                 )
             config = Preprocessor(mean=0, std=1)
-        if config.unknown_scaling and (self.mean is None or self.std is None):
-            raise ValueError(
-                f"Images: the scaling in the model's {_CONFIG} is not understood: "
-                f"{config.unknown_scaling}. Pass mean and std."
-            )
         mean = config.mean if self.mean is None else self.mean
         std = config.std if self.std is None else self.std
         if mean is None and std is None:
@@ -171,6 +231,49 @@ class Images(Recipe):
                 f"but they are {mean.tolist()} and {std.tolist()}, and it takes {slot.known}."
             )
         return np.broadcast_to(mean, channels), np.broadcast_to(std, channels)
+
+
+def unserved(bundle: Bundle) -> str | None:
+    """Name what the nodes of `Images` do, and the model's configuration does not state.
+
+    None if the library that reads it would give the network the same, or if there is no such
+    configuration. Ask before the image processor is switched off.
+    """
+    resizing, settings = resizing_of(bundle), find_preprocessing(bundle)
+    if resizing is None or settings is None:
+        return None
+    said, missing = settings.read(), []
+    if why := said.unknown_resizing or said.unknown_scaling:
+        return f"the model's {settings.where} is not understood: {why}"
+    if said.resizing != replace(resizing, input=""):
+        missing += [f"resize={resizing.mode!r} to size={resizing.size}"]
+    mean, std = (bundle.arrays.get(f"images.{name}") for name in ("mean", "std"))
+    if mean is not None and std is not None and not _says_scaling(said, mean, std):
+        shown = [np.ravel(x).astype(float).round(4).tolist() for x in (mean, std)]
+        missing += [f"mean={shown[0]} and std={shown[1]}"]
+    return f"the model's {settings.where} cannot state {', or '.join(missing)}" if missing else None
+
+
+def _says_scaling(said: Preprocessor, mean: np.ndarray, std: np.ndarray) -> bool:
+    return not said.unknown_scaling and all(
+        np.size(theirs) in (1, ours.size) and np.allclose(np.ravel(theirs), np.ravel(ours))
+        for theirs, ours in ((said.mean, mean), (said.std, std))
+    )
+
+
+def _state_scaling(settings: Preprocessing, mean: np.ndarray, std: np.ndarray) -> Preprocessing:
+    """Make the library's settings say a mean and a std, if they can."""
+    new = change(settings, settings.state_scaling(mean.tolist(), std.tolist()))
+    return next((x for x in (settings, new) if _says_scaling(x.read(), mean, std)), settings)
+
+
+def _with_augment(bundle: Bundle, kinds: tuple[str, ...], resizing: Resizing) -> Bundle:
+    if kinds and resizing.mode == "free":
+        raise ValueError(
+            "Images: augment needs pictures of one size, but the model's image processor keeps "
+            'the proportions of each. Pass resize="pad" or "stretch".'
+        )
+    return replace(bundle, augment=kinds)
 
 
 @dataclass(frozen=True)
@@ -218,19 +321,32 @@ def _resized(x: Value, resizing: Resizing) -> Value:
     sides = [op.Gather(op.Shape(x), [axis]) for axis in (2, 3)]
 
     def resize() -> list[Value]:
-        y = cast(x, np.float32)
+        height, width = (cast(side, np.float64) for side in sides)
+        layout = resizing.lay_out(height, width, lambda n: cast(cast(n, np.int64), np.float64))
+        y, inside = cast(x, np.float32), []
         for i in (1, 0):  # the width first, as files are resized
-            length = constant([resizing.canvas[i]], np.float32)
-            if resizing.keep_aspect:
-                in_proportion = sides[i] * resizing.canvas[1 - i] / sides[1 - i]
-                length = op.Max(length, cast(in_proportion, np.float32))
+            length, offset = (cast(n, np.float32) for n in layout[i])
+            count = cast(length, np.int64) if resizing.mode == "free" else resizing.size[i]
+            new = op.Reshape(centres(count), [-1, 1]) - offset
             step = cast(sides[i], np.float32) / length
-            start = op.Floor((length - resizing.size[i]) / 2) * step
-            y = resampled(y, i - 2, resizing.size[i], start, step, resizing.filter)
+            y = resampled(y, i - 2, new * step, step, resizing.filter)
+            inside.append((new > 0) & (new < length))
+        if resizing.mode == "pad":
+            fill = constant(np.reshape(resizing.fill, (-1, 1, 1)), np.float32)
+            y = op.Where(op.Reshape(inside[0], [1, -1]) & inside[1], y, fill)
         return [cast(y, np.uint8)]
 
-    fits = op.Equal(sides[0], resizing.size[0]) & op.Equal(sides[1], resizing.size[1])
-    return branch(fits, lambda: [op.Reshape(x, [0, 0, *resizing.size])], resize, "resize")[0]
+    def cut() -> list[Value]:
+        y = op.Reshape(x, [0, 0, *resizing.canvas])
+        for i, (length, offset) in enumerate(resizing.lay_out(*resizing.canvas)):
+            if length != resizing.size[i]:
+                y = op.Gather(y, np.arange(resizing.size[i]) - offset, axis=2 + i)
+        return [y]
+
+    if resizing.mode == "free":
+        return resize()[0]
+    fits = op.Equal(sides[0], resizing.canvas[0]) & op.Equal(sides[1], resizing.canvas[1])
+    return branch(fits, cut, resize, "resize")[0]
 
 
 def _kinds(augment: Any) -> tuple[str, ...]:

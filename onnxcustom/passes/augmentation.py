@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from onnxcustom.graph import Value, op
-from onnxcustom.graph.resampling import resampled
+from onnxcustom.graph.resampling import centres, resampled
 from onnxcustom.graph.tensors import assume, cast, mask, size, vector
 
 KINDS = ("flip", "vertical_flip", "crop")
@@ -35,5 +35,5 @@ def augmented(x: Value, kinds: Collection[str], draw: Callable[[Value], Value]) 
         if flip in kinds:
             is_flipped = mask(draw(rows) < 0.5, step)
             start, step = start + is_flipped * step * length, (1 - 2 * is_flipped) * step
-        y = resampled(y, axis, length, start, step)
+        y = resampled(y, axis, start + step * op.Reshape(centres(length), [-1, 1]), step)
     return assume(cast(y, np.uint8), x.shape)

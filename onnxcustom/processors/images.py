@@ -15,12 +15,15 @@ from onnxcustom.data.arrays import as_numbers, check_cast
 from onnxcustom.data.columns import Deferred, Picks, as_column
 from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.frontend.pictures import resizing_of
+from onnxcustom.graph.resampling import UNSMOOTHED
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief
 from onnxcustom.processors.base import Processor
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _BYTE = np.dtype(np.uint8)
+_Span = tuple[int, int, int]
+"""The first and the end of the pixels that are kept of a resized side, and its whole length."""
 
 
 class ImageProcessor(Processor):
@@ -55,16 +58,28 @@ def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
     if not isinstance(items, list) and items.shape[-1] == channels:
         return items
 
+    def load(item: Any) -> np.ndarray:
+        return _prepared(item, resizing, _MODES[channels])
+
+    sides = resizing.ready or resizing.size
+    if resizing.mode == "free":
+        sides = load(items[0] if isinstance(items, list) else items[:1][0]).shape[:2]
+
     def read(picks: Picks) -> np.ndarray:
-        if isinstance(items, list):
-            chosen = [items[row] for row in np.arange(len(items))[picks]]
-        else:
-            chosen = list(items[picks])
-        return np.array([_prepared(item, resizing, _MODES[channels]) for item in chosen])
+        rows = np.arange(len(items))[picks]
+        chosen = [items[row] for row in rows] if isinstance(items, list) else list(items[picks])
+        pictures = list(map(load, chosen))
+        for row, picture in zip(rows, pictures):
+            if picture.shape[:2] != sides:
+                raise ValueError(
+                    f"row {row} of {name} has the size {picture.shape[:2]}, but row 0 has {sides}. "
+                    "The model's image processor neither crops nor pads them to one size. Pass "
+                    'resize="pad" or "stretch" to Images, or pictures of one size at a time.'
+                )
+        return np.array(pictures)
 
     files = [x for x in items if isinstance(x, Path)] if isinstance(items, list) else []
-    shape = len(items), *resizing.size, channels
-    return Deferred(read, shape, _BYTE, getattr(items, "edges", ()), files)
+    return Deferred(read, (len(items), *sides, channels), _BYTE, getattr(items, "edges", ()), files)
 
 
 def _stacker(arrays: Sequence[np.ndarray]) -> Any:
@@ -122,9 +137,9 @@ def _is_of_pillow(item: Any) -> bool:
 
 
 def _prepared(item: Any, resizing: Resizing, mode: str) -> np.ndarray:
-    """Load one picture, upright, in this mode and at the model's size."""
+    """Load one picture, upright, in this mode and in the shape that the model's nodes take as it is."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image
     except ImportError as error:
         raise ImportError(
             "Files, and pictures that differ in size or have other channels than the model, are "
@@ -135,24 +150,43 @@ def _prepared(item: Any, resizing: Resizing, mode: str) -> np.ndarray:
     try:
         if isinstance(item, Path):
             with Image.open(item) as opened:
-                image = _converted(ImageOps.exif_transpose(opened), mode, opened.format)
+                image = _converted(opened, mode)
         else:
-            image = _converted(ImageOps.exif_transpose(item), mode, item.format)
+            image = _converted(item, mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(
             f"'{item}' cannot be read as a picture: {brief(str(error))}. Mend it, or leave it out."
         ) from error
-    # Each band alone, since Pillow would weigh the colours of RGBA by their alpha.
-    parts = image.split() if mode == "RGBA" else [image]
-    return np.dstack([_resized(part, resizing) for part in parts])
+    if resizing.mode == "free":
+        return np.atleast_3d(image)
+    return _placed(image, resizing)
 
 
-def _converted(image: Any, mode: str, file_format: str | None) -> Any:
+def _find_clear_colour(image: Any) -> Any:
+    """Find the transparent colour. Pillow scales a PNG's pixels to 8 bits, but not this colour."""
+    clear = image.info.get("transparency")
+    if clear is None or image.format != "PNG" or not image.tile:
+        return clear
+    packing = image.tile[0][3]
+    if packing == "RGB;16B":
+        return tuple(level >> 8 for level in clear)
+    top = {"L;2": 3, "L;4": 15}.get(packing)
+    return clear * 255 // top if top and clear <= top else clear
+
+
+def _converted(image: Any, mode: str) -> Any:
     """Convert a picture as a viewer would. ``convert`` clips deep ones, and drops the alpha."""
-    from PIL import Image
+    from PIL import Image, ImageOps
 
+    file_format, clear = image.format, _find_clear_colour(image)
+    image = ImageOps.exif_transpose(image)  # a copy
+    if clear is not None:
+        image.info["transparency"] = clear
     if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PNG", "PPM")):
-        image = Image.fromarray(np.round(np.asarray(image) / 257).astype(_BYTE))
+        deep = np.asarray(image)
+        image = Image.fromarray(np.round(deep / 257).astype(_BYTE))
+        if clear is not None:  # it names one of the deep levels
+            image.putalpha(Image.fromarray((deep != clear).astype(_BYTE) * 255))
     elif image.mode in ("I", "F"):
         low, high = np.min(image), np.max(image)
         if not 0 <= low <= high <= 255 or (image.mode == "F" and 0 < high <= 1):
@@ -162,22 +196,51 @@ def _converted(image: Any, mode: str, file_format: str | None) -> Any:
     return (image.convert("RGB") if image.mode == "LAB" else image).convert(mode)
 
 
-def _resized(image: Any, resizing: Resizing) -> Any:
-    """Resize a picture as the model's own nodes would. They leave the result as it is."""
+def _placed(image: Any, resizing: Resizing) -> np.ndarray:
+    """Resize a picture as the model's nodes would, and lay it where they take it from unchanged."""
+    sides = resizing.ready or resizing.size
+    if (image.height, image.width) == sides:
+        return np.atleast_3d(image)
+    spans, target = [], []
+    layouts = resizing.lay_out(image.height, image.width), resizing.lay_out(*sides)
+    for (length, offset), (_, margin), size in zip(*layouts, resizing.size):
+        first, end = max(-offset, 0), min(length, size - offset)
+        spans.append((first, end, length))
+        target.append(slice(first + offset - margin, end + offset - margin))
+    if resizing.filter in UNSMOOTHED:
+        pixels = np.atleast_3d(image)
+        for axis in (1, 0):
+            pixels = _sampled(pixels, axis, spans[axis], resizing.filter)
+    else:  # each band alone, since Pillow would weigh the colours of RGBA by their alpha
+        parts = image.split() if image.mode == "RGBA" else [image]
+        pixels = np.dstack([_smoothed(part, spans, resizing.filter) for part in parts])
+    canvas = np.zeros((*sides, pixels.shape[2]), _BYTE)
+    if resizing.mode == "pad":
+        canvas[:] = resizing.fill
+    canvas[tuple(target)] = pixels
+    return canvas
+
+
+def _smoothed(image: Any, spans: Sequence[_Span], kind: str) -> Any:
     from PIL import Image
 
-    (height, width), (tall, wide) = resizing.size, resizing.canvas
-    if image.size == (width, height):
-        return image
-    if resizing.keep_aspect:
-        tall, wide = (
-            max(tall, image.height * wide // image.width),
-            max(wide, image.width * tall // image.height),
-        )
-    left, top = (wide - width) // 2, (tall - height) // 2
-    x0, x1 = (edge * image.width / wide for edge in (left, left + width))
-    y0, y1 = (edge * image.height / tall for edge in (top, top + height))
-    kind = Image.Resampling[resizing.filter.upper()]
+    (top, bottom, tall), (left, right, wide) = spans
+    x0, x1 = (edge * image.width / wide for edge in (left, right))
+    y0, y1 = (edge * image.height / tall for edge in (top, bottom))
+    method, width = Image.Resampling[kind.upper()], right - left
     # One side at a time: Pillow rounds in between, and its own order depends on its version.
-    image = image.resize((width, image.height), kind, (x0, 0, x1, image.height))
-    return image.resize((width, height), kind, (0, y0, width, y1))
+    image = image.resize((width, image.height), method, (x0, 0, x1, image.height))
+    return image.resize((width, bottom - top), method, (0, y0, width, y1))
+
+
+def _sampled(pixels: np.ndarray, axis: int, span: _Span, kind: str) -> np.ndarray:
+    """Resample an axis by a filter that Pillow lacks, with the float32 positions of the nodes."""
+    first, end, length = span
+    step = np.float32(pixels.shape[axis]) / np.float32(length)
+    new = (np.arange(first, end, dtype=np.float32) + 0.5) * step
+    if kind == "nearest":
+        return pixels.take(new.astype(int), axis, mode="clip")
+    before = np.floor(new - 0.5)
+    share = (new - 0.5 - before).reshape(-1, *[1] * (2 - axis))
+    a, b = (pixels.take(before.astype(int) + i, axis, mode="clip") for i in (0, 1))
+    return np.asarray(a * (1 - share) + b * share + 0.5, _BYTE)
