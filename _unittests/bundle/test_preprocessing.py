@@ -79,7 +79,9 @@ def processor_of(file, kind, backend="Pil"):
 
 
 def named(kind, **settings):
-    return {"preprocessor_config.json": {"image_processor_type": f"{kind}ImageProcessor"} | settings}
+    return {
+        "preprocessor_config.json": {"image_processor_type": f"{kind}ImageProcessor"} | settings
+    }
 
 
 def test_every_image_processor_is_in_the_table_or_refused_by_name():

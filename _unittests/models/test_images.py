@@ -230,7 +230,9 @@ def test_what_is_transparent_is_white(as_given, tmp_path):
         (2, [2], "99"),
     ],
 )
-def test_the_transparent_colour_of_a_png_is_white_at_any_depth(depth, clear, row, as_given, tmp_path):
+def test_the_transparent_colour_of_a_png_is_white_at_any_depth(
+    depth, clear, row, as_given, tmp_path
+):
     """The pixels of each row are by turns transparent and of level 85."""
     chunks = {
         b"IHDR": struct.pack(">2I5B", 8, 6, depth, len(clear) - 1, 0, 0, 0),
@@ -480,7 +482,11 @@ def test_errors_name_the_cause(recipe, message):
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"size": "large"}, "Pass resize"), ([1], "cannot be read"), ({"do_normalize": True}, "Pass mean and std")],
+    [
+        ({"size": "large"}, "Pass resize"),
+        ([1], "cannot be read"),
+        ({"do_normalize": True}, "Pass mean and std"),
+    ],
 )
 def test_a_configuration_that_is_not_understood_is_refused(config, message, tmp_path):
     with pytest.raises(ValueError, match=message):

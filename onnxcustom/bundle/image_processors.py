@@ -74,7 +74,13 @@ FAMILIES = {
     "DeiT": _Family(_CROP | {"size": 256, "resample": 3}),
     "Detr": _DETR,
     "EfficientNet": _Family(
-        {"size": 346, "crop_size": 289, "resample": 3, "include_top": True, "rescale_offset": False},
+        {
+            "size": 346,
+            "crop_size": 289,
+            "resample": 3,
+            "include_top": True,
+            "rescale_offset": False,
+        },
         ("pad",),
     ),
     "GroundingDino": _DETR,

@@ -118,7 +118,9 @@ class Resizing:
         if self.placement == "corner" or self.mode == "free":
             return 0 * excess
         half = whole(excess / 2)
-        return half + whole(excess - 4 * whole(excess / 4) > 2) if self.placement == "even" else half
+        return (
+            half + whole(excess - 4 * whole(excess / 4) > 2) if self.placement == "even" else half
+        )
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,9 @@ class TimmSettings:
         elif self.stated.get("test_input_size") == new["input_size"]:
             new |= {"crop_pct": self.stated.get("test_crop_pct") or self.stated.get("crop_pct")}
         # Or else timm's validation would go on with the old size.
-        yield new | {key: None for key in ("test_input_size", "test_crop_pct") if key in self.stated}
+        yield new | {
+            key: None for key in ("test_input_size", "test_crop_pct") if key in self.stated
+        }
 
 
 @dataclass(frozen=True)

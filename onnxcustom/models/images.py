@@ -30,6 +30,7 @@ from onnxcustom.graph.tensors import cast, transpose
 from onnxcustom.graph.types import Dim, Type, widened
 from onnxcustom.messages import brief
 from onnxcustom.models.graph_surgery import prepend
+from onnxcustom.models.interface import GIVEN, note_input
 from onnxcustom.models.recipe import Problem, Recipe, bundle_of
 from onnxcustom.passes.augmentation import KINDS
 
@@ -96,7 +97,9 @@ class Images(Recipe):
             raise ValueError(f"Images: resize must be one of {list(_MODES)}, not {self.resize!r}.")
         bundle = bundle_of(self.model, problem)
         if (resizing := resizing_of(bundle)) is not None:
-            if self.resize != "auto" or any(x is not None for x in (self.size, self.mean, self.std)):
+            if self.resize != "auto" or any(
+                x is not None for x in (self.size, self.mean, self.std)
+            ):
                 raise ValueError(
                     "Images: the model takes raw pictures already. Leave out size, mean, std and "
                     "resize."
@@ -122,11 +125,9 @@ class Images(Recipe):
             x, names = (x / 255 - mean) / std, {"images.mean": mean, "images.std": std}
         x = op.Gather(x, [2, 1, 0], axis=1) if config.is_bgr else x
         x = cast(transpose(x, [0, 2, 3, 1]) if slot.channels_last else x, slot.dtype)
-        front = to_model({slot.name: pixels}, {RESIZED: resized, "images.given": x}, names=names)
-        bundle = _with_augment(prepend(bundle, front, "images"), kinds, resizing)
-        bundle = bundle.with_config(resizing=resizing)
-        has_processor = bundle.config.image_processor is not None
-        return bundle.with_config(image_processor=None) if has_processor else bundle
+        front = to_model({slot.name: pixels}, {RESIZED: resized, GIVEN: x}, names=names)
+        bundle = prepend(note_input(bundle, slot.name), front, "images")
+        return _with_augment(bundle, kinds, resizing).with_config(resizing=resizing)
 
     def _check_understood(self, slot: _Slot, config: Preprocessor, where: str) -> None:
         """Refuse a configuration that cannot be followed, unless the arguments take its place."""
