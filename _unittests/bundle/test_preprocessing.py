@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cache
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.image_processors import FAMILIES, ImageProcessorSettings, name_class
 from onnxcustom.bundle.pictures import read_resizing
 from onnxcustom.models.images import unserved
+from onnxcustom.models.recipe import Recipe
 from onnxcustom.processors.images import _prepared
 
 from support import parse
@@ -51,7 +53,8 @@ def build(files, sides="H,W", metadata=None, **arguments):
     model = onnx.ModelProto.FromString(window(sides).SerializeToString())
     onnx.helper.set_model_props(model, metadata or {})
     companions = {name: json.dumps(file).encode() for name, file in files.items()}
-    return Images(replace(Bundle.load(model), companions=companions), **arguments).build(None)
+    bundle = replace(Bundle.load(model), companions=companions)
+    return Images(Mock(Recipe, build=lambda problem: bundle), **arguments).build(None)
 
 
 def check(bundle, library, pictures=PICTURES, levels=2):

@@ -164,7 +164,7 @@ def test_an_exported_folder_reads_files_again_and_asks_for_no_other_preprocessin
     config = {"size": 8, "crop_pct": 0.8, "image_mean": MEAN, "image_std": STD}
     model = Head(Images(with_config(tmp_path, config, network()), augment=True), replace=True)
     fitted = classifier(model).fit(files, Y)
-    fitted.export(tmp_path / "out")
+    fitted.export(tmp_path / "out", interface="full")
     again = classifier(tmp_path / "out", learning_rate=0.0).fit(files, Y)
     close(again.predict_proba(files), fitted.predict_proba(files))
     assert again.weights_.keys() == fitted.weights_.keys()
@@ -173,6 +173,16 @@ def test_an_exported_folder_reads_files_again_and_asks_for_no_other_preprocessin
     assert len({*augmented.fit(files, Y).loss_curve_}) == 2
     written = json.loads((tmp_path / "out/preprocessor_config.json").read_text())
     assert not (written["do_resize"] or written["do_rescale"] or written["do_normalize"])
+
+
+@pytest.mark.parametrize("kind", ["CLIP", "Detr"])
+def test_an_export_for_the_source_is_opened_with_the_overrides(kind, tmp_path, files):
+    config = {"image_processor_type": f"{kind}ImageProcessor"}
+    recipe = Images(with_config(tmp_path, config, network("N,3,H,W")), size=8, mean=0.2, std=0.7)
+    fitted = classifier(recipe).fit(files, Y)
+    fitted.export(tmp_path / "out", interface="source")
+    again = classifier(Images(tmp_path / "out"), learning_rate=0.0).fit(files, Y)
+    close(again.predict_proba(files), fitted.predict_proba(files))
 
 
 @pytest.mark.parametrize(

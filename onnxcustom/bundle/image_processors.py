@@ -26,6 +26,7 @@ _HARMLESS = {
     "input_data_format", "device", "disable_grouping", "return_tensors", "do_convert_rgb",
     "image_seq_length", "format", "do_convert_annotations", "do_reduce_labels", "reduce_labels",
     "ignore_index", "num_labels", "mask_size", "mask_pad_size", "apply_ocr", "ocr_lang",
+    "do_flip_channels",  # an old spelling, which transformers does not read
 }  # fmt: skip
 """Keys that leave the pixels alone. Any other that a class lacks is refused, unless it is off."""
 
@@ -134,7 +135,7 @@ def name_class(file: Settings, model_type: str | None) -> str:
 
 
 def write_settings(file: Settings, new: Settings | None) -> Settings:
-    """Replace a file's settings. None turns off every step, for a model that has taken them over."""
+    """Replace a file's settings. None turns off every step, for a model that does them."""
     if isinstance(inner := file.get("image_processor"), dict):
         return file | {"image_processor": write_settings(inner, new)}
     if new is not None:
@@ -195,7 +196,7 @@ class ImageProcessorSettings:
         """Yield the ways in which one class or another may say a resizing."""
         size, canvas = ({"height": h, "width": w} for h, w in (wanted.size, wanted.canvas))
         own = self.family.defaults if self.family else {}
-        plain = {"do_resize": True, "do_center_crop": False, "do_pad": False}
+        plain: Settings = {"do_resize": True, "do_center_crop": False, "do_pad": False}
         plain |= {"resample": {x: n for n, x in _FILTERS.items()}.get(wanted.filter, 2)}
         plain |= {key: False for key in ("keep_aspect_ratio",) if key in own}
         plain |= {"pad_size": None} if self.stated.get("pad_size") else {}

@@ -57,7 +57,7 @@ class Resizing:
     """With `keep_aspect`: "crop" covers the canvas, and "pad" stays inside it. "free" covers it and
     cuts nothing off, so that the model's size follows the picture's."""
     placement: str = "centre"
-    """Or "corner", the top left; or "even", the centre with an odd cut rounded as torchvision does."""
+    """Or "corner", the top left; or "even", the centre as torchvision rounds an odd cut."""
     fill: tuple[int, ...] = (GREY,)
     """The level of the padding, or one for each channel."""
     rounding: str = "down"

@@ -60,7 +60,7 @@ class TimmSettings:
     def state_resizing(self, wanted: Resizing) -> Iterator[Settings]:
         channels = (self.stated.get("input_size") or [3])[0]
         mode = {ours: theirs for theirs, ours in _TIMM_MODES.items()}[wanted.mode]
-        new = {"input_size": [channels, *wanted.size], "crop_mode": mode}
+        new: Settings = {"input_size": [channels, *wanted.size], "crop_mode": mode}
         new |= {"interpolation": wanted.filter}
         if wanted.size == wanted.canvas:
             new |= {"crop_pct": 1.0}

@@ -137,7 +137,7 @@ def _is_of_pillow(item: Any) -> bool:
 
 
 def _prepared(item: Any, resizing: Resizing, mode: str) -> np.ndarray:
-    """Load one picture, upright, in this mode and in the shape that the model's nodes take as it is."""
+    """Load one picture, upright, in this mode and in the shape that the nodes do not resample."""
     try:
         from PIL import Image
     except ImportError as error:
