@@ -1,121 +1,281 @@
-"""Conversations as one text, by a model's chat template, and where the assistant speaks in it."""
+"""A language model's rows as people hold them (OpenAI, ShareGPT, TRL), in one normal form."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from onnxcustom.bundle.bundle import Bundle
-from onnxcustom.data.nested import check_text
-from onnxcustom.messages import brief
+import numpy as np
 
-Conversation = Sequence[Mapping[str, Any]]
+from onnxcustom.data.frames import column_names, is_missing
+from onnxcustom.data.nested import SEQUENCES, as_rows
+from onnxcustom.messages import brief, few
+
+Message = dict[str, Any]
 ASSISTANT = "assistant"
+REASONING = ("reasoning_content", "thinking", "reasoning")
+"""The keys under which data and templates keep reasoning. The normal form has the first."""
+_FORMS = ("messages", "conversations", "prompt", "text")
+"""The keys that tell a row's form. Of several, the first counts."""
+_KEYS = (*_FORMS, "completion", "system", "tools", "functions", "chat_template_kwargs")
+_ROLES = {
+    "human": "user",
+    "gpt": ASSISTANT,
+    "chatgpt": ASSISTANT,
+    "bot": ASSISTANT,
+    "model": ASSISTANT,
+    "function_call": ASSISTANT,
+    "function": "tool",
+    "function_response": "tool",
+    "observation": "tool",
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def read_conversation(row: Any, number: int, name: str) -> Conversation:
-    for message in row:
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise ValueError(
-                f"row {number} of {name} has the message {brief(repr(message), 60)}, but each has "
-                "to be a dict with 'role' and 'content'."
-            )
-        check_text(message["content"], number, name)
-    return [dict(message) for message in row]
+@dataclass(frozen=True)
+class Chat:
+    """Messages as templates take them. Each has its "role", and a string as its "content"."""
+
+    messages: list[Message]
+    variables: dict[str, Any] = field(default_factory=dict)
+    """What else the template is given: the tools, and the row's ``chat_template_kwargs``."""
+    prompt_length: int | None = None
+    """How many of the messages are only the prompt, if the row says so."""
+
+    def answered(self, completion: Any) -> Chat:
+        """Return the chat with a text, a message or several, which alone are learned."""
+        if isinstance(completion := _plain(completion), str):
+            completion = {"role": ASSISTANT, "content": completion}
+        more = _read_messages([completion] if isinstance(completion, dict) else completion)
+        return replace(self, messages=self.messages + more, prompt_length=len(self.messages))
 
 
-class ChatTemplate:
-    """A model's template is a stranger's program, so it runs in Jinja's sandbox."""
+@dataclass(frozen=True)
+class Prompt:
+    """A string that is not learned, and the one that is learned after it."""
 
-    def __init__(self, bundle: Bundle, end_tokens: Sequence[str]) -> None:
-        self._render, self._end_tokens = _compiled(_template_of(bundle)), end_tokens
-        self._tokens = bundle.config.special_tokens
-
-    def text(self, messages: Conversation, *, to_answer: bool = False) -> str:
-        """Render the conversation; `to_answer`, with the opening of the assistant's turn."""
-        return self._render(messages=messages, add_generation_prompt=to_answer, **self._tokens)
-
-    def answers(
-        self, messages: Conversation, text: str, first: int = 0
-    ) -> Iterator[tuple[int, int]]:
-        """Find where the assistant's turns lie in the `text`, from message `first` on."""
-        turns = [i for i, message in enumerate(messages) if message["role"] == ASSISTANT]
-        return (self._span(messages[: i + 1], text) for i in turns if i >= first)
-
-    def _span(self, messages: Conversation, text: str) -> tuple[int, int]:
-        """Find an answer: from the end of the model's prompt, through the end token."""
-        *earlier, last = messages
-        content = last["content"].strip()
-        if earlier:
-            start = shared(self.text(earlier, to_answer=True), text)
-            heard = earlier[-1]["content"].strip()
-            is_found = start >= len(self.text(earlier).rstrip()) or heard in text[:start]
-        else:
-            is_found = (start := text.find(content)) >= 0
-        through = self.text(messages)
-        is_prefix = text.startswith(through)
-        stop = len(through) if is_prefix else len(text)
-        spoken = text.find(content, start, stop)
-        after = start if spoken < 0 else spoken + len(content)
-        ends = [i + len(end) for end in self._end_tokens if (i := text.find(end, after, stop)) >= 0]
-        if not is_found or not (ends or is_prefix):
-            raise ValueError(
-                "the chat template rewrites earlier turns, so the assistant's cannot be found. "
-                "Give each turn as a row: what precedes it in X, and the answer in y."
-            )
-        return start, min(ends, default=stop)
+    text: str
+    completion: str | None = None
 
 
-def shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Count how many characters, or tokens, two texts begin with alike."""
-    if first == second[: len(first)]:
-        return len(first)
-    differences = (i for i, (a, b) in enumerate(zip(first, second)) if a != b)
-    return next(differences, min(len(first), len(second)))
+Row = str | list[int] | Prompt | Chat
 
 
-def _template_of(bundle: Bundle) -> str:
-    if (template := bundle.config.chat_template) is None:
+def read_row(row: Any) -> Row:
+    """Return a row of any supported form in the normal form, or raise a ValueError."""
+    if isinstance(row, str):
+        return row
+    if isinstance(row, Mapping):
+        return _read_record(_plain({key: row[key] for key in _KEYS if key in row}), list(row))
+    if not isinstance(row, SEQUENCES):
+        if is_missing(row):
+            raise ValueError("the text is missing. Drop the row, or fill it in with ''.")
+        raise ValueError(f"{_shown(row)} is neither a text nor a conversation.")
+    if any(isinstance(item, Mapping) for item in row[:1]):
+        return Chat(_read_messages(_plain(row)))
+    ids = np.asarray(row if all(map(np.isscalar, row)) else "")
+    if ids.dtype.kind not in "iubf" or ((ids % 1 != 0) | (ids < 0) | (ids >= 2**31)).any():
         raise ValueError(
-            "X holds conversations, but the model came with no chat template. Put a "
-            "chat_template.jinja beside its tokenizer.json, or pass prompts as strings."
+            f"{_shown(row)} has to be a list of messages, or of whole numbers, none negative."
         )
-    return template
+    return list(ids.astype(int).tolist())
 
 
-def _compiled(template: str) -> Callable[..., str]:
-    """Compile a template with the options, functions and tags that transformers gives it."""
+def with_completion(row: Row, completion: Any) -> Row:
+    """Return a prompt of text or of messages with the answer to it."""
+    if isinstance(row, Chat):
+        if row.prompt_length not in (None, len(row.messages)):
+            raise ValueError("it has a completion already, so y has to be None.")
+        return row.answered(completion)
+    if isinstance(row, Prompt) and row.completion is not None:
+        raise ValueError("it has a completion already, so y has to be None.")
+    text = row.text if isinstance(row, Prompt) else str(row)
+    if isinstance(completion, str):
+        return Prompt(text, completion)
+    return Chat([{"role": "user", "content": text}]).answered(completion)
+
+
+def as_records(X: Any) -> Any:
+    """Return a table with the columns of chats, or a list of its rows, as plain dicts.
+
+    Any other X stays as it is, and so does an array-like table of one column.
+    """
+    if isinstance(X, list | tuple):
+        if not any(isinstance(row, Mapping) and not is_message(row) for row in X):
+            return X
+        return [{"messages": row} if isinstance(row, list) else row for row in map(_plain, X)]
+    names = list(X) if isinstance(X, Mapping) else column_names(X) or []
+    if not any(name in _FORMS for name in names) or (len(names) == 1 and hasattr(X, "__array__")):
+        return X
+    columns = {name: X[name] for name in _KEYS if name in names}
+    if isinstance(X, Mapping) and not all(map(_is_column, columns.values())):
+        return X  # it is one row
+    rows = zip(*map(_cells, columns.values()), strict=True)
+    return [_plain(dict(zip(columns, row))) for row in rows]
+
+
+def is_message(item: Any) -> bool:
+    return isinstance(item, Mapping) and isinstance(item.get("role") or item.get("from"), str)
+
+
+def _is_column(cells: Any) -> bool:
+    return isinstance(cells, SEQUENCES) and not any(map(is_message, cells[:1]))
+
+
+def _cells(column: Any) -> list[Any]:
+    """List a column's cells. By way of NumPy, structs would lose their keys."""
+    for method in ("to_pylist", "to_list"):
+        if hasattr(column, method):
+            return list(getattr(column, method)())
+    return list(column)
+
+
+def list_rows(X: Any, name: str) -> list[Any]:
+    """List the rows of an argument, as they are."""
+    X = as_records(X)
+    if (names := column_names(X)) is not None and len(names) == 1:
+        cells = _cells(X[names[0]])
+        return (
+            [{"prompt": cell} for cell in cells] if names == ["prompt"] and name == "X" else cells
+        )
+    if names is not None and not all(isinstance(cell, int | float) for cell in as_rows(X[:1])[0]):
+        raise ValueError(f"{name} has the columns {few(names)}, but none of {few(_FORMS)}.")
+    if isinstance(X, list | tuple) or names is not None or isinstance(X, np.ndarray):
+        rows = as_rows(X) if getattr(X, "ndim", 1) else []
+    else:
+        is_column = hasattr(X, "__array__") or hasattr(X, "column_name")
+        rows = [] if not is_column else as_rows(X) if getattr(X, "ndim", 1) > 1 else _cells(X)
+    if not rows or is_message(rows[0]):
+        raise ValueError(
+            f"{name} has to be a list of texts, or of conversations that are each a list of "
+            "messages. Put a single one in a list."
+        )
+    is_one_column = getattr(X, "shape", ())[1:] == (1,) and not is_message(rows[0][0])
+    return [row[0] for row in rows] if is_one_column else rows
+
+
+def _plain(value: Any) -> Any:
+    """Return a value as JSON would hold it, without the keys that Arrow has filled with None."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        items = ((key, _plain(item)) for key, item in value.items())
+        return {key: x for key, x in items if isinstance(x, list | dict) or not is_missing(x)}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _read_record(row: dict[str, Any], keys: list[Any]) -> Row:
+    if (form := next((key for key in _FORMS if key in row), None)) is None:
+        raise ValueError(f"it has the keys {few(keys)}, but no value for any of {few(_FORMS)}.")
+    given, completion = row[form], row.get("completion") if form == "prompt" else None
+    if form == "text":
+        if not isinstance(given, str):
+            raise ValueError(f"its 'text' is {_shown(given)}, which is not a string.")
+        return given
+    variables = _read_variables(row)
+    if form == "prompt" and isinstance(given, str):
+        if isinstance(completion, str | None) and not (variables or row.get("system")):
+            return Prompt(given, completion)
+        given = [{"role": "user", "content": given}]
+    messages = _read_messages(_parsed(given, f"its {form!r}"))
+    if row.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, _read_message({"role": "system", "content": row["system"]}))
+    chat = Chat(messages, variables, len(messages) if form == "prompt" else None)
+    return chat if completion is None else chat.answered(completion)
+
+
+def _read_variables(row: dict[str, Any]) -> dict[str, Any]:
+    variables = _parsed(row.get("chat_template_kwargs") or {}, "its 'chat_template_kwargs'")
+    if not isinstance(variables, dict) or {"messages", "add_generation_prompt"} & variables.keys():
+        raise ValueError(
+            f"its 'chat_template_kwargs' are {_shown(variables)}, but have to be a dict of "
+            "variables other than 'messages' and 'add_generation_prompt'."
+        )
+    tools = _parsed(row.get("tools") or row.get("functions") or [], "its 'tools'")
+    if not isinstance(tools, list):
+        raise ValueError(f"its 'tools' are {_shown(tools)}, but have to be a list.")
+    return variables | {"tools": [_read_function(x, "tool") for x in tools]} if tools else variables
+
+
+def _read_function(given: Any, noun: str) -> dict[str, Any]:
+    """Return a tool or a call as OpenAI wraps it. ShareGPT has the function alone."""
+    if isinstance(given := _parsed(given, f"a {noun}"), dict):
+        if "function" not in given:
+            outer = {key: given[key] for key in ("type", "id") if key in given}
+            inner = {key: value for key, value in given.items() if key not in outer}
+            given = {"type": "function", **outer, "function": inner}
+        if isinstance(given["function"], dict) and isinstance(given["function"].get("name"), str):
+            return given
+    raise ValueError(f"the {noun} {_shown(given)} has no function with a 'name'.")
+
+
+def _read_messages(messages: Any) -> list[Message]:
+    if not isinstance(messages, list) or not messages:
+        raise ValueError(f"{_shown(messages)} is no list of messages.")
+    return [_read_message(message) for message in messages]
+
+
+def _read_message(given: Any) -> Message:
+    if not is_message(given):
+        raise ValueError(
+            f"the message {_shown(given)} has to be a dict with 'role' and 'content', or with "
+            "'from' and 'value'."
+        )
+    rest = dict(given)
+    role = rest.pop("role", None) or rest.pop("from")
+    content = rest.pop("content") if "content" in rest else rest.pop("value", None)
+    calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
+    if role == "function_call":
+        content, calls = "", content
+    role = _ROLES.get(role.lower(), role.lower() if role.lower() in _ROLES.values() else role)
+    reasoning = next(filter(None, [rest.pop(key, None) for key in REASONING]), None)
+    if content is None and not (calls or reasoning):
+        raise ValueError(f"the text of the message {_shown(given)} is missing.")
+    if rest.get("weight", 1) not in (0, 1):
+        raise ValueError(
+            f"a message has the weight {rest['weight']!r}, but it has to be 0 or 1. To weigh whole "
+            "rows, pass sample_weight."
+        )
+    message = {"role": role, "content": _read_content("" if content is None else content)} | rest
+    if reasoning:
+        message[REASONING[0]] = _read_content(reasoning)
+    if calls := _parsed(calls or [], "a tool call"):
+        message["tool_calls"] = [*map(_read_call, calls if isinstance(calls, list) else [calls])]
+    return message
+
+
+def _read_content(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError(f"the content {_shown(content)} is neither a string nor a list of parts.")
+    texts = []
+    for part in content:
+        if isinstance(part, dict) and (kind := part.get("type", "text")) not in _TEXT_PARTS:
+            raise ValueError(f"a message has a part of the type {kind!r}, but only text is read.")
+        if not isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
+            raise ValueError(f"the part {_shown(part)} of a message has no 'text'.")
+        texts.append(text)
+    return "".join(texts)
+
+
+def _read_call(given: Any) -> dict[str, Any]:
+    """Return a call with its arguments as a dict, which is what templates take."""
+    function = (call := _read_function(given, "tool call"))["function"]
+    whose = f"the arguments of {function['name']!r}"
+    arguments = _parsed(function.get("arguments", function.get("parameters")) or {}, whose)
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _parsed(value: Any, what: str) -> Any:
+    """Parse a value, if it is held as a string of JSON."""
     try:
-        from jinja2 import TemplateError, ext, sandbox
-    except ImportError as error:
-        raise ImportError("Conversations need Jinja: pip install 'onnxcustom[text]'.") from error
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"{what} cannot be read as JSON: {_shown(value)}.") from error
 
-    class Generation(ext.Extension):
-        tags = {"generation"}  # noqa: RUF012
 
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation]
-    )
-    environment.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
-    environment.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-    try:
-        compiled = environment.from_string(template)
-    except TemplateError as error:
-        raise ValueError(f"the chat template cannot be read: {brief(str(error))}") from error
-
-    def render(**variables: Any) -> str:
-        try:
-            return compiled.render(tools=None, documents=None, **variables)
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template fails: {brief(str(error))}") from error
-
-    return render
+def _shown(value: Any) -> str:
+    return brief(repr(value), 60)

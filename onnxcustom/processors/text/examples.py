@@ -14,7 +14,7 @@ from onnxcustom.data.labels import IGNORED
 from onnxcustom.data.nested import SEQUENCES, as_ids, as_rows, check_text
 from onnxcustom.messages import few
 from onnxcustom.processors.base import Processor
-from onnxcustom.processors.text.chat import (
+from onnxcustom.processors.text.template import (
     ASSISTANT,
     ChatTemplate,
     Conversation,
