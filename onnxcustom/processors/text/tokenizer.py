@@ -5,6 +5,7 @@ Since 1.0 an encoding has ids and segments, and no offsets, so all else is told 
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -47,9 +48,14 @@ class Tokenizer:
             block = list(texts[start : start + _BLOCK])
             yield from self._tokenizer.encode_batch(block, add_special_tokens=special)
 
-    def ids(self, text: str) -> list[int]:
-        """Encode a text, without the tokens that `frame` it."""
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+    def ids(self, text: str, *, as_text: bool = False) -> list[int]:
+        """Encode a text without its `frame`. With `as_text`, special tokens in it stay text."""
+        own = self._plain if as_text else self
+        return list(own._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        return Tokenizer(json.dumps(_with_specials_hidden(json.loads(self._file))).encode())
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -74,3 +80,32 @@ class Tokenizer:
     def text(self, ids: Sequence[int]) -> str:
         """Decode tokens, without the special ones."""
         return str(self._tokenizer.decode(list(ids)))
+
+
+def _with_specials_hidden(file: dict[str, Any]) -> dict[str, Any]:
+    """Rename the special tokens, so that no text spells one. They keep their ids.
+
+    The library's ``encode_special_tokens`` is not enough: a vocabulary such as T5's has "</s>" as
+    a piece too. One that is also a plain word or a character stays in the vocabulary.
+    """
+    added, model = file.get("added_tokens") or [], dict(file["model"])
+    specials = {token["content"] for token in added if token.get("special")}
+    stem = hashlib.sha256(repr(sorted(specials)).encode()).hexdigest()[:16]
+    names = {text: f"{stem}{i}_" for i, text in enumerate(sorted(specials))}
+    vocabulary = model["vocab"]
+    words = {text for text in specials if len(text) == 1 or text.isalpha()} & dict(
+        vocabulary
+    ).keys()
+    names = {text: name for text, name in names.items() if text not in words}
+    if isinstance(vocabulary, dict):
+        model["vocab"] = {names.get(text, text): number for text, number in vocabulary.items()}
+    else:
+        model["vocab"] = [[names.get(text, text), score] for text, score in vocabulary]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        pairs = ((m, m.split(" ") if isinstance(m, str) else m) for m in model["merges"])
+        model["merges"] = [m for m, (a, b) in pairs if names.keys().isdisjoint((a, b, a + b))]
+    kept = (token for token in added if token["content"] not in words)
+    added = [token | {"content": names.get(token["content"], token["content"])} for token in kept]
+    return file | {"model": model, "added_tokens": added}
