@@ -67,9 +67,9 @@ def _read_special_tokens(file: Mapping[str, Any] | None) -> dict[str, str]:
     return {role: text for role, text in texts.items() if isinstance(text, str)}
 
 
-def _read_template(template: Any) -> str | None:
+def _read_template(template: Any, name: str = "default") -> str | None:
     if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        template = {entry["name"]: entry["template"] for entry in template}.get(name)
     return _read_text(template)
 
 
@@ -149,6 +149,11 @@ class Config(Files):
         "chat_template.json:chat_template",
         "tokenizer_config.json:chat_template",
     )
+    tool_template = Fact(
+        lambda x: None if isinstance(x, str) else _read_template(x, "tool_use"),
+        "tokenizer_config.json:chat_template",
+    )
+    tool_template_file = Fact(_read_text, "additional_chat_templates/tool_use.jinja")
 
     # sentence-transformers: the kind and the folder of each module, and their settings
     modules = Fact(_read_modules, "modules.json", write=_write_modules)

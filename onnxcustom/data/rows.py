@@ -24,6 +24,8 @@ SOFT = "y.teachers"
 """The column of the teachers' answers in distillation."""
 WORDS = "words"
 """The column of where each word starts among its row's tokens. It has no field."""
+ORIGINS = "origins"
+"""The column of the row of X that each row comes from, if some gave several. It has no field."""
 Arrays = dict[str, np.ndarray]
 
 
@@ -81,6 +83,11 @@ class Rows:
 
     def select(self, rows: np.ndarray) -> Rows:
         return replace(self, subset=rows if self.subset is None else self.subset[rows])
+
+    def origins(self) -> np.ndarray:
+        """Return the number of the row of X that each row comes from. They never fall."""
+        numbers = np.arange(len(self)) if self.subset is None else self.subset
+        return self.columns[ORIGINS][numbers] if ORIGINS in self.columns else numbers
 
     @property
     def row_bytes(self) -> int:

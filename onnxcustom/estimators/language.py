@@ -10,12 +10,18 @@ from typing import Any
 
 from sklearn.utils import check_random_state
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.batches import is_batches, parts
 from onnxcustom.estimators.prediction import Predictor
 from onnxcustom.fitting.generation import sample
+from onnxcustom.models.recipe import Recipe
+from onnxcustom.processors.text.chat import as_records, list_rows
 from onnxcustom.processors.text.examples import ChatProcessor
+from onnxcustom.processors.text.preview import Preview
+from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.parameters import with_parameters
-from onnxcustom.step.settings import target_of
+from onnxcustom.step.settings import model_snapshot, target_of
 from onnxcustom.tasks.language import Language
 from onnxcustom.training.base import check_number
 
@@ -36,6 +42,10 @@ class OnnxLanguageModel(OnnxEstimator):
     - Conversations, each a list of dicts with ``"role"`` and ``"content"``. The model's chat
       template is applied, and only the assistant's turns are learned; or, with an answer for each
       in y, only that.
+    - Dicts, or a table with such columns: ``"messages"`` and perhaps ``"tools"``, ShareGPT's
+      ``"conversations"``, ``"prompt"`` and ``"completion"``, or ``"text"``.
+
+    A special token that is typed in any of them stays text. `preview` shows what is learned.
 
     Examples
     --------
@@ -60,13 +70,47 @@ class OnnxLanguageModel(OnnxEstimator):
         """Compute minus the mean loss of a learned token. ``exp(-score)`` is the perplexity."""
         return super().score(X, y, sample_weight)
 
+    def preview(self, X: Any, y: Any = None) -> list[list[tuple[str, bool]]]:
+        """Show what `fit` would learn from these rows. It needs no fit, and runs no model.
+
+        Parameters
+        ----------
+        X, y
+            As in `fit`.
+
+        Returns
+        -------
+        list of lists of (str, bool)
+            Each row's text in pieces, as far as ``max_length`` leaves it, and whether each piece
+            is learned. If a conversation takes several sequences, they follow one another. A
+            notebook shows the learned pieces underlined and in colour.
+        """
+        chat = ChatProcessor(self._bundle_to_read(), self.max_length)
+        batches = map(parts, X) if is_batches(X := as_records(X), y) else [(X, y, None)]
+        rows = [row for X, y, _ in batches for row in chat.examples(X, y)]
+        return Preview(rows, chat.reader.tokenizer, chat.reader.limit)
+
+    def _bundle_to_read(self) -> Bundle:
+        """Return the fitted model; or else the given one, since no recipe changes its tokens."""
+        model: Any = self.model
+        if self.__sklearn_is_fitted__() and (
+            model is None or self._trainer.origin == model_snapshot(self._params())
+        ):
+            return self._trainer.run.bundle
+        while isinstance(model, Recipe):
+            model = getattr(model, "model", None)
+        if model is None:
+            raise ValueError("OnnxLanguageModel needs a model: the folder of an exported decoder.")
+        return with_tokenizer(Bundle.load(model), self.tokenizer)
+
     def generate(self, prompts: Any, max_new_tokens: int = 64, temperature: float = 0) -> list[str]:
         """Write on from each prompt, until an end token or the model's limit of length.
 
         Parameters
         ----------
         prompts : list of str, or of conversations
-            A string is continued as it is. A conversation gets the assistant's next turn.
+            A string is continued as it is. A conversation gets the assistant's next turn. Rows
+            may have any form that `fit` takes; a ``"completion"`` in them is left out.
         max_new_tokens : int, default=64
             The most tokens in an answer.
         temperature : float, default=0
@@ -81,6 +125,7 @@ class OnnxLanguageModel(OnnxEstimator):
         check_number("max_new_tokens", max_new_tokens, "[0, inf)", Integral)
         check_number("temperature", temperature, "[0, inf)")
         chat = replace(model.reader, max_length=None).get(ChatProcessor)  # that is for training
+        prompts = list_rows(prompts, "prompts")
         rows, reader, limit = chat.prompts(prompts), chat.reader, chat.reader.limit
         if long := [i for i, ids in enumerate(rows) if limit and len(ids) >= limit]:
             raise ValueError(
@@ -91,8 +136,8 @@ class OnnxLanguageModel(OnnxEstimator):
         constants = self._trainer.processors.inputs.constants(self.constants)
         choose = partial(sample, temperature=temperature, rng=check_random_state(self.random_state))
         answers = []
-        for ids in rows:
+        for ids, stops in zip(rows, map(chat.stops, prompts)):
             room = min(max_new_tokens, limit - len(ids)) if limit else max_new_tokens
             tokens = islice(generator.tokens(ids, choose, reader, constants), room)
-            answers.append(list(takewhile(lambda token: token not in chat.ends, tokens)))
+            answers.append(list(takewhile(lambda token: token not in stops, tokens)))  # noqa: B023
         return [reader.tokenizer.text(ids) for ids in answers]

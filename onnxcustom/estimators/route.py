@@ -17,7 +17,7 @@ from onnxcustom.data.batches import Batches, Stream
 from onnxcustom.data.class_weights import of_labels
 from onnxcustom.data.frames import column_names
 from onnxcustom.data.moments import Moments, moments_of
-from onnxcustom.data.rows import WEIGHT, Rows
+from onnxcustom.data.rows import ORIGINS, WEIGHT, Rows
 from onnxcustom.estimators import conflicts
 from onnxcustom.estimators.batches import Batch, parts
 from onnxcustom.estimators.scoring import scorer_of
@@ -188,7 +188,11 @@ class Route:
         return self._labelled(rows, y, sample_weight)
 
     def _labelled(self, rows: Rows, y: Any, sample_weight: Any) -> Rows:
-        targets, weights = self.task.encode(y, rows), read_sample_weight(sample_weight, len(rows))
+        targets = self.task.encode(y, rows)
+        if sample_weight is not None and ORIGINS in rows.columns:
+            origins = rows.origins()
+            sample_weight = np.take(read_sample_weight(sample_weight, origins[-1] + 1), origins)
+        weights = read_sample_weight(sample_weight, len(rows))
         for target in targets.values():
             check_length(target, len(rows), "y")
         if (rule := self.params.get("class_weight")) is not None:

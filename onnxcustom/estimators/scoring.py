@@ -53,8 +53,8 @@ def score_of_run(
     scorer, sessions = scorer_of(estimator, scoring), SessionCache()
     X, y, weights = data["X_val"], data["y_val"], None
     if X is None:
-        assert held.subset is not None
-        X, y, weights = (_some_rows(data[k], held.subset) for k in ("X", "y", "sample_weight"))
+        numbers = np.unique(held.origins())
+        X, y, weights = (_some_rows(data[k], numbers) for k in ("X", "y", "sample_weight"))
     if y is None and isinstance(scoring, str):
         raise ValueError(f"scoring={scoring!r} needs a y for the validation data.")
     extra = {} if weights is None else {"sample_weight": weights}

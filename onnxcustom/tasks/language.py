@@ -11,6 +11,7 @@ from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value
 from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.text.chat import as_records
 from onnxcustom.processors.text.examples import ChatProcessor
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
@@ -51,8 +52,12 @@ class Language(Task):
         head_size = next((n for n in sizes if isinstance(n, int)), 0)
         return replace(self, output=output, head_size=head_size)
 
+    @staticmethod
+    def as_rows(X: Any) -> Any:
+        return as_records(X)
+
     def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
-        return reader.read(X, ChatProcessor, y)
+        return reader.read(as_records(X), ChatProcessor, y)
 
     def encode(self, y: Any, rows: Rows) -> Arrays:
         return {}  # the targets are tokens, which were read together with X

@@ -85,6 +85,8 @@ def read_row(row: Any) -> Row:
 
 def with_completion(row: Row, completion: Any) -> Row:
     """Return a prompt of text or of messages with the answer to it."""
+    if not isinstance(completion, (Mapping, *SEQUENCES)):
+        completion = read_row(completion)
     if isinstance(row, Chat):
         if row.prompt_length not in (None, len(row.messages)):
             raise ValueError("it has a completion already, so y has to be None.")
@@ -136,10 +138,7 @@ def list_rows(X: Any, name: str) -> list[Any]:
     """List the rows of an argument, as they are."""
     X = as_records(X)
     if (names := column_names(X)) is not None and len(names) == 1:
-        cells = _cells(X[names[0]])
-        return (
-            [{"prompt": cell} for cell in cells] if names == ["prompt"] and name == "X" else cells
-        )
+        return _cells(X[names[0]])
     if names is not None and not all(isinstance(cell, int | float) for cell in as_rows(X[:1])[0]):
         raise ValueError(f"{name} has the columns {few(names)}, but none of {few(_FORMS)}.")
     if isinstance(X, list | tuple) or names is not None or isinstance(X, np.ndarray):
@@ -147,7 +146,7 @@ def list_rows(X: Any, name: str) -> list[Any]:
     else:
         is_column = hasattr(X, "__array__") or hasattr(X, "column_name")
         rows = [] if not is_column else as_rows(X) if getattr(X, "ndim", 1) > 1 else _cells(X)
-    if not rows or is_message(rows[0]):
+    if not rows or (is_message(rows[0]) and name != "y"):
         raise ValueError(
             f"{name} has to be a list of texts, or of conversations that are each a list of "
             "messages. Put a single one in a list."

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from onnxcustom.data.labels import IGNORED
-from onnxcustom.data.nested import SEQUENCES, as_ids, as_rows, check_text
+from onnxcustom.data.rows import ORIGINS, Rows
 from onnxcustom.messages import few
 from onnxcustom.processors.base import Processor
-from onnxcustom.processors.text.template import (
-    ASSISTANT,
-    ChatTemplate,
-    Conversation,
-    read_conversation,
-    shared,
-)
+from onnxcustom.processors.text.chat import Chat, Prompt, Row, list_rows, read_row, with_completion
+from onnxcustom.processors.text.escaping import Escaper
 from onnxcustom.processors.text.reader import TextProcessor, Tokens
+from onnxcustom.processors.text.template import ChatTemplate
+from onnxcustom.processors.text.turns import Example, answer_ids, split_chat
 
 logger = logging.getLogger("onnxcustom")
 _USUAL_ENDS = (
@@ -35,13 +33,20 @@ _USUAL_ENDS = (
 )
 
 
-class _Example(NamedTuple):
-    ids: Sequence[int]
-    is_learned: Sequence[bool]
+@dataclass(frozen=True, eq=False)
+class _Sequences(Tokens):
+    origins: np.ndarray | None = None
+    """The row of X that each comes from, if some row gave several."""
+
+    def with_columns(self, rows: Rows) -> Rows:
+        rows = super().with_columns(rows)
+        if self.origins is None:
+            return rows
+        return replace(rows, columns={**rows.columns, ORIGINS: self.origins})
 
 
 class ChatProcessor(Processor):
-    """Takes the rows of a language model. Strings are taken as they are, with no template."""
+    """Takes the rows of a language model. Strings get no template."""
 
     @cached_property
     def reader(self) -> TextProcessor:
@@ -67,143 +72,150 @@ class ChatProcessor(Processor):
         return list(usual.values())
 
     @cached_property
+    def _end_texts(self) -> list[str]:
+        return list(filter(None, map(self.reader.tokenizer.token_of, self.ends)))
+
+    @cached_property
+    def _escaper(self) -> Escaper:
+        return Escaper(self.reader.tokenizer, self._end_texts)
+
+    @cached_property
     def _template(self) -> ChatTemplate:
-        ends = filter(None, map(self.reader.tokenizer.token_of, self.ends))
-        return ChatTemplate(self.bundle, list(ends))
+        return ChatTemplate(self.bundle.config, self._escaper, self._end_texts)
 
-    def _ids(self, text: str) -> list[int]:
-        return self.reader.tokenizer.ids(text)
-
-    def _begun(self, text: str) -> list[int]:
-        """Tokenize a text with the tokens that come before one. A chat template has its own."""
-        ids, (before, _) = self._ids(text), self.reader.tokenizer.frame
-        return ids if ids[: len(before)] == before else before + ids
-
-    def _ended(self, ids: list[int]) -> list[int]:
-        return ids if ids[-1:] and ids[-1] in self.ends else [*ids, self.ends[0]]
+    def stops(self, row: Any) -> list[int | None]:
+        """List the tokens that end the answer to a prompt."""
+        texts = self._template.stops if isinstance(read_row(row), Chat) else []
+        return [*self.ends, *map(self.reader.tokenizer.id_of, texts)]
 
     def prompts(self, X: Any) -> list[list[int]]:
         """Return the ids that each answer is to follow. An empty prompt is the end of a text."""
-        prompts = []
-        for number, row in enumerate(_rows_of(X, "prompts")):
-            if _is_conversation(row):
-                messages = read_conversation(row, number, "prompts")
-                prompts.append(self._ids(self._template.text(messages, to_answer=True)))
-            elif isinstance(row, SEQUENCES):
-                prompts.append(as_ids(row, number, "prompts").astype(int).tolist())
+        rows, prompts = _read_rows(X, None, "prompts"), []
+        self._log_typed([row.text if isinstance(row, Prompt) else row for row in rows])
+        for number, row in enumerate(rows):
+            if isinstance(row, Chat):
+                with _naming(number, "prompts"):
+                    chat, length = self._template.prepare(row), row.prompt_length
+                    text = self._template.prompt(chat, length or len(row.messages))
+                prompts.append(self._escaper.ids(text))
+            elif isinstance(row, list):
+                prompts.append(row)
             else:
-                prompts.append(self._begun(check_text(row, number, "prompts")))
+                prompts.append(self._begun(row if isinstance(row, str) else row.text))
         return [ids or self.ends[:1] for ids in prompts]
+
+    def examples(self, X: Any, y: Any = None) -> list[list[Example]]:
+        """Return the sequences of each row, before they are cut at the limit."""
+        rows, found = _read_rows(X, y, "X"), []
+        self._log_typed(rows)
+        for number, row in enumerate(rows):
+            with _naming(number, "X"):
+                found.append(self._examples(row))
+        return found
 
     def read(self, X: Any, y: Any = None) -> Tokens:
         """Tokenize the rows, with the next token as the target wherever that is learned."""
-        rows = _rows_of(X, "X")
-        if y is None:
-            examples = [self._whole(row, number) for number, row in enumerate(rows)]
-        elif len(answers := _rows_of(y, "y")) == len(rows):
-            examples = [self._answered(*pair, n) for n, pair in enumerate(zip(rows, answers))]
-        else:
-            raise ValueError(f"X has {len(rows)} rows, but y has {len(answers)}.")
-        limit, kept, targets = self.reader.limit, [], []
-        for ids, is_learned in examples:
-            learned = np.flatnonzero(is_learned[:limit])
-            length = int(learned.max(initial=0)) + 1  # nothing after it bears on the loss
-            kept.append(ids[:length])
-            targets.append(
-                np.append(np.where(is_learned[1:length], ids[1:length], IGNORED), IGNORED)
-            )
-        self.reader.log_cut(sum(any(e.is_learned[limit:]) for e in examples if limit), len(rows))
+        limit, rows = self.reader.limit, self.examples(X, y)
+        kept, targets, origins = [], [], []
+        for number, row in enumerate(rows):
+            for example in [e for e in row if any(e.is_learned[1:limit])] or [Example(self.ends)]:
+                learned = np.flatnonzero(example.is_learned[:limit])
+                length = int(learned.max(initial=0)) + 1  # nothing after it bears on the loss
+                following = np.where(example.is_learned[1:length], example.ids[1:length], IGNORED)
+                kept.append(example.ids[:length])
+                targets.append(np.append(following, IGNORED))
+                origins.append(number)
+        cut = sum(any(any(e.is_learned[limit:]) for e in row) for row in rows if limit)
+        self.reader.log_cut(cut, len(rows))
         tokens = self.reader.of_ids(kept, is_causal=True)
         target = np.concatenate(targets).astype(np.int64)
         if (target == IGNORED).all():
             raise ValueError(
-                "no token is left to learn: the rows are empty, or their answers start beyond "
-                f"max_length, which is {limit}."
+                "no token is left to learn: the rows are empty, or their answers have the weight 0 "
+                f"or start beyond max_length, which is {limit}."
             )
-        return replace(tokens, target=tokens[self.reader.ids or ""].like(target, IGNORED))
-
-    def _whole(self, row: Any, number: int) -> _Example:
-        if _is_conversation(row):
-            return self._turns(read_conversation(row, number, "X"), 0, number)
-        if isinstance(row, SEQUENCES):
-            ids = as_ids(row, number, "X").astype(int).tolist()
-        else:
-            ids = self._ended(self._begun(check_text(row, number, "X")))
-        return _Example(ids, [True] * len(ids))
-
-    def _answered(self, row: Any, answer: Any, number: int) -> _Example:
-        if _is_conversation(row):
-            if not _is_conversation(answer):
-                answer = [{"role": ASSISTANT, "content": answer}]
-            messages = [
-                *read_conversation(row, number, "X"),
-                *read_conversation(answer, number, "y"),
-            ]
-            return self._turns(messages, len(row), number)
-        if isinstance(row, SEQUENCES):
-            prompt, rest = (
-                as_ids(*a).astype(int).tolist() for a in ((row, number, "X"), (answer, number, "y"))
-            )
-        else:
-            prompt = self._begun(check_text(row, number, "X"))
-            # Together, so that the answer does not start as a new text would; but never at the
-            # price of the prompt's last token, which is what generation goes on from.
-            both = self._begun(row + check_text(answer, number, "y"))
-            is_apart = both[: len(prompt)] == prompt and len(both) > len(prompt)
-            rest = self._ended(both[len(prompt) :] if is_apart else self._ids(answer))
-        prompt = prompt or self.ends[:1]
-        return _Example(prompt + rest, [False] * len(prompt) + [True] * len(rest))
-
-    def _turns(self, messages: Conversation, first: int, number: int) -> _Example:
-        try:
-            ids = self._ids(text := self._template.text(messages))
-            spans = list(self._in_tokens(self._template.answers(messages, text, first), text, ids))
-        except ValueError as error:
-            raise ValueError(f"row {number} of X: {error}") from error
-        if not spans:
-            raise ValueError(
-                f"row {number} has no message with the role {ASSISTANT!r}, so there is nothing to "
-                "learn from it. Add the answer, to the conversation or as y."
-            )
-        is_learned = np.zeros(len(ids), bool)
-        for start, stop in spans:
-            is_learned[start:stop] = True
-        if is_learned[-1] and not any(token in self.ends for token in ids[-2:]):
-            return _Example([*ids, self.ends[0]], [*is_learned, True])  # the template has no end
-        return _Example(ids, is_learned.tolist())
-
-    def _in_tokens(
-        self, spans: Iterable[tuple[int, int]], text: str, ids: list[int]
-    ) -> Iterator[tuple[int, int]]:
-        """Turn spans of a text into spans of its ids, through the first that the limit cuts.
-
-        Each is tokenized from the last end token on, where that gives the ids of the whole text.
-        """
-        character = token = 0
-        for start, stop in spans:
-            own = self._ids(text[character:stop])
-            if character and (start < character or own != ids[token : token + len(own)]):
-                character, token, own = 0, 0, self._ids(text[:stop])
-            following = ids[token : token + len(own)]
-            first = token + shared(self._ids(text[character:start]), following)
-            yield first, (last := token + shared(own, following))
-            if self.reader.limit and last > self.reader.limit:
-                return
-            end = self.reader.tokenizer.token_of(own[-1]) if own and own[-1] in self.ends else None
-            if end and own == following and text.endswith(end, 0, stop):
-                character, token = stop - len(end), last - 1
-
-
-def _rows_of(X: Any, name: str) -> list[Any]:
-    is_rows = isinstance(X, list | tuple) or (hasattr(X, "__array__") and np.ndim(X) > 0)
-    if not is_rows or not (rows := as_rows(X)) or isinstance(rows[0], Mapping):
-        raise ValueError(
-            f"{name} has to be a list of texts, or of conversations that are each a list of "
-            "messages. Put a single one in a list."
+        return _Sequences(
+            tokens.data,
+            target=tokens[self.reader.ids or ""].like(target, IGNORED),
+            origins=np.array(origins) if len(origins) > len(rows) else None,
         )
-    is_column = all(isinstance(row, list) and len(row) == 1 for row in rows) and hasattr(X, "shape")
-    return [row[0] for row in rows] if is_column and not isinstance(rows[0][0], Mapping) else rows
+
+    def _examples(self, row: Row | Example) -> list[Example]:
+        if isinstance(row, Example):
+            return [
+                row if row.is_learned[:1] == [False] else Example().extend(self.ends[:1], row.ids)
+            ]
+        if isinstance(row, Chat):
+            return split_chat(row, self._template, self._escaper.ids, self.reader.limit)
+        if isinstance(row, list):
+            return [Example().extend([], row)]
+        if isinstance(row, str):
+            text, end = self._split_end(row)
+            return [Example().extend([], [*self._begun(text), end])]
+        if row.completion is None:
+            raise ValueError("it has a 'prompt', but no 'completion'. Add that, or pass y.")
+        prompt, (text, end) = self._begun(row.text), self._split_end(row.completion)
+        answer = answer_ids(prompt, self._begun(row.text + text)) or self._ids(text)
+        return [Example().extend(prompt or self.ends[:1], [*answer, end])]
+
+    def _ids(self, text: str) -> list[int]:
+        return self.reader.tokenizer.ids(text, as_text=True)
+
+    def _begun(self, text: str) -> list[int]:
+        """Tokenize a text with the tokens that come before one. A chat template has its own."""
+        return self.reader.tokenizer.frame[0] + self._ids(text.removeprefix(self._beginning))
+
+    @cached_property
+    def _beginning(self) -> str:
+        tokenizer = self.reader.tokenizer
+        return "".join(tokenizer.token_of(number) or "" for number in tokenizer.frame[0])
+
+    def _split_end(self, text: str) -> tuple[str, int]:
+        """Return a text without the end token that it ends in, and the token to end it with."""
+        for end in self.ends:
+            if (own := self.reader.tokenizer.token_of(end)) and text.rstrip().endswith(own):
+                return text.rstrip().removesuffix(own), end
+        return text, self.ends[0]
+
+    def _log_typed(self, rows: list[Any]) -> None:
+        """Tell of strings that look as if a template had been applied to them by hand."""
+        texts = (x.text + (x.completion or "") if isinstance(x, Prompt) else x for x in rows)
+        inner = (
+            self._split_end(text)[0].removeprefix(self._beginning)
+            for text in texts
+            if isinstance(text, str)
+        )
+        if typed := [found[0] for found in map(self._escaper.special.search, inner) if found]:
+            logger.warning(
+                "%d of %d rows spell a special token, such as %r, which is taken as plain text. "
+                "For the token itself, pass conversations or lists of ids.",
+                *(len(typed), len(rows), typed[0]),
+            )
 
 
-def _is_conversation(row: Any) -> bool:
-    return isinstance(row, SEQUENCES) and len(row) > 0 and isinstance(row[0], Mapping)
+def _read_rows(X: Any, y: Any, name: str) -> list[Any]:
+    """Read each row with its answer. Ids that have one are an `Example` already."""
+    rows: list[Any] = list_rows(X, name)
+    answers = [] if y is None else list_rows(y, "y")
+    if y is not None and len(answers) != len(rows):
+        raise ValueError(f"X has {len(rows)} rows, but y has {len(answers)}.")
+    for number, row in enumerate(rows):
+        with _naming(number, name):
+            rows[number] = read_row(row)
+    for number, (row, answer) in enumerate(zip(rows, answers)):
+        with _naming(number, "y"):
+            if not isinstance(row, list):
+                rows[number] = with_completion(row, answer)
+            elif isinstance(ids := read_row(answer), list):
+                rows[number] = Example().extend(row, ids)
+            else:
+                raise ValueError("the prompt is a list of ids, so the answer has to be one too.")
+    return rows
+
+
+@contextmanager
+def _naming(number: int, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"row {number} of {name}: {error}") from error

@@ -77,9 +77,15 @@ class Tokenizer:
         found: str | None = self._tokenizer.id_to_token(number)
         return found
 
-    def text(self, ids: Sequence[int]) -> str:
-        """Decode tokens, without the special ones."""
-        return str(self._tokenizer.decode(list(ids)))
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """How each special token is spelled, for ``ids(as_text=True)`` to take it as that token."""
+        added = [x["content"] for x in json.loads(self._file)["added_tokens"] if x.get("special")]
+        return {text: self._plain.token_of(self.id_of(text) or 0) or text for text in added}
+
+    def text(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """Decode tokens, by default without the special ones."""
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
 
 
 def _with_specials_hidden(file: dict[str, Any]) -> dict[str, Any]:
