@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.data.containers import dataset_kind, python_rows, unwrapped
 from onnxcustom.data.frames import column_names, is_missing, to_array
 from onnxcustom.messages import brief
 
@@ -13,10 +14,9 @@ SEQUENCES = (list, tuple, np.ndarray)
 
 
 def as_rows(X: Any) -> list[Any]:
-    """List the rows of a list, an array, a column or a frame, with their objects as they are."""
-    if isinstance(X, list | tuple):
-        return list(X)
-    return list(to_array(X, object).tolist())
+    """List the rows of a list, an array, a column or a frame, as Python's objects."""
+    X = unwrapped(X) if dataset_kind(X) else X
+    return list(X) if isinstance(X, list | tuple) else python_rows(X)
 
 
 def _is_of_objects(X: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from sklearn.callback import CallbackSupportMixin
 
 from onnxcustom.configurable import Configurable
+from onnxcustom.data.containers import unwrapped
 from onnxcustom.data.rows import Arrays
 from onnxcustom.estimators import steps, training
 from onnxcustom.estimators.conversion import ConvertibleMixin
@@ -162,7 +163,7 @@ class OnnxEstimator(Parameters, ResultsMixin, ConvertibleMixin, CallbackSupportM
         -------
         TrainingStep
         """
-        return steps.training_step(self, X, y, target)
+        return steps.training_step(self, unwrapped(X), unwrapped(y), target)
 
     def load_state(self, step: Any, X: Any, y: Any = None) -> Self:
         """Become fitted with the state of a step that was trained elsewhere.
@@ -178,7 +179,7 @@ class OnnxEstimator(Parameters, ResultsMixin, ConvertibleMixin, CallbackSupportM
         -------
         self
         """
-        steps.load_state(self, read_step(step), X, y)
+        steps.load_state(self, read_step(step), unwrapped(X), unwrapped(y))
         return self
 
     def set_params(self, **params: Any) -> Self:

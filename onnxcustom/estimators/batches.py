@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.data.batches import Prefetcher, Stream
+from onnxcustom.data.containers import dataset_kind, unwrapped
 
 Batch = tuple[Any, Any, Any]
 """X, y and sample_weight."""
@@ -44,7 +45,7 @@ def is_batches_to_predict(X: Any, ranks: Container[int | None]) -> bool:
 def features_of(batch: Any) -> Any:
     """Return the X of a batch to predict for, which may be X alone."""
     is_tuple = isinstance(batch, list | tuple) and len(batch) > 0 and _has_rows(batch[0], batch)
-    return batch[0] if is_tuple else batch
+    return unwrapped(batch[0] if is_tuple else batch)
 
 
 def _has_rows(X: Any, batch: Any) -> bool:
@@ -52,10 +53,9 @@ def _has_rows(X: Any, batch: Any) -> bool:
     if isinstance(X, list):
         return isinstance(batch, tuple)
     if isinstance(X, Mapping):  # the inputs by name, unless it is a message of a conversation
-        return not isinstance(X.get("role"), str) and not all(
-            isinstance(x, str) for x in X.values()
-        )
-    return len(getattr(X, "shape", ())) > 0
+        has_speaker = any(isinstance(X.get(key), str) for key in ("role", "from"))
+        return not has_speaker and not all(isinstance(x, str) for x in X.values())
+    return len(getattr(X, "shape", ())) > 0 or hasattr(X, "to_pylist") or bool(dataset_kind(X))
 
 
 def parts(batch: Any) -> Batch:
@@ -66,7 +66,7 @@ def parts(batch: Any) -> Batch:
             f"a batch must be (X, y) or (X, y, sample_weight), not {found}. If there is no "
             "target, y is None."
         )
-    return batch[0], batch[1], batch[2] if len(batch) == 3 else None
+    return unwrapped(batch[0]), unwrapped(batch[1]), unwrapped(batch[2]) if batch[2:] else None
 
 
 def streamed(data: Mapping[str, Any], epochs: int) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from onnxcustom.data.batches import Batches, InMemory
+from onnxcustom.data.containers import unwrapped
 from onnxcustom.data.rows import Arrays, Rows, joined
 from onnxcustom.estimators.batches import (
     features_of,
@@ -42,7 +43,8 @@ class Predictor:
             with memory_advice():
                 return dict(self.task.predict(self.reader, X, run))
 
-        if not is_batches_to_predict(X := self.task.as_rows(X), self.reader.ranks().values()):
+        X = self.task.as_rows(unwrapped(X))
+        if not is_batches_to_predict(X, self.reader.ranks().values()):
             return predict(X)
         with streams_of({"X": X}, ["X"]) as streams:
             return joined([predict(features_of(batch)) for batch in streams["X"]])
@@ -53,6 +55,7 @@ class Predictor:
         return route.trainer.loss(route.batches(batches))
 
     def score(self, X: Any, y: Any, sample_weight: Any) -> float:
+        X, y, sample_weight = map(unwrapped, (X, y, sample_weight))
         data = {"X": (X := self.task.as_rows(X)), "y": y, "sample_weight": sample_weight}
         with streams_of(data, streamed(data, 1)) as streams:
             batches = streams["X"].map(parts) if streams else InMemory((X, y, sample_weight), 0)

@@ -14,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from onnxcustom.configurable import with_defaults
 from onnxcustom.data.batches import Batches, InMemory, Stream, read_ahead
+from onnxcustom.data.containers import unwrapped
 from onnxcustom.data.rows import WEIGHT, Rows
 from onnxcustom.data.splitting import hold_out
 from onnxcustom.estimators import conflicts, shards
@@ -46,7 +47,7 @@ _UNCONVERGED = {
 
 def fit(estimator: Any, data: Data, reducer: Reducer) -> None:
     """Train on the data of all the reducer's processes."""
-    params = estimator._params()
+    params, given, data = estimator._params(), data, unwrapped(data)
     is_free, stopping = is_auto(limit := params["max_iter"]), params["early_stopping"]
     names = streamed(data, int(limit) if isinstance(limit, Integral) else 1)
     sets_aside = (is_free and not names) if is_auto(stopping) else stopping
@@ -66,7 +67,7 @@ def fit(estimator: Any, data: Data, reducer: Reducer) -> None:
         memory_advice(),
         route.all_or_nothing(),
         streams_of(data, names) as streams,
-        _checkpointer(route, data) as checkpointer,
+        _checkpointer(route, given | {k: data[k] for k in names}) as checkpointer,
     ):
         stream = streams.get("X")
         saved = reducer.first(checkpointer.beginning if checkpointer else None)
@@ -102,7 +103,7 @@ def fit(estimator: Any, data: Data, reducer: Reducer) -> None:
 
 
 def partial_fit(estimator: Any, data: Data) -> None:
-    names = streamed(data, 1)
+    names = streamed(data := unwrapped(data), 1)
     route = Route(estimator, estimator._params(), "partial_fit", *circumstances(names, data))
     with memory_advice(), route.all_or_nothing(), streams_of(data, names) as streams:
         rows = route.begin(_first(data, stream := streams.get("X")), data["classes"], stream)

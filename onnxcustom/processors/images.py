@@ -13,6 +13,7 @@ import numpy as np
 from onnxcustom.bundle.pictures import Resizing
 from onnxcustom.data.arrays import as_numbers, check_cast
 from onnxcustom.data.columns import Deferred, Picks, as_column
+from onnxcustom.data.containers import DatasetImage
 from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.frontend.pictures import resizing_of
 from onnxcustom.graph.types import Type
@@ -90,7 +91,7 @@ def _item(item: Any, where: str) -> Any:
         if not (path := Path(item).expanduser()).is_file():
             raise ValueError(f"there is no file '{brief(str(item))}', which is in {where}.")
         return path
-    if _is_of_pillow(item):
+    if _is_of_pillow(item) or isinstance(item, DatasetImage):
         return item
     if not (isinstance(item, list) or hasattr(item, "shape")) or np.ndim(item) < 2:
         raise ValueError(f"{where} must be a picture or a path, not {brief(repr(item), 80)}.")
@@ -137,7 +138,8 @@ def _prepared(item: Any, resizing: Resizing, mode: str) -> np.ndarray:
             with Image.open(item) as opened:
                 image = _converted(ImageOps.exif_transpose(opened), mode, opened.format)
         else:
-            image = _converted(ImageOps.exif_transpose(item), mode, item.format)
+            image = item.open() if isinstance(item, DatasetImage) else item
+            image = _converted(ImageOps.exif_transpose(image), mode, image.format)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(
             f"'{item}' cannot be read as a picture: {brief(str(error))}. Mend it, or leave it out."

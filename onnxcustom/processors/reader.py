@@ -11,6 +11,7 @@ from sklearn.utils.validation import validate_data
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.configurable import is_learner
+from onnxcustom.data.containers import nested_inputs
 from onnxcustom.data.frames import column_names, is_by_name
 from onnxcustom.data.nested import check_even
 from onnxcustom.data.rows import Field, Rows, input_key
@@ -78,7 +79,7 @@ class Reader:
 
     def read(self, X: Any, text: type[Processor] = TextProcessor, y: Any = None) -> Rows:
         """Pass X through each processor in turn. `text` is the one for text, which may read y."""
-        given = X
+        given = X = nested_inputs(X, self.types)
         for kind in reversed(REGISTERED):
             X = self.get(kind).read(X) or X
         X = self.get(text).read(X, y) or X

@@ -26,6 +26,7 @@ from onnxcustom.adapters import peft
 from onnxcustom.bundle import storage
 from onnxcustom.bundle.loading import load
 from onnxcustom.configurable import MODELS, Defaults, defaults_of, is_learner
+from onnxcustom.data.containers import DatasetImage, dataset_kind, unwrapped
 from onnxcustom.data.deferred import deferred
 from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.data.nested import as_rows, is_nested, is_uneven
@@ -59,6 +60,7 @@ def of_parameters(
 
 def of_data(data: Any) -> str:
     """Digest an array, sparse matrix, DataFrame or dict of those, whatever its layout."""
+    data = unwrapped(data) if dataset_kind(data) else data
     if isinstance(data, Mapping):
         return _digest({str(key): of_data(item) for key, item in data.items()})
     if sparse.issparse(data):
@@ -71,14 +73,30 @@ def of_data(data: Any) -> str:
     if hasattr(data, "__dask_graph__") and (by_block := deferred(data, "the data")) is not None:
         return _of_array(by_block)
     if (names := column_names(data)) is not None:
-        return _digest([[str(name), _of_array(to_array(data[name]))] for name in names])
+        return _digest([[str(name), _of_column(data[name])] for name in names])
+    if isinstance(data, set | frozenset):  # whose order differs between processes
+        return of_data(sorted(data, key=repr))
     if is_uneven(data) or (is_nested(data) and not isinstance(data, list | tuple)):
+        rows = data if isinstance(data, list | tuple) else to_array(data, object).tolist()
+        return _digest([of_data(row) for row in rows])
+    if _has_no_text_form(data):
         return _digest([of_data(row) for row in as_rows(data)])
     if not isinstance(getattr(data, "dtype", None), np.dtype) or hasattr(data, "iloc"):
         data = to_array(data, object if _is_of_strings(data) else None)
     if data.dtype.names:
         return of_data({name: data[name] for name in data.dtype.names})
     return _of_array(data)
+
+
+def _of_column(column: Any) -> str:
+    return of_data(column) if _has_no_text_form(column) else _of_array(to_array(column))
+
+
+def _has_no_text_form(data: Any) -> bool:
+    """Tell whether the rows are sets or a dataset's images, which ``str`` does not identify."""
+    is_column = isinstance(data, list | tuple) or len(getattr(data, "shape", ())) == 1
+    rows = data.iloc[:1] if is_column and hasattr(data, "iloc") else data[:1] if is_column else ()
+    return any(isinstance(row, set | frozenset | DatasetImage) for row in rows)
 
 
 def _is_of_strings(data: Any) -> bool:

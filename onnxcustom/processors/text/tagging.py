@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.data.columns import Ragged
+from onnxcustom.data.containers import nested_inputs
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.labels import IGNORED, read_labels
 from onnxcustom.data.nested import SEQUENCES, as_rows, holds_text, is_nested, is_uneven
@@ -35,7 +36,7 @@ def read_tags(X: Any, y: Any, *, is_tagger: bool) -> Tags | None:
 
     Two strings with two numbers are a pair with several labels, except to a fitted tagger.
     """
-    if is_by_name(X):
+    if is_by_name(X := nested_inputs(X, ["input_ids"])):
         X = X.get("input_ids")
     if not is_nested(X) or not (is_nested(y) or len(getattr(y, "shape", ())) == 2):
         return None
