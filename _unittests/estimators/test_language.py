@@ -162,7 +162,9 @@ def test_a_long_conversation_is_tokenized_a_few_times_and_only_up_to_the_limit(
     untuned, monkeypatch
 ):
     lengths, split = [], Tokenizer.ids
-    monkeypatch.setattr(Tokenizer, "ids", lambda *a: lengths.append(len(a[1])) or split(*a))
+    monkeypatch.setattr(
+        Tokenizer, "ids", lambda *a, **k: lengths.append(len(a[1])) or split(*a, **k)
+    )
     examples, chat = Predictor(untuned).reader.get(ChatProcessor), turns("w7 w8", "w20 w21") * 60
     examples.read([chat], None)
     assert len(lengths) < 60
@@ -170,7 +172,7 @@ def test_a_long_conversation_is_tokenized_a_few_times_and_only_up_to_the_limit(
     monkeypatch.setattr(examples.reader, "limit", None)
     targets = examples.read([chat], None).target.values
     assert targets[targets >= 0].tolist() == [20, 21, END] * 60
-    assert sum(lengths) < 4 * max(lengths)
+    assert max(lengths) < 200
 
 
 def test_sampling_is_seeded_and_follows_the_softmax(untuned):
@@ -209,12 +211,12 @@ def test_it_is_searched_checkpointed_and_validated_as_the_others_are(untuned, tm
     ("arguments", "message"),
     [
         ((PROMPTS, ANSWERS[:2]), "X has 4 rows, but y has 2"),
-        ((PROMPTS[:2], ["w7", None]), "y has a missing text in row 1"),
+        ((PROMPTS[:2], ["w7", None]), "row 1 of y: the text is missing"),
         (("w7",), "Put a single one in a list"),
         ((CHATS[0],), "Put a single one in a list"),
-        (([CHATS[0], turns("w7")],), "row 1 has no message with the role 'assistant'"),
-        (([[{"from": "human", "value": "w7"}]],), "a dict with 'role' and 'content'"),
-        (([turns("w7", None)],), "missing text in row 0"),
+        (([CHATS[0], turns("w7")],), "row 1 of X: it has no message with the role 'assistant'"),
+        (([[{"speaker": "human", "says": "w7"}]],), "a dict with 'role' and 'content'"),
+        (([turns("w7", None)],), "row 0 of X: the text of the message .* is missing"),
     ],
 )
 def test_bad_rows_are_named(untuned, arguments, message):
@@ -229,7 +231,7 @@ def test_bad_rows_are_named(untuned, arguments, message):
         ("{{ messages.__class__.__mro__ }}", "row 0 of X: the chat template fails.*unsafe"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% for %}", "cannot be read"),
-        ("{% for m in messages | reverse %}{{ m.content }} </s> {% endfor %}", "rewrites earlier"),
+        ("{% for m in messages | reverse %}{{ m.content }} </s> {% endfor %}", "drops its content"),
     ],
 )
 def test_bad_templates_are_named(folders, template, message):

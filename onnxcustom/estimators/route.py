@@ -188,11 +188,11 @@ class Route:
         return self._labelled(rows, y, sample_weight)
 
     def _labelled(self, rows: Rows, y: Any, sample_weight: Any) -> Rows:
-        targets = self.task.encode(y, rows)
-        if sample_weight is not None and ORIGINS in rows.columns:
-            origins = rows.origins()
-            sample_weight = np.take(read_sample_weight(sample_weight, origins[-1] + 1), origins)
-        weights = read_sample_weight(sample_weight, len(rows))
+        origins = rows.origins() if ORIGINS in rows.columns else None
+        count = len(rows) if origins is None else int(origins[-1]) + 1
+        targets, weights = self.task.encode(y, rows), read_sample_weight(sample_weight, count)
+        if weights is not None and origins is not None:
+            weights = weights[origins]
         for target in targets.values():
             check_length(target, len(rows), "y")
         if (rule := self.params.get("class_weight")) is not None:

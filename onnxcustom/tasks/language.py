@@ -11,7 +11,7 @@ from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value
 from onnxcustom.processors.reader import Reader
-from onnxcustom.processors.text.chat import as_records
+from onnxcustom.processors.text.chat import as_records, list_rows
 from onnxcustom.processors.text.examples import ChatProcessor
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
@@ -57,7 +57,7 @@ class Language(Task):
         return as_records(X)
 
     def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
-        return reader.read(as_records(X), ChatProcessor, y)
+        return reader.read(list_rows(X, "X"), ChatProcessor, y)
 
     def encode(self, y: Any, rows: Rows) -> Arrays:
         return {}  # the targets are tokens, which were read together with X

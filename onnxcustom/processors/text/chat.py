@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from onnxcustom.data.frames import column_names, is_missing
+from onnxcustom.data.containers import unwrapped
+from onnxcustom.data.frames import column_names, is_by_name, is_missing
 from onnxcustom.data.nested import SEQUENCES, as_rows
 from onnxcustom.messages import brief, few
 
@@ -102,19 +104,19 @@ def with_completion(row: Row, completion: Any) -> Row:
 def as_records(X: Any) -> Any:
     """Return a table with the columns of chats, or a list of its rows, as plain dicts.
 
-    Any other X stays as it is, and so does an array-like table of one column.
+    Any other X stays as it is, and so does a frame of one column: checkpoints know it so.
     """
-    if isinstance(X, list | tuple):
+    if isinstance(X := unwrapped(X), list | tuple):
         if not any(isinstance(row, Mapping) and not is_message(row) for row in X):
             return X
         return [{"messages": row} if isinstance(row, list) else row for row in map(_plain, X)]
     names = list(X) if isinstance(X, Mapping) else column_names(X) or []
-    if not any(name in _FORMS for name in names) or (len(names) == 1 and hasattr(X, "__array__")):
+    if not any(name in _FORMS for name in names) or (len(names) == 1 and not is_by_name(X)):
         return X
     columns = {name: X[name] for name in _KEYS if name in names}
     if isinstance(X, Mapping) and not all(map(_is_column, columns.values())):
         return X  # it is one row
-    rows = zip(*map(_cells, columns.values()), strict=True)
+    rows = zip(*map(as_rows, columns.values()), strict=True)
     return [_plain(dict(zip(columns, row))) for row in rows]
 
 
@@ -126,33 +128,22 @@ def _is_column(cells: Any) -> bool:
     return isinstance(cells, SEQUENCES) and not any(map(is_message, cells[:1]))
 
 
-def _cells(column: Any) -> list[Any]:
-    """List a column's cells. By way of NumPy, structs would lose their keys."""
-    for method in ("to_pylist", "to_list"):
-        if hasattr(column, method):
-            return list(getattr(column, method)())
-    return list(column)
-
-
 def list_rows(X: Any, name: str) -> list[Any]:
     """List the rows of an argument, as they are."""
     X = as_records(X)
-    if (names := column_names(X)) is not None and len(names) == 1:
-        return _cells(X[names[0]])
-    if names is not None and not all(isinstance(cell, int | float) for cell in as_rows(X[:1])[0]):
-        raise ValueError(f"{name} has the columns {few(names)}, but none of {few(_FORMS)}.")
-    if isinstance(X, list | tuple) or names is not None or isinstance(X, np.ndarray):
-        rows = as_rows(X) if getattr(X, "ndim", 1) else []
-    else:
-        is_column = hasattr(X, "__array__") or hasattr(X, "column_name")
-        rows = [] if not is_column else as_rows(X) if getattr(X, "ndim", 1) > 1 else _cells(X)
-    if not rows or (is_message(rows[0]) and name != "y"):
+    is_rows = isinstance(X, list | tuple) or (hasattr(X, "__array__") and np.ndim(X) > 0)
+    if not is_rows or not (rows := as_rows(X)) or (is_message(rows[0]) and name != "y"):
         raise ValueError(
             f"{name} has to be a list of texts, or of conversations that are each a list of "
             "messages. Put a single one in a list."
         )
-    is_one_column = getattr(X, "shape", ())[1:] == (1,) and not is_message(rows[0][0])
-    return [row[0] for row in rows] if is_one_column else rows
+    if getattr(X, "shape", ())[1:] == (1,) and not is_message(rows[0][0]):
+        return [row[0] for row in rows]
+    if (names := column_names(X)) and not all(
+        isinstance(x, Number) or is_message(x) for x in rows[0]
+    ):
+        raise ValueError(f"{name} has the columns {few(names)}, but none of {few(_FORMS)}.")
+    return rows
 
 
 def _plain(value: Any) -> Any:

@@ -16,6 +16,7 @@ from onnxcustom.processors.text.escaping import NONCE, Escaper, any_of
 from onnxcustom.processors.text.jinja import compile_template
 
 _MARK = f"{NONCE}m"
+_USUAL_ROLES = ("system", "user", ASSISTANT, "tool")
 _OPEN, _CLOSE = "<think>", "</think>"
 _THOUGHT = re.compile(rf"(\s*{_OPEN})(.*?)({_CLOSE})(.*)", re.DOTALL)
 _NOT_FOUND = (
@@ -95,10 +96,18 @@ class ChatTemplate:
 
     def prompt(self, chat: Chat, length: int) -> str:
         """Render so many messages, and the opening of the assistant's turn."""
-        if length:
-            return self._render(chat, chat.messages[:length], to_answer=True)
-        opening = self._render(chat, [{"role": ASSISTANT, "content": _MARK}]).partition(_MARK)[0]
-        return opening[: shared(opening, self._render(chat, chat.messages[:1]))]
+        if not length:  # many templates cannot render no message
+            opening = self._render(chat, [{"role": ASSISTANT, "content": _MARK}])
+            opening = opening.partition(_MARK)[0]
+            return opening[: shared(opening, self._render(chat, chat.messages[:1]))]
+        prompt = self._render(chat, chat.messages[:length], to_answer=True)
+        for message in chat.messages[:length]:
+            if message["role"] not in _USUAL_ROLES and message["content"].strip() not in prompt:
+                raise ValueError(
+                    f"the chat template drops messages with the role {message['role']!r}. Give "
+                    f"them one of {list(_USUAL_ROLES)}."
+                )
+        return prompt
 
     def answer(self, chat: Chat, index: int, prompt: str) -> str:
         """Render a message as the model would write it after its `prompt`, through its end."""
