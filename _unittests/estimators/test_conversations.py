@@ -4,6 +4,7 @@ import json
 from operator import add
 
 import datasets
+import onnx
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -309,6 +310,11 @@ def test_a_checkpoint_tells_conversations_apart(models, tmp_path):
     other = json.loads(json.dumps(_TABLE.to_pylist()).replace('"int"', '"str"'))
     with pytest.raises(CheckpointError, match="X"):
         model.fit(other, X_val=[PLAIN, ROWS[0]])
+
+
+def test_lists_of_ids_need_no_tokenizer(models):
+    bare = OnnxLanguageModel(onnx.load(models("llama")[0] / "model.onnx"), max_iter=0)
+    assert bare.fit([[5, 6, 7], [8]]).score([[5, 6], [8]]) == bare.score([[5]], [[6]])
 
 
 def test_each_turn_is_rendered_twice(models, monkeypatch):

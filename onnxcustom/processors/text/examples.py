@@ -118,7 +118,7 @@ class ChatProcessor(Processor):
         limit, rows = self.reader.limit, self.examples(X, y)
         kept, targets, origins = [], [], []
         for number, row in enumerate(rows):
-            for example in [e for e in row if any(e.is_learned[1:limit])] or [Example(self.ends)]:
+            for example in [e for e in row if any(e.is_learned[1:limit])] or [Example()]:
                 learned = np.flatnonzero(example.is_learned[:limit])
                 length = int(learned.max(initial=0)) + 1  # nothing after it bears on the loss
                 following = np.where(example.is_learned[1:length], example.ids[1:length], IGNORED)
@@ -185,7 +185,7 @@ class ChatProcessor(Processor):
             for text in texts
             if isinstance(text, str)
         )
-        if typed := [found[0] for found in map(self._escaper.special.search, inner) if found]:
+        if typed := [found[0] for text in inner if (found := self._escaper.special.search(text))]:
             logger.warning(
                 "%d of %d rows spell a special token, such as %r, which is taken as plain text. "
                 "For the token itself, pass conversations or lists of ids.",

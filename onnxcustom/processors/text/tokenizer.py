@@ -80,8 +80,9 @@ class Tokenizer:
     @cached_property
     def aliases(self) -> dict[str, str]:
         """How each special token is spelled, for ``ids(as_text=True)`` to take it as that token."""
-        added = [x["content"] for x in json.loads(self._file)["added_tokens"] if x.get("special")]
-        return {text: self._plain.token_of(self.id_of(text) or 0) or text for text in added}
+        added = json.loads(self._file).get("added_tokens") or []
+        texts = [token["content"] for token in added if token.get("special")]
+        return {text: self._plain.token_of(self.id_of(text) or 0) or text for text in texts}
 
     def text(self, ids: Sequence[int], *, special: bool = False) -> str:
         """Decode tokens, by default without the special ones."""
