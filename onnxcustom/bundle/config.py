@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -23,6 +24,16 @@ POOLING_FLAGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 """sentence-transformers' modes, in the order in which their vectors are joined."""
+TOKENIZER_SETTINGS = (
+    "add_prefix_space", "do_lower_case", "keep_accents", "legacy", "split_by_punct",
+    "split_special_tokens", "src_lang", "strip_accents", "tokenize_chinese_chars",
+)  # fmt: skip
+_COUNTING_AFTER_PADDING = {
+    "camembert": 1, "data2vec-text": 1, "esm": 1, "ibert": 1, "layoutlmv3": 1, "lilt": 0,
+    "longformer": 1, "luke": 1, "markuplm": 0, "mpnet": 1, "roberta": 1,
+    "roberta-prelayernorm": 1, "xlm-roberta": 1, "xlm-roberta-xl": 1, "xmod": 1,
+}  # fmt: skip
+"""The kinds of model whose positions start after their padding id, with the usual id."""
 _UNLIMITED = 10**9
 """transformers writes 1e30 for a tokenizer that has no limit."""
 _PICTURES = "take it away and pass size, mean and std to Images"
@@ -73,13 +84,49 @@ def _read_template(template: Any) -> str | None:
     return _read_text(template)
 
 
+def _read_tokenizer_settings(file: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {key: x for key in TOKENIZER_SETTINGS if (x := (file or {}).get(key)) is not None}
+
+
+def _read_side(side: Any) -> str | None:
+    return None if side is None else {"left": "left", "right": "right"}[side.lower()]
+
+
+def _read_declared_tokens(table: Any) -> list[dict[str, Any]]:
+    fields = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    return [
+        {
+            "id": int(number),
+            "content": token["content"],
+            **{k: token[k] for k in fields if k in token},
+        }
+        for number, token in (table or {}).items()
+    ]
+
+
+def _read_unusual_encoding(file: Mapping[str, Any] | None) -> list[str]:
+    file = file or {}
+    unusual = {
+        key: file.get(key) for key in ("processing_kwargs", "processor_kwargs", "tokenizer_args")
+    }
+    unusual["transformer_task"] = file.get("transformer_task") not in (None, "feature-extraction")
+    unusual["modality_config"] = "message" in (file.get("modality_config") or ())
+    unusual["query_expansion"] = file.get("query_expansion")
+    return [key for key, value in unusual.items() if value]
+
+
 def _read_modules(listed: Any) -> list[tuple[str, str]]:
-    return [(module["type"].rpartition(".")[2], module["path"]) for module in listed or ()]
+    """Read each module's kind and folder. One from another package keeps its whole name."""
+    return [
+        (re.sub(r"^sentence_transformers\.(.*\.)?", "", module["type"]), module["path"])
+        for module in listed or ()
+    ]
 
 
 def _write_modules(old: Any, modules: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+    own = "sentence_transformers.models."
     return [
-        {"idx": i, "name": str(i), "path": folder, "type": f"sentence_transformers.models.{kind}"}
+        {"idx": i, "name": str(i), "path": folder, "type": kind if "." in kind else own + kind}
         for i, (kind, folder) in enumerate(modules)
     ]
 
@@ -125,6 +172,24 @@ class Config(Files):
     max_sentence_tokens = Fact(_read_length, "sentence_bert_config.json:max_seq_length")
     truncation = Fact(_read_length, "tokenizer.json:truncation.max_length")
 
+    # What transformers puts over tokenizer.json
+    tokenizer_class = Fact(
+        _read_text, "tokenizer_config.json:tokenizer_class", "config.json:tokenizer_class"
+    )
+    tokenizer_backend = Fact(_read_text, "tokenizer_config.json:backend")
+    tokenizer_settings = Fact(
+        _read_tokenizer_settings,
+        "tokenizer_config.json",
+        write=lambda old, x: {k: v for k, v in old.items() if k not in TOKENIZER_SETTINGS} | x,
+    )
+    tokenizer_inputs = Fact(
+        lambda x: None if x is None else list(x), "tokenizer_config.json:model_input_names"
+    )
+    declared_tokens = Fact(_read_declared_tokens, "tokenizer_config.json:added_tokens_decoder")
+    padding_side = Fact(_read_side, "tokenizer_config.json:padding_side")
+    truncation_side = Fact(_read_side, "tokenizer_config.json:truncation_side")
+    saved_padding_side = Fact(_read_side, "tokenizer.json:padding.direction")
+
     # Special tokens: their texts by role, such as "eos_token", and their ids
     special_tokens = Fact(
         _read_special_tokens, "special_tokens_map.json", "tokenizer_config.json", merge=operator.or_
@@ -158,6 +223,18 @@ class Config(Files):
         lambda x: str(x or "Tanh").rpartition(".")[2], "{0.module}/config.json:activation_function"
     )
     is_residual = Fact(bool, "{0.module}/config.json:use_residual")
+    module_input = Fact(_read_text, "{0.module}/config.json:module_input_name")
+    module_output = Fact(_read_text, "{0.module}/config.json:module_output_name")
+    pools_prompt = Fact(lambda x: x is not False, "{0.pooling_folder}/config.json:include_prompt")
+    is_causal = Fact(lambda x: x is not False, "config.json:is_causal")
+    lowers_case = Fact(bool, "sentence_bert_config.json:do_lower_case")
+    unusual_encoding = Fact(_read_unusual_encoding, "sentence_bert_config.json")
+    prompts = Fact(
+        lambda x: {name: str(text or "") for name, text in (x or {}).items()},
+        "config_sentence_transformers.json:prompts",
+    )
+    default_prompt = Fact(_read_text, "config_sentence_transformers.json:default_prompt_name")
+    truncated_width = Fact(_read_length, "config_sentence_transformers.json:truncate_dim")
 
     # Pictures: how they are prepared for the model, and how its own nodes resize them
     image_processor = Fact(
@@ -178,6 +255,13 @@ class Config(Files):
     @property
     def pooling_folder(self) -> str:
         return str(dict(self.get("modules") or ()).get("Pooling", "1_Pooling"))
+
+    @property
+    def padding_position(self) -> int | None:
+        """The position of the padding, if the model numbers its tokens after it as RoBERTa does."""
+        usual = _COUNTING_AFTER_PADDING.get(kind := self.get("model_type"))
+        stated = self.get("padding_id")
+        return usual if usual is None or stated is None or kind == "mpnet" else int(stated)
 
     def of_module(self, folder: str) -> Config:
         """Choose the module whose `activation` and the like are read."""

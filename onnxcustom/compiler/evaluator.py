@@ -92,11 +92,14 @@ class Evaluator:
         """`concatenated` for rows that are padded. An output of each token is 0 at the padding.
 
         Rows of like length run together, the longest first, which sizes the results. Where rows
-        would meet, each runs alone: no one chose which texts are side by side.
+        would meet, each runs alone: no one chose which texts are side by side. So it does where
+        its padding would be on the left, which not every model hides.
         """
         order, outputs = np.argsort(-lengths, kind="stable"), self._function.outputs
         whole: Arrays = {}
-        for part, chunk in self._located(rows.select(order), tensors, alone=self._group is None):
+        is_shifted = any(c.pads_left and c.width is None for c in rows.ragged.values())
+        alone = self._group is None or is_shifted
+        for part, chunk in self._located(rows.select(order), tensors, alone=alone):
             for name in [only] if only else chunk:
                 array = chunk[name]
                 if part.start == 0:

@@ -125,7 +125,7 @@ class Deferred(Column):
 
 @dataclass(frozen=True, eq=False)
 class Ragged(Column):
-    """Sequences, which `take` pads on the right to the longest that it picks."""
+    """Sequences, which `take` pads to the longest that it picks."""
 
     values: np.ndarray
     """All of them, one after another."""
@@ -134,6 +134,7 @@ class Ragged(Column):
     fill: Any = 0
     width: int | None = None
     """The length that every batch is padded to, if that may not vary."""
+    pads_left: bool = False
 
     @classmethod
     def of(cls, rows: Sequence[Any], dtype: Any, fill: Any = 0) -> Ragged:
@@ -163,7 +164,9 @@ class Ragged(Column):
     def take(self, picks: Picks) -> np.ndarray:
         chosen = replace(self, starts=self.starts[picks], lengths=self.lengths[picks])
         places = np.arange(chosen.shape[-1])
-        is_real = places < chosen.lengths[..., None]
+        if self.pads_left:
+            places = places - (chosen.shape[-1] - chosen.lengths[..., None])
+        is_real = (places >= 0) & (places < chosen.lengths[..., None])
         padded = np.full(chosen.shape, self.fill, self.dtype)
         padded[is_real] = self.values[(chosen.starts[..., None] + places)[is_real]]
         return padded

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.prediction import Predictor
 from onnxcustom.step.parameters import with_parameters
 from onnxcustom.tasks.embedding import EMBEDDING, Embedding
+from onnxcustom.tasks.prompts import read_prompt
 
 
 @with_parameters
@@ -27,11 +30,16 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
     pooling : str, default="auto"
         How the tokens become one vector: "mean", "first" or "cls", "last" or "lasttoken", "max",
         "weightedmean" or "mean_sqrt_len_tokens". "auto" follows the sentence-transformers modules
-        beside the model, and is otherwise the mean. An output that is one vector stays as it is.
+        beside the model, and is otherwise the mean, or a causal language model's last token. An
+        output that is one vector stays as it is.
     normalize : bool or "auto", default="auto"
         Whether vectors are scaled to length 1. "auto" follows those modules, and is otherwise True.
     n_components : int, default=64
         The length of the vectors, where the model is a recipe that adds a last layer.
+    prompt : str, pair of str or None, default="auto"
+        The name of the model's prompt that goes before each text. Of a pair, such as
+        ``("query", "document")``, the first is for a row's first item and the second for its
+        others. "auto" is the model's ``default_prompt_name``, if it has one.
     loss : str or loss, default="auto"
         "auto" is `InfoNCE` with no y, `CoSENT` for similarities and `SupervisedContrastive` for
         labels. `Triplet` takes the rows of `InfoNCE`.
@@ -61,10 +69,19 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
     pooling: str = "auto"
     normalize: bool | str = "auto"
     n_components: int = 64
+    prompt: str | tuple[str, str] | None = "auto"
 
-    def transform(self, X: Any) -> np.ndarray:
-        """Compute a vector for each item: (rows, features), or for pairs (rows, 2, features)."""
-        return self.outputs(X, EMBEDDING)[EMBEDDING]
+    def transform(self, X: Any, *, prompt: str | None = "auto") -> np.ndarray:
+        """Compute a vector for each item: (rows, features), or for pairs (rows, 2, features).
+
+        `prompt` names another of the model's prompts than that of the fit, or with None none.
+        """
+        predictor = Predictor(self)
+        if prompt != "auto":
+            predictor.task = replace(predictor.task, prompt=read_prompt(prompt))
+            if not predictor.run.bundle.config.pools_prompt:  # its length is part of the graph
+                predictor.run = replace(predictor.run, task=predictor.task)
+        return predictor.outputs(X, EMBEDDING)[EMBEDDING]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Measure how well cosines rank these rows, in one of the forms of `fit`. 1 is the best.

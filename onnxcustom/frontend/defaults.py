@@ -41,9 +41,17 @@ def _holds_keys(name: str, known: Type) -> bool:
 
 
 def default(
-    name: str, types: Mapping[str, Type], axis: int, given: Mapping[str, Value], rows: Size
+    name: str,
+    types: Mapping[str, Type],
+    axis: int,
+    given: Mapping[str, Value],
+    rows: Size,
+    padding_position: int | None = None,
 ) -> Value | None:
-    """An input that `has_default`, with its `rows` on `axis`; None if no tokens are `given`."""
+    """Build an input that `has_default`, with its `rows` on `axis`; None if no tokens are `given`.
+
+    With a `padding_position`, which is also the padding's id, the other tokens count on from it.
+    """
     known = types[name]
     assert known.dtype is not None
     dtype = widened(known.dtype)
@@ -60,9 +68,13 @@ def default(
     length = size(tokens, 1)
     if name == "token_type_ids":
         return op.ConstantOfShape(vector(rows, length), value=np.zeros(1, dtype))
-    positions = op.Unsqueeze(arange(length), [0])
+    counts_tokens = padding_position is not None and tokens.rank == 2
+    is_token = cast(op.Not(op.Equal(tokens, padding_position)), np.int64) if counts_tokens else None
+    positions = op.Unsqueeze(arange(length), [0]) if is_token is None else op.CumSum(is_token, 1)
     if caches := _caches(types, given):
         positions = positions + vector(size(caches[0], caches[0].rank - 2))
+    if is_token is not None:
+        return cast(positions * is_token + padding_position, dtype)
     if (mask := given.get("attention_mask")) is not None and mask.rank == 2:
         padding = op.ArgMax(cast(mask, np.float32), axis=1)  # on the left, before the first token
         positions = op.Max(positions - padding, 0)

@@ -56,8 +56,8 @@ class Head(Recipe):
         Otherwise it averages an image, and pools tokens as the model's configuration says, or by
         their mean.
     mask : str or False, optional
-        For the mean or the last token, the input that is 1 at tokens and 0 at padding. By default
-        it is ``attention_mask``, if the model has that. False says that there is no padding.
+        For pooling tokens, the input that is 1 at tokens and 0 at padding. By default it
+        is ``attention_mask``, if the model has that. False says that there is no padding.
     replace : bool or "auto", default="auto"
         Whether the layer takes the place of the dense layer that the model ends in. `output` then
         chooses among several endings. "auto" does so if there is one such layer and no `output` is
@@ -184,6 +184,9 @@ class Head(Recipe):
     def _mask(self, graph: Graph, x: Value) -> str | None:
         """Name the input that marks the padding, if the pooling has to leave some out."""
         name = self.mask
+        if name is None and self.pooling == "first" and x.rank == 3:
+            usual = graph.inputs.get("attention_mask")
+            return "attention_mask" if usual is not None and _covers(usual, x) else None
         if name is None and self.pooling in ("mean", "last", "average"):
             found = [k for k, v in graph.inputs.items() if _is_mask(k, v, x)]
             if self.pooling != "average" and "attention_mask" in found:
@@ -196,9 +199,9 @@ class Head(Recipe):
                 )
         if name is None or name is False:
             return None
-        if self.pooling not in ("mean", "last"):
+        if self.pooling not in ("mean", "first", "last"):
             raise ValueError(
-                f"Head: mask is only for pooling='mean' or 'last', not {self.pooling!r}."
+                f"Head: mask is only for pooling='mean', 'first' or 'last', not {self.pooling!r}."
             )
         if name not in graph.inputs:
             raise ValueError(f"Head: the model has no input {name!r}. {hint(name, graph.inputs)}")
@@ -214,14 +217,17 @@ class Head(Recipe):
         if self.pooling is None:
             is_single = x.rank != 2 and all(x.shape[axis] == 1 for axis in positions)
             return op.Flatten(x) if is_single else x
-        if self.pooling == "first" or (self.pooling == "last" and mask is None):
+        if self.pooling in ("first", "last") and mask is None:
             for _ in positions:
                 x = op.Gather(x, 0 if self.pooling == "first" else -1, axis=1)
             return x
         if mask is None:
             return mean(x, positions)
+        if self.pooling == "first":  # whichever side the padding is on
+            first = op.ArgMax(cast(mask, np.float32), axis=1, keepdims=0)
+            mask = op.OneHot(first, op.Gather(op.Shape(x), 1), np.float32([0, 1]), axis=1)
         shares = op.Reshape(cast(mask, x.dtype), [0] * mask.rank + [1])
-        if self.pooling == "last":  # whichever side the padding is on
+        if self.pooling == "last":
             shares = shares * cast(op.CumSum(shares, 1, reverse=1) < 1.5, x.dtype)
         return mean(x * shares, positions) / op.Max(mean(shares, positions), 1e-12)
 

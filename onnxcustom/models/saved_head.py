@@ -55,9 +55,13 @@ def restore_head(bundle: Bundle, saved: Mapping[str, Any]) -> Bundle:
 
 def _find_difference(bundle: Bundle, saved: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
     old, new = saved["settings"], bundle.head["settings"]
-    pairs = [(name, old[name], new[name]) for name in ("pooling", "mask")]
+    # A mask only finds the first token, so it does not change what the layer has learned.
+    names = ("pooling",) if new["pooling"] == "first" else ("pooling", "mask")
+    pairs = [(name, old[name], new[name]) for name in names]
     pairs += [(name, saved[name], bundle.head[name]) for name in ("labels", "link")]
     pairs += [("shape", w.shape, bundle.arrays[k].shape) for k, w in saved["weights"].items()]
-    if old != new:  # the same settings find the same features, which another file may rename
+    if (
+        old | {"mask": new["mask"]} != new
+    ):  # the same settings find the same features, which another file may rename
         pairs.append(("features", saved["features"], bundle.head["features"]))
     return next((pair for pair in pairs if pair[1] != pair[2]), None)

@@ -22,7 +22,9 @@ class Arguments:
         fields: Mapping[str, Field],
         constants: Constants,
         rows: Dim = BATCH,
+        padding_position: int | None = None,
     ) -> None:
+        self._padding_position = padding_position
         self._types, self._axes, self._rows = types, row_axes(types), rows
         self.columns = {
             name: placeholder(field.dtype, [rows, *field.shape])
@@ -74,7 +76,7 @@ class Arguments:
     def _left_out(self, name: str, given: Mapping[str, Value]) -> Value:
         known, axis = self._types[name], self._axes[name]
         if has_default(name, known):
-            value = default(name, self._types, axis or 0, given, self.batch)
+            value = default(name, self._types, axis or 0, given, self.batch, self._padding_position)
             if value is not None:
                 return value
         assert known.dtype is not None

@@ -36,7 +36,8 @@ class Batching:
 
     def __init__(self, bundle: Bundle, fields: Mapping[str, Field], constants: Constants) -> None:
         self._bundle, types = bundle, declared_inputs(bundle.structure())
-        self.arguments = Arguments(types, fields, constants)
+        padding = bundle.config.padding_position
+        self.arguments = Arguments(types, fields, constants, padding_position=padding)
         self.absent = {value: name for name, value in self.arguments.absent.items()}
         """The stand-ins for inputs that were left out, with their names."""
         self.analysis = RowAnalysis(self.arguments.with_rows.values())
@@ -61,7 +62,7 @@ class Batching:
                 f"the model only runs on batches of {rows:,} rows, and the limit is {MAX_GROUP:,}."
             )
         else:
-            self._group(Arguments(types, fields, constants, rows), rows, lifted)
+            self._group(Arguments(types, fields, constants, rows, padding), rows, lifted)
 
     def _trace(
         self, arguments: Arguments, lift: Callable[[Node], Sequence[Value] | None] | None = None

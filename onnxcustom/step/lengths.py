@@ -47,7 +47,9 @@ def _excess(bundle: Bundle, rows: Rows) -> str | None:
     }
     limit = None
     with suppress(ValueError):  # then the model fails at any length
-        arguments = Arguments(types, fields, rows.constants)
+        arguments = Arguments(
+            types, fields, rows.constants, padding_position=bundle.config.padding_position
+        )
         limit = longest_rows(trace(bundle, arguments.inputs).outputs.values(), Symbol((_LENGTH,)))
     if limit is None or length <= limit:
         return None

@@ -18,6 +18,9 @@ from onnxcustom.analysis.weights import Weight, select
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.configurable import WHEN_ABSENT, Defaults, defaults_of, parts_of, snapshot_of
 from onnxcustom.fitting.run import Choices
+from onnxcustom.processors.text.families import gives_segments, pads_left
+from onnxcustom.processors.text.reader import TextProcessor
+from onnxcustom.processors.text.tokenizing import TOKENIZER, as_saved
 from onnxcustom.step.state import Key, State
 
 DEFAULTS: Defaults = {
@@ -69,6 +72,31 @@ def upgraded_epoch(saved: dict[str, Any], estimator: Any) -> dict[str, Any]:
 def upgraded_bundle(stored: Mapping[str, Any]) -> Bundle:
     """Rebuild a stored bundle. Its field ``kept`` has given way to the run's verdicts."""
     return Bundle(**{name: value for name, value in stored.items() if name != "kept"})
+
+
+def with_earlier_reading(bundle: Bundle, task: str) -> Bundle:
+    """Have a bundle's settings say how formats 1 and 2 read text: by ``tokenizer.json`` alone."""
+    if bundle.companion(TOKENIZER) is None:
+        return bundle
+    with suppress(ValueError):  # a damaged file is reported when it is needed
+        bundle = as_saved(
+            bundle.with_config(lowers_case=False) if bundle.config.lowers_case else bundle
+        )
+        config, facts = bundle.config, dict[str, Any]()
+        facts["tokenizer_settings"] = config.tokenizer_settings | {"split_special_tokens": False}
+        facts["truncation_side"] = "right"
+        if pads_left(config) and TextProcessor(bundle).mask is None:
+            facts["padding_side"] = "right"
+        if not gives_segments(config) and TextProcessor(bundle).segments:
+            facts["tokenizer_inputs"] = ["input_ids", "token_type_ids", "attention_mask"]
+        if config.max_tokens and (config.max_sentence_tokens or 0) > config.max_tokens:
+            facts["max_sentence_tokens"] = config.max_tokens
+        facts |= {k: None for k in ("default_prompt", "truncated_width") if config.states(k)}
+        is_decoder = any(name.endswith("ForCausalLM") for name in config.architectures)
+        if task == "Embedding" and is_decoder and config.pooling is None:
+            facts["pooling"] = ("mean",)
+        bundle = bundle.with_config(**facts)
+    return bundle
 
 
 def upgraded_task(kind: str, fields: dict[str, Any], nested: str) -> tuple[str, dict[str, Any]]:

@@ -85,6 +85,8 @@ def from_state(state: Mapping[str, Any], estimator: Any) -> tuple[dict[str, Any]
     if (stored := state.get("run")) is None:
         return attributes, None
     bundle = migrations.upgraded_bundle(stored["source"])
+    if state["format"] < 3:
+        bundle = migrations.with_earlier_reading(bundle, stored["task"][0])
     params = getattr(attributes.get("student"), "__dict__", attributes)
     columns = {key: Field(*field) for key, field in stored["fields"].items()}
     progress = read_progress(stored, bundle, params)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
@@ -24,13 +25,14 @@ from onnxcustom.models.recipe import LastLayer
 from onnxcustom.processors import items
 from onnxcustom.processors.items import IDENTITIES, count_items, item_key
 from onnxcustom.processors.reader import Reader
-from onnxcustom.processors.text.reader import TextProcessor
+from onnxcustom.processors.text.reader import PromptProcessor, TextProcessor
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.step.parameters import is_auto
 from onnxcustom.tasks import retrieval
 from onnxcustom.tasks.base import Predictor, Task
 from onnxcustom.tasks.pooling import Pooling, check_pooling
+from onnxcustom.tasks.prompts import Prompt, count_unpooled, prompts_for, read_prompt
 from onnxcustom.training import BaseLearningLoss
 from onnxcustom.training.base import check_number
 from onnxcustom.training.contrastive import (
@@ -67,6 +69,7 @@ class Embedding(Task):
     """The length of a vector."""
     is_pooled: bool = False
     """Whether the output is one vector for each row already."""
+    prompt: Prompt = "auto"
 
     def configured(self, params: Mapping[str, Any]) -> Self:
         check_pooling(params["pooling"], normalize := params["normalize"])
@@ -78,6 +81,7 @@ class Embedding(Task):
             pooling=params["pooling"],
             normalize=normalize if is_auto(normalize) else bool(normalize),
             n_components=int(params["n_components"]),
+            prompt=read_prompt(params["prompt"]),
             at_once=size if is_split else None,
         )
 
@@ -105,7 +109,13 @@ class Embedding(Task):
 
     def fitted(self, network: Network, y: Any, classes: Any) -> Self:
         task = replace(self, output=_output(network, self.output, self.pooling))
-        x = task._features(network)
+        x, config = task._features(network), network.bundle.config
+        if not config.pools_prompt and not any(prompts_for(network.bundle, self.prompt, 2)):
+            warnings.warn(
+                "The model's pooling has include_prompt=False, but a prompt that is part of a text "
+                f"is pooled with it. Choose one of {list(config.prompts)} with prompt= instead.",
+                stacklevel=2,
+            )
         task = replace(task, features=network.row_shape(x)[-1], is_pooled=x.rank == 2)
         return replace(task, width=network.row_shape(task.predictions(network)[EMBEDDING])[0])
 
@@ -115,10 +125,14 @@ class Embedding(Task):
 
     def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
         given = items.split(X, reader.types)
-        rows = items.joined_items(list(map(reader.read, given)), given)
+        rows = items.joined_items(self._read_items(reader, given), given)
         if not self.width:  # these are the first rows
             items.check_orientation(len(rows), len(given))
         return rows
+
+    def _read_items(self, reader: Reader, given: list[Any]) -> list[Rows]:
+        prompts = prompts_for(reader.processors.bundle, self.prompt, len(given))
+        return [reader.read(X, PromptProcessor, prompt) for X, prompt in zip(given, prompts)]
 
     def encode(self, y: Any, rows: Rows) -> dict[str, Any]:
         """Read y as labels or as similarities, by the number of items in a row."""
@@ -142,7 +156,7 @@ class Embedding(Task):
 
     def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
         """Give the vectors, with the `IDENTITIES` where a row has several items."""
-        parts = list(map(reader.read, given := items.split(X, reader.types)))
+        parts = self._read_items(reader, given := items.split(X, reader.types))
         vectors = [run(rows)[EMBEDDING] for rows in parts]
         if len(vectors) == 1:
             return {EMBEDDING: vectors[0]}
@@ -168,7 +182,14 @@ class Embedding(Task):
                 f"{self.output!r} is one vector for each row, so it has no positions to pool. "
                 "Leave out pooling, or choose an earlier tensor with output=."
             )
-        return {EMBEDDING: pooling(x, None if self.is_pooled else _mask(network), network.bundle)}
+        skipped = count_unpooled(network.bundle, self.prompt) if self.pooling == "auto" else 0
+        if skipped and self.is_pooled:
+            raise UnsupportedModelError(
+                f"the pooling has include_prompt=False, but {self.output!r} is pooled together "
+                "with the prompt. Choose the tokens' vectors with output=."
+            )
+        is_token = None if self.is_pooled else _mask(network)
+        return {EMBEDDING: pooling(x, is_token, network.bundle, skipped)}
 
     def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
         count = data[IDENTITIES].shape[1] if IDENTITIES in data else 1
@@ -201,6 +222,11 @@ class Embedding(Task):
     def described_in(self, bundle: Bundle) -> Bundle:
         """Give the bundle a configuration that makes other libraries pool as this does."""
         bundle = super().described_in(bundle)
+        if isinstance(self.prompt, str | None) and self.prompt not in (
+            "auto",
+            bundle.config.default_prompt,
+        ):
+            bundle = bundle.with_config(default_prompt=self.prompt)
         if (self.pooling, self.normalize) == ("auto", "auto"):
             return bundle
         is_chosen = self.pooling != "auto"

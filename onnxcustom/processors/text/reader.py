@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import warnings
 from collections import UserDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,8 +31,9 @@ from onnxcustom.data.rows import WORDS, Rows, target_key
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief
 from onnxcustom.processors.base import Processor
+from onnxcustom.processors.text.families import gives_segments, pads_left
 from onnxcustom.processors.text.tokenizer import Tokenizer
-from onnxcustom.processors.text.tokenizing import TOKENIZER, longest_input, padding_id
+from onnxcustom.processors.text.tokenizing import TOKENIZER, longest_input, padding_id, read_ending
 
 logger = logging.getLogger("onnxcustom")
 _IDS = ("input_ids", "input_word_ids")
@@ -95,22 +97,24 @@ class TextProcessor(Processor):
                 "X is text, but no tokenizer.json came with the model. Pass tokenizer= with the "
                 "path of that file, or with a tokenizers.Tokenizer."
             )
-        return Tokenizer(file)
+        return Tokenizer(file, self.bundle.config)
 
     @cached_property
-    def _cutter(self) -> Tokenizer:
-        assert self.limit is not None
-        return self.tokenizer.cutting_at(self.limit)
+    def _ending(self) -> tuple[bool, bool]:
+        return read_ending(self.bundle, self.ids or "")
 
     @cached_property
     def _padding_id(self) -> int:
         return padding_id(self.bundle)
 
     def read(self, X: Any, y: Any = None) -> Tokens | None:
+        return self._read(X)
+
+    def _read(self, X: Any, prompt: str = "") -> Tokens | None:
         if self.ids is None or isinstance(X, Tokens):
             return None
         if is_by_name(X):
-            return self._by_name(X)
+            return self._by_name(X, prompt)
         if isinstance(X, str):
             raise ValueError("X is one string, but it has to be a list of them. Pass [text].")
         if isinstance(X, list | tuple) and not X:
@@ -118,15 +122,15 @@ class TextProcessor(Processor):
         if holds_text(X):
             rows = as_rows(X)
             is_split = self.has_words and any(isinstance(row, SEQUENCES) for row in rows)
-            return self.of_words(rows) if is_split else self.of_texts(rows)
+            return self.of_words(rows) if is_split else self.of_texts(rows, prompt)
         return self._of_lists({self.ids: X}) if self._is_unpadded(X) else None
 
-    def _by_name(self, X: Mapping[str, Any]) -> Tokens | None:
+    def _by_name(self, X: Mapping[str, Any], prompt: str) -> Tokens | None:
         ids = X.get(self.ids or "")
         if holds_text(ids):
             if twice := [name for name in (self.mask, self.segments) if name in X]:
                 raise ValueError(f"X[{self.ids!r}] is text, which gives {twice}. Leave those out.")
-            tokens = self.read(ids)
+            tokens = self._read(ids, prompt)
         elif self._is_unpadded(ids) and (self.mask not in X or is_uneven(ids)):
             names = (self.ids, self.mask, self.segments, "position_ids")
             tokens = self._of_lists({name: X[name] for name in names if name and name in X})
@@ -142,24 +146,47 @@ class TextProcessor(Processor):
         fills = self.width is not None and len(first) > self.width
         return np.ndim(first) == 1 and (is_uneven(X) or not (fills or self.mask is None))
 
-    def of_texts(self, rows: Sequence[Any]) -> Tokens:
-        """Tokenize texts, or pairs of texts."""
+    def of_texts(self, rows: Sequence[Any], prompt: str = "") -> Tokens:
+        """Tokenize pairs of texts, or texts that each follow the `prompt`."""
         texts = [_text_or_pair(row, number) for number, row in enumerate(rows)]
         if len(kinds := {isinstance(text, tuple) for text in texts}) > 1:
             raise ValueError("X has both single texts and pairs. Give one kind.")
-        self._check_room(
-            len(next(self.tokenizer.encodings([("", "") if True in kinds else ""])).ids)
-        )
+        tokenizer = self.tokenizer
+        prompt = tokenizer.trusted(prompt)
+        (empty,) = tokenizer.encodings([("", "") if True in kinds else ""])
+        self._check_room(len(empty.ids))
+        if prompt:
+            texts = [prompt + text if isinstance(text, str) else text for text in texts]
         ids, segments, cut = [], [], 0
-        for text, encoding in zip(texts, self.tokenizer.encodings(texts)):
+        for text, encoding in zip(texts, tokenizer.encodings(texts)):
             if len(encoding.ids) > (self.limit or math.inf):
-                (encoding,), cut = self._cutter.encodings([text]), cut + 1
+                (encoding,), cut = tokenizer.encodings([text], limit=self.limit), cut + 1
             ids.append(np.array(encoding.ids, np.int32))
             segments.append(np.array(encoding.type_ids, np.int8))
         self.log_cut(cut, len(texts))
-        return self.of_ids(ids, segments)
+        self._warn_of_unknown(rows, ids, [*empty.ids, *tokenizer.bare(prompt.rstrip())])
+        return self.of_ids(ids, segments if gives_segments(self.bundle.config) else ())
 
-    def of_words(self, rows: Sequence[Any], *, logs: bool = True) -> Tokens:
+    def _warn_of_unknown(self, rows: Sequence[Any], ids: Sequence[Any], around: list[int]) -> None:
+        """Warn of rows with no known token but those that are put `around` every text."""
+        unknown, blanks = self.tokenizer.unknown, {*self.tokenizer.blanks, *around}
+        lost = [
+            number
+            for number, row in enumerate(ids)
+            if blanks.issuperset(row)
+            # Without an unknown token, what the vocabulary lacks is dropped.
+            if sum(x == unknown for x in row) > sum(x == unknown for x in around)
+            or (len(row) == len(around) and "".join(rows[number]).strip())
+        ]
+        if lost:
+            warnings.warn(
+                f"{len(lost)} of {len(ids)} rows have only unknown tokens, so the model cannot "
+                f"tell them apart, such as row {lost[0]}: {brief(repr(rows[lost[0]]), 60)}. Check "
+                "that the tokenizer is the model's own, and that it knows this language.",
+                stacklevel=2,
+            )
+
+    def of_words(self, rows: Sequence[Any], *, logs: bool = True, warns: bool = True) -> Tokens:
         """Tokenize each row's words, as one text with spaces between them.
 
         A word that has no token, as an empty one has not, goes by the next token.
@@ -182,6 +209,8 @@ class TextProcessor(Processor):
             ids.append(before + list(islice(chain(*own), room)) + after)
             firsts.append(np.minimum(len(before) + np.array(starts), max(len(ids[-1]) - 1, 0)))
         self.log_cut(cut * logs, len(rows))
+        if warns:
+            self._warn_of_unknown(rows, ids, before + after)
         return replace(self.of_ids(ids), words=Ragged.of(firsts, np.int64, -1))
 
     def windows(self, words: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -194,7 +223,7 @@ class TextProcessor(Processor):
             if used >= room:
                 yield words[start:i]
                 start, used = i, 0
-            used += len(tokenizer.ids(words[i]) if i == start else encoding.ids)
+            used += len(tokenizer.bare(words[i]) if i == start else encoding.ids)
         yield words[start:]
 
     def _check_room(self, special: int) -> None:
@@ -229,24 +258,38 @@ class TextProcessor(Processor):
     ) -> Tokens:
         """Make columns of rows of ids within the limit. An empty one becomes one padding token.
 
-        A model that `is_causal` cannot see padding on the right, even without a mask.
+        A model that `is_causal` cannot see padding on the right, even without a mask. Rows
+        are padded on the left for one that reads the last position, and for one that sees the
+        padding if its tokenizer says so.
         """
         assert self.ids is not None
-        sees_padding = self.mask is None and not is_causal
-        width = self.width or (self.max_length if sees_padding else None)
-        if sees_padding and width is None:
+        is_by_token = is_causal or self.has_words
+        reads_last, counts_itself = (False, False) if is_by_token else self._ending
+        has_no_mask = self.mask is None and not is_causal
+        width = self.width or (self.max_length if has_no_mask or counts_itself else None)
+        if width is None and (has_no_mask or counts_itself):
+            cause = "reads the last position and takes no position_ids"
             raise ValueError(
-                "the model has no attention_mask, so padding would change a row's result from "
-                "batch to batch. Pass max_length=, and every row is padded to that length."
+                f"the model {'has no attention_mask' if has_no_mask else cause}, so padding would "
+                "change a row's result from batch to batch. Pass max_length=, and every row is "
+                "padded to that length."
             )
+        is_left = reads_last or (has_no_mask and not is_by_token and pads_left(self.bundle.config))
         fill = self._padding_id
         ids = Ragged.of([row if len(row) else [fill] for row in rows], np.int32, fill)
-        inputs = {self.ids: (ids := replace(ids, width=width))}
+        inputs = {self.ids: (ids := replace(ids, width=width, pads_left=is_left))}
         if self.mask is not None:
             inputs[self.mask] = ids.like(np.ones(len(ids.values), np.int8))
         if self.segments is not None:
             inputs[self.segments] = _beside(ids, segments or [np.zeros(n) for n in ids.lengths], 0)
         return Tokens(inputs)
+
+
+class PromptProcessor(TextProcessor):
+    """Takes X for an embedder, which gives as y the prompt that goes before each text."""
+
+    def read(self, X: Any, y: Any = None) -> Tokens | None:
+        return self._read(X, y or "")
 
 
 def _beside(ids: Ragged, rows: Sequence[Any], for_empty: int) -> Ragged:

@@ -118,7 +118,7 @@ def by_word(reader: WordProcessor, X: Any, run: Callable[[Any], Arrays]) -> Arra
     found, known = _gathered(tokens, run), tokens.words.lengths
     short = [i for i, row in enumerate(rows) if known[i] < len(row)]
     if rests := {i: list(reader.windows(rows[i][known[i] :])) for i in short}:
-        more = _gathered(reader.of_words([*chain(*rests.values())], logs=False), run)
+        more = _gathered(reader.of_words([*chain(*rests.values())], logs=False, warns=False), run)
         for name, parts in zip(more, map(iter, more.values())):
             for i, windows in rests.items():
                 found[name][i] = np.concatenate([found[name][i], *islice(parts, len(windows))])

@@ -5,13 +5,18 @@ Since 1.0 an encoding has ids and segments, and no offsets, so all else is told 
 
 from __future__ import annotations
 
-import hashlib
 import json
-from collections.abc import Iterator, Sequence
+import re
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from onnxcustom.bundle.config import Config
+from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.messages import brief
+from onnxcustom.processors.text.families import with_settings
 
 _BLOCK = 1024
 """Texts that are tokenized at a time. An encoding is many times the size of its ids."""
@@ -28,75 +33,127 @@ def library() -> Any:
 class Tokenizer:
     """Splits texts into tokens, without the padding and truncation that its file was saved with."""
 
-    def __init__(self, file: bytes, limit: int | None = None) -> None:
-        self._file, load = file, library().Tokenizer.from_str
-        cut = {"max_length": limit, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
-        try:
-            settings = json.loads(file) | {"padding": None, "truncation": cut if limit else None}
-            tokenizer = load(json.dumps(settings))
-            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        except Exception as error:  # the library has no class of its own
-            raise ValueError(f"the tokenizer cannot be read: {brief(str(error))}") from error
+    def __init__(self, file: bytes, config: Config | None = None) -> None:
+        self._load, config = library().Tokenizer.from_str, config or Config({}, "", b"")
+        self._loaded: dict[tuple[bool, int | None], Any] = {}
+        self._as_text = config.tokenizer_settings.get("split_special_tokens", True)
+        side = config.truncation_side
+        with _reading():
+            content = with_settings(json.loads(file), config)
+            self._side = (
+                side or (content.get("truncation") or {}).get("direction", "right")
+            ).title()
+            self._file = json.dumps(content)  # far smaller than its objects
+            self._names = _secret_names(content)
+            self._unknown = content["model"].get("unk_token"), content["model"].get("unk_id")
 
-    def cutting_at(self, limit: int) -> Tokenizer:
-        """Return a tokenizer that keeps the special tokens, and cuts the longer of a pair."""
-        return Tokenizer(self._file, limit)
+    def _backend(self, as_text: bool, limit: int | None = None) -> Any:
+        """Load the library's tokenizer. With `as_text`, no text spells a special token of it."""
+        if (key := (as_text and bool(self._names), limit)) not in self._loaded:
+            cut = {"max_length": limit, "strategy": "LongestFirst", "direction": self._side}
+            with _reading():
+                content = _renamed(json.loads(self._file), self._names if as_text else {})
+                content |= {"padding": None, "truncation": cut | {"stride": 0} if limit else None}
+                loaded = self._load(json.dumps(content))
+                self._loaded[key] = loaded.compile() if hasattr(loaded, "compile") else loaded
+        return self._loaded[key]
 
-    def encodings(self, texts: Sequence[Any], *, special: bool = True) -> Iterator[Any]:
-        """Encode each text or pair, as an object with its ``ids`` and ``type_ids``."""
+    def encodings(
+        self, texts: Sequence[Any], *, special: bool = True, limit: int | None = None
+    ) -> Iterator[Any]:
+        """Encode each text or pair of a user's, as an object with its ``ids`` and ``type_ids``.
+
+        A `limit` keeps the `frame`, and cuts the longer of a pair.
+        """
+        backend = self._backend(self._as_text, limit)
         for start in range(0, len(texts), _BLOCK):
             block = list(texts[start : start + _BLOCK])
-            yield from self._tokenizer.encode_batch(block, add_special_tokens=special)
+            yield from backend.encode_batch(block, add_special_tokens=special)
+
+    def trusted(self, text: str) -> str:
+        """Spell a text of the model's own so that `encodings` finds its special tokens."""
+        if not (self._as_text and self._names and text):
+            return text
+        pattern = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
+        return re.sub(pattern, lambda found: self._names[found[0]], text)
 
     def ids(self, text: str, *, as_text: bool = False) -> list[int]:
         """Encode a text without its `frame`. With `as_text`, special tokens in it stay text."""
-        own = self._plain if as_text else self
-        return list(own._tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(self._backend(as_text).encode(text, add_special_tokens=False).ids)
 
-    @cached_property
-    def _plain(self) -> Tokenizer:
-        return Tokenizer(json.dumps(_with_specials_hidden(json.loads(self._file))).encode())
+    def bare(self, text: str) -> list[int]:
+        """Encode one text as `encodings` does, without its `frame`."""
+        return self.ids(text, as_text=self._as_text)
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens before a text, and those after it."""
-        whole, bare = list(self._tokenizer.encode("a").ids), self.ids("a")
+        whole, bare = list(self._backend(self._as_text).encode("a").ids), self.bare("a")
         start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
         return whole[:start], whole[start + len(bare) :]
 
     @cached_property
     def space(self) -> str:
         """What has to precede a word, for it to get the tokens that it has within a text."""
-        return "" if self.ids("a b") == self.ids("a") + self.ids("b") else " "
+        return "" if self.bare("a b") == self.bare("a") + self.bare("b") else " "
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id of the token for what the vocabulary lacks."""
+        text, number = self._unknown
+        if text is not None:
+            number = self._backend(self._as_text).token_to_id(self.trusted(text))
+        return None if number is None else int(number)
+
+    @cached_property
+    def blanks(self) -> set[int]:
+        """The ids that tell nothing of a text: the unknown token, and the mark of a space."""
+        found = self.unknown, self._backend(self._as_text).token_to_id("▁")
+        return {number for number in found if number is not None}
 
     def id_of(self, token: str) -> int | None:
-        found: int | None = self._tokenizer.token_to_id(token)
+        found: int | None = self._backend(False).token_to_id(token)
         return found
 
     def token_of(self, number: int) -> str | None:
-        found: str | None = self._tokenizer.id_to_token(number)
+        found: str | None = self._backend(False).id_to_token(number)
         return found
 
     def text(self, ids: Sequence[int]) -> str:
         """Decode tokens, without the special ones."""
-        return str(self._tokenizer.decode(list(ids)))
+        return str(self._backend(False).decode(list(ids)))
 
 
-def _with_specials_hidden(file: dict[str, Any]) -> dict[str, Any]:
-    """Rename the special tokens, so that no text spells one. They keep their ids.
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedModelError:
+        raise
+    except Exception as error:  # the library has no class of its own
+        raise ValueError(f"the tokenizer cannot be read: {brief(str(error))}") from error
 
-    The library's ``encode_special_tokens`` is not enough: a vocabulary such as T5's has "</s>" as
-    a piece too. One that is also a plain word or a character stays in the vocabulary.
+
+def _secret_names(file: Mapping[str, Any]) -> dict[str, str]:
+    """Name each special token anew, but for those that are also a character or a plain word."""
+    stem, vocabulary = uuid.uuid4().hex, dict(file["model"]["vocab"])
+    specials = (token["content"] for token in file["added_tokens"] if token.get("special"))
+    return {
+        text: f"{stem}{number}x"
+        for number, text in enumerate(specials)
+        if not (text in vocabulary and (len(text) == 1 or text.isalpha()))
+    }
+
+
+def _renamed(file: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Rename special tokens, which keep their ids. Any others become ordinary pieces.
+
+    The library's ``encode_special_tokens`` is not enough to keep them out of a text: a vocabulary
+    such as T5's has "</s>" as a piece too.
     """
-    added, model = file.get("added_tokens") or [], dict(file["model"])
-    specials = {token["content"] for token in added if token.get("special")}
-    stem = hashlib.sha256(repr(sorted(specials)).encode()).hexdigest()[:16]
-    names = {text: f"{stem}{i}_" for i, text in enumerate(sorted(specials))}
-    vocabulary = model["vocab"]
-    words = {text for text in specials if len(text) == 1 or text.isalpha()} & dict(
-        vocabulary
-    ).keys()
-    names = {text: name for text, name in names.items() if text not in words}
+    if not names:
+        return file
+    model, vocabulary = dict(file["model"]), file["model"]["vocab"]
     if isinstance(vocabulary, dict):
         model["vocab"] = {names.get(text, text): number for text, number in vocabulary.items()}
     else:
@@ -106,6 +163,9 @@ def _with_specials_hidden(file: dict[str, Any]) -> dict[str, Any]:
     if "merges" in model:
         pairs = ((m, m.split(" ") if isinstance(m, str) else m) for m in model["merges"])
         model["merges"] = [m for m, (a, b) in pairs if names.keys().isdisjoint((a, b, a + b))]
-    kept = (token for token in added if token["content"] not in words)
-    added = [token | {"content": names.get(token["content"], token["content"])} for token in kept]
+    added = [
+        token | {"content": names.get(token["content"], token["content"])}
+        for token in file["added_tokens"]
+        if token["content"] in names or not token.get("special")
+    ]
     return file | {"model": model, "added_tokens": added}

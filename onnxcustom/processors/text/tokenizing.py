@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxcustom.analysis.positions import longest_rows
+from onnxcustom.analysis.positions import longest_rows, reads_last
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.columns import TOKENS
 from onnxcustom.data.rows import Field
+from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.defaults import default, has_default
 from onnxcustom.frontend.tracing import declared_inputs, trace
-from onnxcustom.graph import placeholder
+from onnxcustom.graph import Value, placeholder
 from onnxcustom.graph.tensors import size
 from onnxcustom.graph.types import Symbol, widened
 from onnxcustom.messages import brief
+from onnxcustom.processors.text.families import AS_SAVED, gives_segments, with_settings
 from onnxcustom.processors.text.tokenizer import library
 
 TOKENIZER = "tokenizer.json"
+_LENGTH = Symbol((TOKENS,))
 _ITS_SETTINGS = (
     "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
 )  # fmt: skip
@@ -47,12 +52,27 @@ def with_tokenizer(bundle: Bundle, tokenizer: Any) -> Bundle:
     """Return the bundle with this tokenizer in place of any that it came with."""
     if tokenizer is None:
         return bundle
-    companions = dict(bundle.companions)
-    for name, data in tokenizer_files(tokenizer).items():
+    companions, files = dict(bundle.companions), tokenizer_files(tokenizer)
+    for name, data in files.items():
         companions[name] = data
         if (beside := posixpath.join(posixpath.dirname(bundle.path), name)) in companions:
             companions[beside] = data
-    return replace(bundle, companions=companions)
+    bundle = replace(bundle, companions=companions)
+    return bundle if "tokenizer_config.json" in files else as_saved(bundle)
+
+
+def as_saved(bundle: Bundle) -> Bundle:
+    """Return the bundle with a class of tokenizer that puts no setting over the file, if needed."""
+    try:
+        file, config = json.loads(bundle.companion(TOKENIZER) or b""), bundle.config
+        with suppress(UnsupportedModelError):
+            followed = with_settings(file, config)
+            if all(followed[key] == file.get(key) for key in ("normalizer", "pre_tokenizer")):
+                return bundle
+        inputs = ["input_ids", *["token_type_ids"] * gives_segments(config), "attention_mask"]
+    except (ValueError, TypeError, LookupError):  # reported when a text is read
+        return bundle
+    return bundle.with_config(tokenizer_class=AS_SAVED, tokenizer_inputs=inputs)
 
 
 def padding_id(bundle: Bundle) -> int:
@@ -67,14 +87,30 @@ def padding_id(bundle: Bundle) -> int:
 def longest_input(bundle: Bundle, ids: str) -> int | None:
     """Find the most tokens that a model takes, by its configuration and its tables of positions."""
     config = bundle.config
-    stated = [config.max_positions, config.context_length, config.max_tokens]
-    limits = list(filter(None, [*stated, config.max_sentence_tokens]))
-    if len(limits) < 2:  # one alone may be wrong: RoBERTa states two positions more than it takes
-        limits += filter(None, [_longest_by_graph(bundle, ids)])
+    positions, padding = config.max_positions, config.padding_position
+    if positions and padding is not None:
+        positions -= padding + 1
+    stated = [positions, config.context_length, config.max_sentence_tokens or config.max_tokens]
+    limits = list(filter(None, stated))
+    if len(limits) < 2:  # one alone may be wrong
+        limits += filter(None, [longest_rows(_outputs(bundle, ids), _LENGTH)])
     return min(limits) if limits else config.truncation
 
 
-def _longest_by_graph(bundle: Bundle, ids: str) -> int | None:
+def read_ending(bundle: Bundle, ids: str) -> tuple[bool, bool]:
+    """Tell whether a model reads the last position, and if so whether it numbers them itself."""
+    try:
+        outputs = _outputs(bundle, ids)
+    except ValueError:  # reported when it is traced for the rows
+        return False, False
+    if not reads_last(outputs, _LENGTH):
+        return False, False
+    is_told = "position_ids" in declared_inputs(bundle.structure())
+    return True, not is_told and longest_rows(outputs, _LENGTH) is not None
+
+
+def _outputs(bundle: Bundle, ids: str) -> list[Value]:
+    """Trace the outputs for rows of any length, but for a decoder's cache."""
     types = declared_inputs(bundle.structure())
     inputs = {
         name: Field(widened(known.dtype).str, (TOKENS,)).placeholder()
@@ -84,6 +120,7 @@ def _longest_by_graph(bundle: Bundle, ids: str) -> int | None:
         if known.dtype is not None and not has_default(name, known)
     }
     rows = size(inputs[ids], 0)
-    defaults = {k: default(k, types, 0, inputs, rows) for k in types if k not in inputs}
+    rest = inputs, rows, bundle.config.padding_position
+    defaults = {k: default(k, types, 0, *rest) for k in types if k not in inputs}
     graph = trace(bundle, inputs | {k: x for k, x in defaults.items() if x is not None})
-    return longest_rows(graph.outputs.values(), Symbol((TOKENS,)))
+    return [x for name, x in graph.outputs.items() if not name.startswith("present")]
