@@ -35,6 +35,8 @@ SETTINGS = [
 ]
 # These take boxes or nodes beside a text, or cannot be made without a file or another package.
 NOT_OF_TEXT = ("Layout", "Markup", "Udop", "Parakeet", "Pegasus", "RoFormer", "Tokenizers")
+# The first class overlooks its own setting. The second turns a pair round for left padding.
+NOT_FOLLOWED = {"DPRQuestionEncoderTokenizer": "do_lower_case", "SplinterTokenizer": "padding_side"}
 
 
 def class_names():
@@ -50,7 +52,7 @@ def save_tiny(name, folder):
     kind = auto.tokenizer_class_from_name(name)
     model = json.loads((empty := kind()).backend_tokenizer.to_str())["model"]
     known = empty.get_vocab()
-    pieces = [*sorted(known, key=known.get), *CHARACTERS]
+    pieces = [*sorted(known, key=known.get), *CHARACTERS, "__eng__", "__fra__"]
     affixed = ["##" + c if model["type"] == "WordPiece" else c + "</w>" for c in CHARACTERS]
     pieces = list(dict.fromkeys(pieces + affixed))
     if model["type"] == "Unigram":
@@ -58,6 +60,7 @@ def save_tiny(name, folder):
     else:
         tiny = kind(vocab={piece: i for i, piece in enumerate(pieces)})
     tiny.save_pretrained(folder)
+    kind.from_pretrained(folder).save_pretrained(folder)  # only then has RemBERT its frame
     onnx.save(encoder(), folder / "model.onnx")
     return json.loads((folder / "tokenizer_config.json").read_text())
 
@@ -78,15 +81,17 @@ def assert_same_tensors(ours, theirs, rows, **how):
             assert column[number].tolist() == list(expected[name]), (row, name)
 
 
+@pytest.mark.filterwarnings("ignore:.*only unknown tokens")
 @pytest.mark.parametrize("name", list(class_names()))
 def test_every_class_is_followed_or_its_setting_is_refused(name, tmp_path):
     saved = save_tiny(name, tmp_path)
     for changes in SETTINGS:
+        changes = {key: x for key, x in changes.items() if key != NOT_FOLLOWED.get(name)}
         ours = reader(tmp_path, saved | changes)
         try:
             ours.read(TEXTS)
         except UnsupportedModelError as error:
-            assert any(f"{key}=" in str(error) for key in changes)  # noqa: PT017
+            assert any(f"{key}=" in str(error) for key in changes)
             continue
         theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
         assert_same_tensors(ours, theirs, TEXTS)

@@ -1,5 +1,7 @@
 """OnnxEmbedder beside sentence-transformers and fastembed, on a tiny BERT."""
 
+import json
+import pickle
 import shutil
 
 import numpy as np
@@ -15,6 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from onnxcustom import LoRA, OnnxEmbedder
 from onnxcustom import training as t
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
 
 from support import deployed
@@ -127,8 +130,13 @@ def test_each_step_gives_the_weights_of_sentence_transformers(encoder, loss, the
         lambda: [modules.Pooling(32, "cls")],
         lambda: [modules.Pooling(32, ("lasttoken", "max", "weightedmean", "mean_sqrt_len_tokens"))],
         lambda: [modules.Pooling(32), modules.Dense(32, 5), modules.Normalize()],
+        lambda: [
+            modules.Pooling(32),
+            modules.Dense(32, 32, activation_function=torch.nn.GELU(), use_residual=True),
+            modules.Dense(32, 5, False, torch.nn.SiLU(), use_residual=True),
+        ],
     ],
-    ids=["cls", "four modes", "dense"],
+    ids=["cls", "four modes", "dense", "residual"],
 )
 def test_the_models_own_modules_are_followed(encoder, following, tmp_path):
     peer = peer_of(encoder, *following())
@@ -136,6 +144,90 @@ def test_the_models_own_modules_are_followed(encoder, following, tmp_path):
     ours = untrained(saved(peer, encoder, tmp_path))
     np.testing.assert_allclose(ours.transform(TEXTS), peer.encode(TEXTS), atol=1e-5)
     assert len(ours.get_feature_names_out()) == peer.encode(TEXTS).shape[1]
+
+
+def with_settings(folder, file, **settings):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | settings))
+    return folder
+
+
+def test_a_dense_layer_may_be_stored_in_bfloat16(encoder, tmp_path):
+    peer = peer_of(encoder, modules.Pooling(32), dense := modules.Dense(32, 5))
+    dense.bfloat16()
+    ours = untrained(saved(peer, encoder, tmp_path))
+    assert b"BF16" in (tmp_path / "2_Dense/model.safetensors").read_bytes()
+    np.testing.assert_allclose(ours.transform(TEXTS), peer.float().encode(TEXTS), atol=1e-5)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_prompts_lower_case_and_truncation_are_followed(encoder, include_prompt, tmp_path):
+    modes = ("cls", "mean", "max", "weightedmean", "lasttoken", "mean_sqrt_len_tokens")
+    peer = peer_of(encoder, modules.Pooling(32, modes, include_prompt), modules.Normalize())
+    folder = saved(peer, encoder, tmp_path / "base")
+    prompts = {"query": "w1 _ w2 ", "document": "w3 "}
+    settings = {"prompts": prompts, "default_prompt_name": "query", "truncate_dim": 180}
+    with_settings(folder, "config_sentence_transformers.json", **settings)
+    with_settings(folder, "sentence_bert_config.json", do_lower_case=True, max_seq_length=9)
+    peer, ours = SentenceTransformer(str(folder)), untrained(folder)
+    texts = [text.upper() for text in TEXTS]
+    for name, theirs in [("document", {"prompt_name": "document"}), (None, {"prompt": ""})]:
+        found = ours.transform(texts, prompt=name)
+        np.testing.assert_allclose(found, peer.encode(texts, **theirs), atol=1e-5)
+    np.testing.assert_allclose(ours.transform(texts), peer.encode(texts), atol=1e-5)
+    assert len(ours.get_feature_names_out()) == 180
+    (chosen := untrained(folder, prompt="document")).export(tmp_path / "tuned")
+    found = untrained(tmp_path / "tuned").transform(texts)
+    np.testing.assert_array_equal(found, chosen.transform(texts))
+    both = OnnxEmbedder(folder, prompt=("query", "document"), max_iter=0)
+    if not include_prompt:
+        with pytest.raises(UnsupportedModelError, match="include_prompt=False"):
+            both.fit(PAIRS)
+        with pytest.warns(UserWarning, match="include_prompt=False"):
+            untrained(folder, prompt=None)
+        return
+    both = pickle.loads(pickle.dumps(both.fit(PAIRS)))
+    queries, documents = map(list, zip(*PAIRS))
+    expected = np.stack([peer.encode_query(queries), peer.encode_document(documents)], axis=1)
+    np.testing.assert_allclose(both.transform(PAIRS), expected, atol=1e-5)
+    with pytest.raises(ValueError, match=r"transform\(X, prompt='query'\)"):
+        both.transform(TEXTS)
+    with pytest.raises(ValueError, match="no prompt 'qeury'"):
+        both.transform(TEXTS, prompt="qeury")
+
+
+def test_a_decoder_without_modules_is_pooled_at_its_last_token(encoder, tmp_path):
+    folder = shutil.copytree(encoder, tmp_path / "model")
+    with_settings(folder, "config.json", architectures=["BertForCausalLM"])
+    expected = SentenceTransformer(str(folder)).encode(TEXTS, normalize_embeddings=True)
+    np.testing.assert_allclose(untrained(folder).transform(TEXTS), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("sentence_bert_config.json", "processing_kwargs", {"text": {"max_length": 3}}),
+        ("sentence_bert_config.json", "modality_config", {"message": {}}),
+        ("2_Dense/config.json", "module_input_name", "token_embeddings"),
+    ],
+)
+def test_a_setting_that_is_not_followed_is_refused_by_name(encoder, file, key, value, tmp_path):
+    folder = saved(peer_of(encoder, modules.Pooling(32), modules.Dense(32, 5)), encoder, tmp_path)
+    with pytest.raises(UnsupportedModelError, match=key):
+        untrained(with_settings(folder, file, **{key: value}))
+
+
+def test_a_run_of_the_last_release_reads_text_as_it_did(encoder, tmp_path):
+    folder = saved(peer_of(encoder), encoder, tmp_path)
+    texts = ["W1 w2 w3", *TEXTS]
+    ours = untrained(folder, max_length=5)
+    with_settings(folder, "sentence_bert_config.json", do_lower_case=True)
+    with_settings(folder, "tokenizer_config.json", truncation_side="left")
+    settings = {"prompts": {"query": "w1 "}, "default_prompt_name": "query", "truncate_dim": 4}
+    with_settings(folder, "config_sentence_transformers.json", **settings)
+    state = ours.__getstate__() | {"format": 2}
+    state["run"]["source"]["companions"] = Bundle.load(folder).companions
+    (opened := OnnxEmbedder()).__setstate__(state)
+    np.testing.assert_array_equal(opened.transform(texts), ours.transform(texts))
 
 
 def test_a_module_that_is_not_known_is_refused_unless_pooling_is_given(encoder, tmp_path):

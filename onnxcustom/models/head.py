@@ -225,7 +225,7 @@ class Head(Recipe):
             return mean(x, positions)
         if self.pooling == "first":  # whichever side the padding is on
             first = op.ArgMax(cast(mask, np.float32), axis=1, keepdims=0)
-            mask = op.OneHot(first, op.Gather(op.Shape(x), 1), np.float32([0, 1]), axis=1)
+            mask = op.OneHot(first, op.Gather(op.Shape(x), 1), np.array([0, 1], np.float32), axis=1)
         shares = op.Reshape(cast(mask, x.dtype), [0] * mask.rank + [1])
         if self.pooling == "last":
             shares = shares * cast(op.CumSum(shares, 1, reverse=1) < 1.5, x.dtype)
