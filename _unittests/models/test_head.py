@@ -269,7 +269,7 @@ LABEL = dense(ending="h = ArgMax <axis = 1> (z)", outputs="int64[N,1] h")
         (Head(encoder(), output=["h"]), "one tensor"),
         (Head(encoder(), pooling="max"), "pooling must be in"),
         (Head(encoder(), pooling="mean", mask="atention"), "nearest names are 'attention_mask'"),
-        (Head(encoder(), pooling="first", mask="attention_mask"), "only for pooling='mean'"),
+        (Head(encoder(), pooling=None, mask="attention_mask"), "only for pooling='mean'"),
         (Head(encoder(mask="padding_mask"), pooling="mean"), "mask='padding_mask' if it is 1"),
         (Head(encoder(), pooling="average"), "features is not fixed"),
         (Head(encoder(), pooling=None), r"Head\(pooling="),
