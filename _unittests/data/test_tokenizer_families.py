@@ -36,7 +36,10 @@ SETTINGS = [
 # These take boxes or nodes beside a text, or cannot be made without a file or another package.
 NOT_OF_TEXT = ("Layout", "Markup", "Udop", "Parakeet", "Pegasus", "RoFormer", "Tokenizers")
 # The first class overlooks its own setting. The second turns a pair round for left padding.
-NOT_FOLLOWED = {"DPRQuestionEncoderTokenizer": "do_lower_case", "SplinterTokenizer": "padding_side"}
+PINNED = {
+    "DPRQuestionEncoderTokenizer": {"do_lower_case": True},
+    "SplinterTokenizer": {"padding_side": "right"},
+}
 
 
 def class_names():
@@ -86,12 +89,13 @@ def assert_same_tensors(ours, theirs, rows, **how):
 def test_every_class_is_followed_or_its_setting_is_refused(name, tmp_path):
     saved = save_tiny(name, tmp_path)
     for changes in SETTINGS:
-        changes = {key: x for key, x in changes.items() if key != NOT_FOLLOWED.get(name)}
-        ours = reader(tmp_path, saved | changes)
+        ours = reader(tmp_path, saved | changes | PINNED.get(name, {}))
         try:
             ours.read(TEXTS)
         except UnsupportedModelError as error:
-            assert any(f"{key}=" in str(error) for key in changes)
+            # SeamlessM4T saves the frame of its target language.
+            keys = ["src_lang"] if name.startswith("Seamless") else changes
+            assert any(f"{key}=" in str(error) for key in keys)
             continue
         theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
         assert_same_tensors(ours, theirs, TEXTS)

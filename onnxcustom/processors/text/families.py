@@ -120,8 +120,8 @@ def _check(name: str, stated: dict[str, Any], steps: set[str], post_processor: A
     if unmet:
         raise UnsupportedModelError(
             f"tokenizer_config.json has {unmet[0]}={stated[unmet[0]]!r}, but tokenizer.json was "
-            "saved with another. Load the tokenizer with transformers and save it again, or remove "
-            "that setting."
+            "saved with another. Load the tokenizer with transformers and save it again, or pass "
+            "its ids as X."
         )
     if name == "roformer":
         raise UnsupportedModelError(
