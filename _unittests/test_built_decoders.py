@@ -22,10 +22,6 @@ FAMILIES = {
     "Qwen3": {"rms_norm_eps": 0.1},
     "Lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
 }
-LFM2_NAMES = {
-    **{"feed_forward.w1": "mlp.gate_proj", "feed_forward.w3": "mlp.up_proj"},
-    **{"feed_forward.w2": "mlp.down_proj", "self_attn.out_proj": "self_attn.o_proj"},
-}
 ROWS = [[1, 5, 9, 13, 17, 21, 8, 30, 2], [1, 6, 30], [1, 7, 40, 41, 3, 2]]
 
 
@@ -53,17 +49,11 @@ def on_the_grid(module):
     return module
 
 
-def as_built(name):
-    for own, llamas in LFM2_NAMES.items():
-        name = name.replace(own, llamas)
-    return name.removeprefix("base_model.model.")
-
-
 def factors(learner):
     """PEFT's A and B by module."""
     weights = learner.weights_
     return {
-        a.module: a.to_peft(weights[f"{a.name}.lora_left"], weights[f"{a.name}.lora_right"])
+        a.in_pytorch: a.to_peft(weights[f"{a.name}.lora_left"], weights[f"{a.name}.lora_right"])
         for a in find_adapters(learner._trainer.run.bundle)
         if f"{a.name}.lora_left" in weights
     }
@@ -88,7 +78,10 @@ def test_lora_takes_pefts_step_and_generates_alike(family, precision, provider, 
     linear = [k for k, m in module.named_modules() if isinstance(m, torch.nn.Linear)][:-1]
     tuned = peft.get_peft_model(module, peft.LoraConfig(r=2, lora_alpha=4, target_modules=linear))
     pairs = {
-        as_built(name): (layer.lora_A.default.weight, layer.lora_B.default.weight)
+        name.removeprefix("base_model.model."): (
+            layer.lora_A.default.weight,
+            layer.lora_B.default.weight,
+        )
         for name, layer in tuned.named_modules()
         if hasattr(layer, "lora_A")
     }

@@ -45,7 +45,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_lists_every_public_name():
     files = (ROOT / "onnxcustom").glob("integrations/[!_]*")
-    modules = ["", ".training", ".exceptions", ".extending", ".testing"]
+    modules = ["", ".training", ".datasets", ".exceptions", ".extending", ".testing"]
     modules += [f".integrations.{file.stem}" for file in files]
     public = {
         name

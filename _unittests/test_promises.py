@@ -22,7 +22,7 @@ from support import normal, pickled
 from support.twins import network
 
 DATA = Path(__file__).parent / "data"
-MODULES = ["", ".training", ".exceptions", ".extending", ".testing"]
+MODULES = ["", ".training", ".datasets", ".exceptions", ".extending", ".testing"]
 MODULES += [f".integrations.{name}" for name in ("mpi", "skl2onnx", "tensorboard", "torch")]
 PRIVATE = re.compile(r"_(?!_call__$).*|set_\w+_request|set_output")
 """With the methods that scikit-learn writes into our classes."""

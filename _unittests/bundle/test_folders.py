@@ -108,7 +108,7 @@ def test_external_data_is_downloaded_with_its_model(tmp_path, model, monkeypatch
     onnx.save(copy, remote / "int4/model.onnx", save_as_external_data=True, location="m[1].data")
     names = [path.relative_to(remote).as_posix() for path in remote.rglob("*.*")]
 
-    def download(repository, revision, allow_patterns):
+    def download(repository, repo_type, revision, allow_patterns):
         assert (repository, revision) == ("owner/name", "v1")
         for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
             (tmp_path / "cache" / name).parent.mkdir(parents=True, exist_ok=True)

@@ -46,6 +46,8 @@ class Adapter:
     """What PyTorch calls the layer. Empty if the file does not tell."""
     columns: range | None = None
     """The outputs that it is for, if those are only a part."""
+    in_pytorch: str = ""
+    """The module's true name, where the file has renamed it or cut it into parts."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -61,10 +63,16 @@ class Adapter:
     def n_outputs(self) -> int:
         return self.shape[self.matrix.output_axis]
 
+    @property
+    def is_renamed(self) -> bool:
+        """Whether `in_pytorch` names nothing else in the file, as it does for a fused matrix."""
+        return self.columns is None and self.in_pytorch not in ("", self.module)
+
     def matches(self, target: str) -> bool:
         """Tell whether a target ends the module's name, or is a pattern for any of its names."""
         names = (self.name, self.matrix.name, *self.matrix.nodes, self.module)
         is_module = bool(self.module) and Module(self.module).is_called(target)
+        is_module |= self.is_renamed and Module(self.in_pytorch).is_called(target)
         return is_module or any(n == target or fnmatchcase(n, target) for n in names if n)
 
     def to_peft(self, left: np.ndarray, right: np.ndarray) -> Pair:

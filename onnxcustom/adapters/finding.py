@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from onnxcustom.adapters.adapter import AdaptableMatrix, Adapter
 from onnxcustom.adapters.editing import Editor
+from onnxcustom.adapters.families import Family, family_of
 from onnxcustom.adapters.floats import find_float_uses
 from onnxcustom.adapters.layers import find_layers
 from onnxcustom.bundle.bundle import Bundle, factors
@@ -41,7 +42,8 @@ def find_adapters(bundle: Bundle, graph: Graph | None = None) -> list[Adapter]:
             name = _name_adapter(bundle, f"{matrix.name}.{part.name.rpartition('.')[2]}")
             columns = range(matrix.shape[1])[part.columns(matrix.shape[1])]
             found.append(Adapter(name, matrix, part.name, columns))
-    return found
+    family = family_of(bundle) or Family()
+    return [replace(a, in_pytorch=family.module_of(a.module)) for a in found]
 
 
 def _find_quantized_uses(editor: Editor) -> Iterator[AdaptableMatrix]:

@@ -72,6 +72,10 @@ class SavedAdapter:
     targets: tuple[str, ...] = ()
     """Names or their ends. Every module that has one must have an update."""
     is_ours: bool = True
+    has_conv1d: bool = False
+    """Whether its layers are GPT-2's, which hold their matrices as (inputs, outputs)."""
+    kept_classes: Mapping[str, Any] = field(default_factory=dict)
+    """If ``keep_classes`` widened the last layer, the class of each column under "labels"."""
 
 
 def write(saved: SavedAdapter, folder: Path) -> None:
@@ -101,6 +105,7 @@ def write(saved: SavedAdapter, folder: Path) -> None:
     record = dict(saved.head)
     tensors = {**saved.tensors, **record.pop("weights", {})}
     ours = {"format": FORMAT, "has_onnx_weights": bool(tensors), "head": record}
+    ours |= {"kept_classes": dict(saved.kept_classes)} if saved.kept_classes else {}
     with writing_folder(folder, key=CONFIG) as draft:
         _save(factors, draft / WEIGHTS, {"format": "pt", "onnxcustom": json.dumps(ours)})
         if tensors:
@@ -193,6 +198,8 @@ def _read(folder: Path) -> SavedAdapter:
         head,
         tuple(targets) if isinstance(targets, list) and not (is_narrowed or ours) else (),
         is_ours=bool(ours),
+        has_conv1d=bool(config.get("fan_in_fan_out")),
+        kept_classes=ours.get("kept_classes", {}) if tensors else {},
     )
 
 

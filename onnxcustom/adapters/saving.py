@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnxcustom.adapters import peft
 from onnxcustom.adapters.adapter import Adapter
 from onnxcustom.adapters.branches import scale_of
 from onnxcustom.adapters.export import swappable
+from onnxcustom.adapters.families import Family, family_of
 from onnxcustom.adapters.finding import find_adapters
 from onnxcustom.adapters.peft import ModuleUpdate, SavedAdapter
 from onnxcustom.atomic import not_ours, writing_folder
@@ -19,12 +21,6 @@ from onnxcustom.bundle import ownership
 from onnxcustom.bundle.bundle import Bundle, factors
 from onnxcustom.messages import few
 from onnxcustom.runtime import adapter_files
-
-# onnxruntime-genai's builder names the layers of every model as Llama does. These really do.
-_LIKE_LLAMA = frozenset({
-    "gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo", "qwen2", "qwen3",
-    "smollm3",
-})  # fmt: skip
 
 
 def save(bundle: Bundle, weights: Mapping[str, np.ndarray], path: Path) -> None:
@@ -53,11 +49,9 @@ def _check_replaceable(bundle: Bundle, folder: Path) -> None:
             updates = peft.read(folder).updates
     except (ValueError, OSError) as error:
         raise not_ours(found[0], "not part of an adapter that this model can load") from error
-    known = {
-        name: (a.n_inputs, a.n_outputs) for a, name in name_adapters(find_adapters(bundle)).items()
-    }
+    known = by_module(bundle, find_adapters(bundle))
     fits = [
-        known[name] == (update.a[0].size, update.b.size // len(update.a))
+        sizes_of(known[name]) == (update.a[0].size, update.b.size // len(update.a))
         for module, update in updates.items()
         if (name := match_name(module, known)) is not None
     ]
@@ -72,6 +66,26 @@ def name_adapters(adapters: Sequence[Adapter]) -> dict[Adapter, str]:
     for adapter in adapters:
         owners.setdefault(adapter.module, set()).add(adapter.matrix.name)
     return {a: a.module if a.module and len(owners[a.module]) == 1 else a.name for a in adapters}
+
+
+def by_module(bundle: Bundle, adapters: Sequence[Adapter]) -> dict[str, list[Adapter]]:
+    """Map the names that a saved module may have to its adapter, or to those of its parts."""
+    known = {name: [adapter] for adapter, name in name_adapters(adapters).items()}
+    return _by_true_name(bundle, adapters) | known
+
+
+def _by_true_name(bundle: Bundle, adapters: Sequence[Adapter]) -> dict[str, list[Adapter]]:
+    """Group the adapters whose modules PyTorch calls otherwise, in the order of their outputs."""
+    family, groups = family_of(bundle) or Family(), dict[str, list[Adapter]]()
+    for adapter in sorted(adapters, key=lambda a: family.position_of(a.module)):
+        if adapter.in_pytorch != adapter.module:
+            groups.setdefault(adapter.in_pytorch, []).append(adapter)
+    return groups
+
+
+def sizes_of(parts: Sequence[Adapter]) -> tuple[int, int]:
+    """Count the inputs and the outputs of the module that has these parts."""
+    return parts[0].n_inputs, sum(part.n_outputs for part in parts)
 
 
 def match_name(name: str, known: Collection[str]) -> str | None:
@@ -91,15 +105,18 @@ def is_tied(adapter: Adapter) -> bool:
 def _collect(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> SavedAdapter:
     """Collect all that a fit has added to the model. Warn if PEFT cannot apply it as it is."""
     arrays, found = {**bundle.arrays, **weights}, find_adapters(bundle)
-    names, by_module = name_adapters(found), dict[str, list[ModuleUpdate]]()
+    names, by_name = name_adapters(found), dict[str, list[ModuleUpdate]]()
     doubts: dict[str, list[str]] = {}
-    has_true_names = bundle.config.genai_type in (None, *_LIKE_LLAMA)
+    has_true_names, renamed = family_of(bundle) is not None, _by_true_name(bundle, found)
     partial = [adapter for adapter in found if adapter.columns]
     for adapter in found:
         if adapter.name in bundle.adapted:
             scale = bundle.adapted[adapter.name]
             for part, update in _split_by_module(adapter, partial, arrays, scale):
-                by_module.setdefault(names[part], []).append(update)
+                if parts := renamed.get(part.in_pytorch):
+                    by_name.setdefault(part.in_pytorch, []).append(_padded(update, part, parts))
+                else:
+                    by_name.setdefault(names[part], []).append(update)
                 if names[part] != part.module or not has_true_names:
                     doubts.setdefault("the file does not tell the modules of", []).append(part.name)
                 elif is_tied(part):
@@ -114,8 +131,19 @@ def _collect(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> SavedAdapter:
         reasons = "; ".join(f"{why} {few(what, 3)}" for why, what in doubts.items())
         message = f"LoRA(adapter=...) loads this adapter whole, but PEFT may not: {reasons}."
         warnings.warn(message, stacklevel=4)
-    updates = {name: _sum_updates(several) for name, several in sorted(by_module.items())}
-    return SavedAdapter(updates, tensors=tensors, head=head)
+    updates = {name: _sum_updates(several) for name, several in sorted(by_name.items())}
+    labels = None if bundle.classes is None else bundle.classes.tolist()
+    kept = {"labels": labels} if bundle.widened else {}
+    return SavedAdapter(updates, tensors=tensors, head=head, kept_classes=kept)
+
+
+def _padded(update: ModuleUpdate, part: Adapter, parts: Sequence[Adapter]) -> ModuleUpdate:
+    """Make the update of one part of a module into that of the whole."""
+    rows = [
+        update.b if other == part else np.zeros((other.n_outputs, len(update.a)), update.b.dtype)
+        for other in parts
+    ]
+    return replace(update, b=np.concatenate(rows))
 
 
 def _list_whole_tensors(bundle: Bundle, weights: Mapping[str, np.ndarray]) -> list[str]:
@@ -140,8 +168,10 @@ def _split_by_module(
 
 
 def _sum_updates(updates: Sequence[ModuleUpdate]) -> ModuleUpdate:
-    """Add several updates of one module up to one of a higher rank."""
+    """Add several updates of one module up to one, of a higher rank unless they share A."""
     first, *others = updates
+    if all(np.array_equal(x.a, first.a) for x in others):
+        return replace(first, b=sum((x.b * (x.scale / first.scale) for x in others), first.b))
     a = np.concatenate([update.a for update in updates])
     b = np.concatenate([first.b, *(x.b * (x.scale / first.scale) for x in others)], axis=1)
     return ModuleUpdate(a, b, first.scale, first.is_embedding)

@@ -1,20 +1,16 @@
-"""Paths of the form ``hf://owner/name[@revision][/path]``, fetched into the hub's own cache."""
+"""Paths of the form ``hf://[type/]owner/name[@revision][/path]``, fetched into the hub's cache."""
 
 from __future__ import annotations
 
 import glob
 import posixpath
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any, TypeGuard
-from urllib.parse import unquote
 
 from onnxcustom.bundle import folders
-
-_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*?))?/?")
 
 
 def is_address(given: Any) -> TypeGuard[str]:
@@ -28,24 +24,35 @@ class Address:
     repository: str
     revision: str | None
     path: str
+    kind: str = "model"
+    """The type of the repository."""
 
     @classmethod
     def parse(cls, text: str) -> Address:
-        if (found := _ADDRESS.fullmatch(text)) is None:
+        try:
+            uri = _import_hub().parse_hf_uri(text.rstrip("/"))
+        except ValueError as error:
             raise ValueError(
-                f"{text!r} names no repository. Write it as 'hf://owner/name/onnx/model.onnx'."
-            )
-        repository, revision, path = found.groups()
-        return cls(repository, revision and unquote(revision), path or "")
+                f"{text!r} names no repository: {error} Write it as "
+                "'hf://owner/name/onnx/model.onnx'."
+            ) from error
+        if uri.type == "bucket":
+            raise ValueError(f"{text!r} is in a bucket, which has no cache. Download it first.")
+        if ".." in uri.path_in_repo.split("/"):
+            raise ValueError(f"{text!r} has '..' in it. Give the path from the repository's root.")
+        return cls(uri.id, uri.revision, uri.path_in_repo, uri.type)
 
     def __str__(self) -> str:
-        revision = f"@{self.revision}" if self.revision else ""
-        return f"hf://{self.repository}{revision}/{self.path}".rstrip("/")
+        uri = _import_hub().HfUri(self.kind, self.repository, self.revision, self.path).to_uri()
+        return str(uri).replace("hf://models/", "hf://", 1)
 
     def fetch(self, patterns: Iterable[str]) -> Path:
         """Download the files that match, and give the place of this address on the disk."""
         snapshot = _import_hub().snapshot_download(
-            self.repository, revision=self.revision, allow_patterns=list(patterns)
+            self.repository,
+            repo_type=self.kind,
+            revision=self.revision,
+            allow_patterns=list(patterns),
         )
         return Path(snapshot, self.path)
 
@@ -80,14 +87,25 @@ class Address:
         return folders.pick_only_model(names, str(self))
 
     def _list_files(self) -> list[str]:
-        return list(_import_hub().list_repo_files(self.repository, revision=self.revision))
+        """List the repository's files; or, if the hub does not answer, those in the cache."""
+        hub = _import_hub()
+        try:
+            return list(
+                hub.list_repo_files(self.repository, repo_type=self.kind, revision=self.revision)
+            )
+        except Exception:  # the client knows which failures the cache may stand in for
+            snapshot = replace(self, path="").fetch([])
+            files = (path for path in snapshot.rglob("*") if path.is_file())
+            return [path.relative_to(snapshot).as_posix() for path in files]
 
 
 def _import_hub() -> ModuleType:
     try:
         import huggingface_hub
+        from huggingface_hub import parse_hf_uri  # noqa: F401
     except ImportError as error:
         raise ImportError(
-            "an hf:// path needs huggingface_hub. Install it with: pip install huggingface_hub"
+            "an hf:// path needs huggingface_hub 1.13 or later. Install it with: "
+            "pip install huggingface_hub --upgrade"
         ) from error
     return huggingface_hub

@@ -109,7 +109,7 @@ def check_indicators(y: Any) -> None:
     if not _are_indicators(y):
         raise ValueError(
             f"y has the shape {y.shape}, so it must hold a 0 or a 1 for each label of each row. "
-            "Several multiclass targets are for OnnxLearner."
+            "Tags may be given as sets. Several multiclass targets are for OnnxLearner."
         )
 
 

@@ -172,9 +172,9 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         X, sample_weight, X_val, y_val
             As in `OnnxRegressor.fit`.
         y : array, or None with batches
-            A label for each row; a matrix of 0 and 1 for several labels at once; one of
-            probabilities, as soft labels; or a label for each word, token or pixel, where -100 is
-            ignored.
+            A label for each row; a list or set of tags for each, or a matrix of 0 and 1, for
+            several labels at once; a matrix of probabilities, as soft labels; or a label for each
+            word, token or pixel, where -100 is ignored.
         classes : array, optional
             All the labels, in the order of the model's columns if it has been trained and does not
             name them. Without them, batches are read one more time to find them; or, if they can
@@ -210,7 +210,7 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
 
     def _check_same_classes(self, classes: Any) -> None:
         strangers = {*np.ravel(list(classes)).tolist()} - {*self._task.classes.tolist()}
-        if strangers - {IGNORED} and not self._task.multilabel:
+        if strangers - {IGNORED} and (self._task.has_tag_sets or not self._task.multilabel):
             raise ValueError(
                 f"classes={few(classes)} is not the same as before: {few(self.classes_)}."
             )
@@ -218,11 +218,13 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
     def predict(self, X: Any) -> Any:
         """Predict the class of each row or token; or, if multilabel, a 0 or 1 for each label.
 
-        For rows of words, a list of labels for each.
+        For rows of words, a list of labels for each; and if y listed tags, a list of those.
         """
         decisions = self.outputs(X, "decisions")["decisions"]
         if decisions.dtype == object:
             return [self._task.labels_of(row).tolist() for row in decisions]
+        if self._task.has_tag_sets:
+            return [self._task.classes[row].tolist() for row in decisions.astype(bool)]
         return np.asarray(self._task.labels_of(decisions))
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -15,6 +15,7 @@ from sklearn.utils import _safe_indexing  # public, despite its name
 
 from onnxcustom.data.frames import is_by_name
 from onnxcustom.data.rows import Rows
+from onnxcustom.data.tag_sets import read_tag_sets
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.messages import hint
@@ -58,11 +59,22 @@ def score_of_run(
     if y is None and isinstance(scoring, str):
         raise ValueError(f"scoring={scoring!r} needs a y for the validation data.")
     extra = {} if weights is None else {"sample_weight": weights}
+    task = estimator._trainer.run.task.plain
+    # scikit-learn's scorers take a matrix of zeros and ones, and no lists of tags.
+    wants_matrix = getattr(task, "has_tag_sets", False) and hasattr(scorer, "set_score_request")
+    if wants_matrix and (tags := read_tag_sets(X, y, is_expected=True)):
+        y = tags.indicators(estimator.classes_).toarray()
 
     def score(run: Run) -> float:
         twin = object.__new__(type(estimator))
         twin.__dict__.update(vars(estimator))
         twin._trainer = replace(estimator._trainer, run=run, sessions=sessions)
+
+        def predict(X: Any) -> Any:
+            return task.labels_of(twin.outputs(X, "decisions")["decisions"])
+
+        if wants_matrix:
+            twin.predict = predict
         if not isinstance(found := scorer(twin, X, y, **extra), Real):
             raise ValueError(f"scoring must give one number, not {found!r}.")
         return float(found)

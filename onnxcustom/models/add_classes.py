@@ -43,6 +43,9 @@ def add_classes(
     width = next(arrays[name].shape[axis] for name, axis in layer.axes.items())
     scores = [graph.outputs[name] for name in float_tensors(graph) if name in layer.tensors]
     last = problem.last_layer(max((len(x.type.shape or ()) for x in scores), default=0) or 2)
+    known = [] if bundle.classes is None or not bundle.widened else bundle.classes.tolist()
+    if given is not None and known[: len(given)] == list(given):
+        given = None  # an adapter has named them, and added its own
     if last.labels is not None:
         old, new = split_classes(bundle, max(width, 2), last.labels, given)
         bundle = add_labels(bundle, old, new, given=given is not None)

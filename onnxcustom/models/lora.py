@@ -25,6 +25,7 @@ from onnxcustom.graph.builder import uncollected
 from onnxcustom.messages import hint
 from onnxcustom.models import head, saved_head
 from onnxcustom.models.recipe import Built, Problem, Recipe, bundle_of
+from onnxcustom.models.saved_classes import restore_classes
 
 
 @dataclass(repr=False, eq=False)
@@ -53,7 +54,7 @@ class LoRA(Recipe):
     adapter : path, optional
         A folder from ``save_adapter`` or from PEFT, on the disk or as ``hf://owner/name``, to
         start from. It sets the matrices, ranks and scales; `rank` and `alpha` are then only for
-        further matrices that `targets` names. A head that was saved with it comes back too.
+        further matrices that `targets` names. A head or added classes come back with it.
 
     Examples
     --------
@@ -80,6 +81,8 @@ class LoRA(Recipe):
             raise ValueError(f"LoRA: alpha must be a positive number, not {alpha!r}.")
         saved = None if self.adapter is None else peft.read(self.adapter)
         bundle = bundle_of(self.model, problem)
+        if saved and saved.kept_classes:
+            bundle = restore_classes(bundle, saved.kept_classes, saved.tensors, problem)
         new = head.WEIGHTS if bundle.head else bundle.widened
         frozen = bundle.frozen or tuple(name for name in bundle.arrays if name not in new)
         bundle, scale = replace(bundle, frozen=frozen), float(alpha) / int(rank)

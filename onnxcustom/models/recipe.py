@@ -28,7 +28,7 @@ class LastLayer:
     link : {"identity", "exp", "softmax", "sigmoid", "multilabel"}, default="identity"
         What follows it. "sigmoid" is for two classes.
     labels : array, optional
-        The classes, for "softmax" and "sigmoid".
+        The classes, for "softmax" and "sigmoid"; or the tags, for "multilabel".
 
     Examples
     --------

@@ -19,9 +19,10 @@ from onnxcustom.data.arrays import require_target
 from onnxcustom.data.batches import Batches
 from onnxcustom.data.classes import classes_of, named_classes
 from onnxcustom.data.deferred import as_type
-from onnxcustom.data.nested import as_rows, is_uneven
+from onnxcustom.data.nested import as_rows, is_nested, is_uneven
 from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.data.soft import SoftLabels, read_soft, refuse_unsorted
+from onnxcustom.data.tag_sets import TagSets, are_sets, read_tag_sets
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Value, op
 from onnxcustom.graph.builder import nodes_of
@@ -61,6 +62,8 @@ class Classification(Task):
     """The axis of the output along which the classes lie."""
     log: bool = False
     """Whether the output holds probabilities that have no logits behind them."""
+    has_tag_sets: bool = False
+    """Whether a multilabel y lists the tags of each row, so that `classes` are those."""
 
     default_loss = "log_loss"
     on_demand = ("log_probabilities",)
@@ -73,6 +76,9 @@ class Classification(Task):
     def read_target(self, X: Any, y: Any) -> Any:
         require_target("OnnxClassifier", y)
         chooses_one = len(self.classes) > 0 and not (self.per_item or self.multilabel)
+        may_be_tags = self.has_tag_sets or not len(self.classes)
+        if may_be_tags and (tags := read_tag_sets(X, y, is_expected=self.has_tag_sets)):
+            return tags
         return (
             read_soft(y, may_be_certain=chooses_one)
             or read_tags(X, y, is_tagger=self.per_item)
@@ -82,14 +88,15 @@ class Classification(Task):
     def classes_in(self, first: Any, targets: Iterable[Any], reducer: Reducer) -> Any:
         if first is None or read_soft(first):  # soft labels have a column for each class
             return None
-        columns = (in_one_column(as_rows(y)) if is_uneven(y) else y for y in targets)
-        own = labels.union(labels.seen_classes(labels.read_labels(y), None) for y in columns)
+        own = labels.union(filter(len, map(_classes_in, targets)))
         return labels.union(reducer.gather(own))
 
     def has_positions(self, X: Any, y: Any, sizes: tuple[Any, ...]) -> bool:
-        return not isinstance(y, SoftLabels) and super().has_positions(X, y, sizes)
+        return not isinstance(y, SoftLabels | TagSets) and super().has_positions(X, y, sizes)
 
     def last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
+        if isinstance(y, TagSets):
+            return LastLayer(len(tags := y.classes(classes)), "multilabel", tags)
         if isinstance(y, Tags):
             y, rank = y.labels, 3
         y = y.classes if isinstance(y, SoftLabels) else y
@@ -106,6 +113,8 @@ class Classification(Task):
         task = replace(self, output=output, log=_holds_probabilities(network, output))
         if isinstance(y, SoftLabels):
             return task._for_soft_labels(network, y, classes)
+        if isinstance(y, TagSets):
+            return task._for_tag_sets(network, y, classes)
         if isinstance(y, Tags):
             task, y = replace(task, per_item=True), y.labels
             if task.scores(network).logits.rank != 3:
@@ -149,6 +158,21 @@ class Classification(Task):
         self._refuse_positions(network, row[-1], seen, declared)
         return replace(self, classes=classes_of(network.bundle, max(row[-1], 2), seen, declared))
 
+    def _for_tag_sets(self, network: Network, y: TagSets, declared: Any) -> Self:
+        scores, bundle, seen = self.scores(network), network.bundle, y.classes(declared)
+        if len(row := network.row_shape(scores.logits)) > 1:
+            raise _unpooled(self.output, row, y)
+        if scores.link == "softmax":
+            raise ValueError(
+                "y has several tags for a row, but the model's classes exclude one another. Give "
+                "it a new last layer with Head."
+            )
+        self._refuse_positions(network, row[-1], seen, declared)
+        if tags := bundle.head.get("labels"):  # which its graph does not list
+            bundle = replace(bundle, classes=np.array(tags))
+        classes = classes_of(bundle, row[-1], seen, declared)
+        return replace(self, multilabel=True, has_tag_sets=True, classes=classes)
+
     def _refuse_positions(
         self, network: Network, count: int, seen: np.ndarray, declared: Any
     ) -> None:
@@ -189,6 +213,8 @@ class Classification(Task):
         return reader.read(X, WordProcessor if is_tagger else TextProcessor)
 
     def encode(self, y: Any, rows: Rows) -> dict[str, Any]:
+        if isinstance(y, TagSets):
+            return {target_key(): y.indicators(self.classes)}
         if isinstance(y, SoftLabels | Tags):
             is_soft = isinstance(y, SoftLabels)
             if self.multilabel or self.per_item == is_soft:
@@ -206,6 +232,8 @@ class Classification(Task):
                 f"y has the shape {y.shape}, but the model scores {len(self.classes)} labels."
             )
         labels.check_indicators(y)
+        if self.has_tag_sets:  # a matrix has the columns of predict_proba
+            y = y[:, np.argsort(np.argsort(self.classes))]
         return {target_key(): y.astype(np.int64) if sparse.issparse(y) else as_type(y, np.int64)}
 
     def class_weights(
@@ -240,7 +268,8 @@ class Classification(Task):
         return replace(self, classes=np.array(classes, self.classes.dtype))
 
     def described_in(self, bundle: Bundle) -> Bundle:
-        return replace(bundle, classes=None if self.multilabel else self.classes)
+        is_named = self.has_tag_sets or not self.multilabel
+        return replace(bundle, classes=self.classes if is_named else None)
 
     def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
         if not self.per_item:
@@ -257,6 +286,8 @@ class Classification(Task):
     def _hits(self, model: Predictor, X: Any, y: Any, sample_weight: Any) -> tuple[float, float]:
         if isinstance(y := self.read_target(X, y), SoftLabels):
             y = self.classes[y.for_columns(self.classes).argmax(axis=1)]
+        elif isinstance(y, TagSets):
+            y = y.indicators(np.sort(self.classes))
         return hits(self, model.outputs(X, "decisions")["decisions"], y, sample_weight)
 
     def converted(self, predictions: Mapping[str, Value]) -> dict[str, Value]:
@@ -264,11 +295,15 @@ class Classification(Task):
         if not self.multilabel:
             are_words = self.classes.dtype.kind in "OU"
             label = op.Gather(self.classes.astype(object if are_words else np.int64), label)
+        else:
+            label = self._sorted(label)
         return {"label": label, "probabilities": predictions["probabilities"]}
 
     def labels_of(self, decisions: np.ndarray) -> np.ndarray:
-        """Turn the prediction called "decisions" into what ``predict`` gives."""
-        return decisions.astype(int) if self.multilabel else self.classes[decisions]
+        """Turn the prediction called "decisions" into labels, or a 0 or 1 for each sorted class."""
+        if self.multilabel:
+            return decisions[:, np.argsort(self.classes)].astype(int)
+        return self.classes[decisions]
 
     def scores(self, network: Network) -> Scores:
         """Build the output's scores, with the rows first and the classes last."""
@@ -354,6 +389,17 @@ class Classification(Task):
         return {self.output: term}
 
 
+def _classes_in(y: Any) -> np.ndarray:
+    """Return the sorted labels of one batch. One in which no row has a tag has none."""
+    if is_uneven(y) or are_sets(y):
+        if not any(map(len, rows := as_rows(y))):
+            return np.empty(0)
+        y = in_one_column(rows)
+    elif is_nested(y) and not len(as_rows(y)[0]):
+        return np.empty(0)
+    return labels.seen_classes(labels.read_labels(y), None)
+
+
 def distinct_scores(network: Network, chosen: Any = None) -> list[str]:
     """Name the float outputs, with one for all those that have the same logits."""
     return list(
@@ -423,7 +469,7 @@ def _soft_loss(loss: BaseLearningLoss, scores: Scores, shares: Value) -> Value:
     return -(1 - smoothing) * total(log_p * shares, [-1]) - smoothing * mean(log_p, [-1])
 
 
-def _unpooled(output: str, row: tuple[int, ...], y: np.ndarray) -> ValueError:
+def _unpooled(output: str, row: tuple[int, ...], y: Any) -> ValueError:
     return ValueError(
         f"the model's {output!r} has the shape {(y.shape[0], *row)}, and y has {y.shape}. "
         "Give a label for each position, or pool the positions with Head(pooling=...)."

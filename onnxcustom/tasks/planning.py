@@ -22,6 +22,7 @@ from onnxcustom.messages import few
 from onnxcustom.step.network import Network
 from onnxcustom.tasks.base import Task
 from onnxcustom.tasks.classification import Classification
+from onnxcustom.tasks.positions import Positions, picks_position
 from onnxcustom.tasks.regression import Regression, read_numbers
 from onnxcustom.training.base import check_number
 from onnxcustom.training.names import choose_loss
@@ -194,6 +195,8 @@ def _encoding(network: Network, heads: Mapping[str, Any], outputs: Mapping[str, 
 def _new_head(network: Network, name: str, loss: Any, y: Any, classes: Any) -> dict[str, Any]:
     with about(name):
         if _are_labels(network, name, y) if loss == AUTO else loss.takes_labels:
+            if classes is None and _are_positions(network, name, y):
+                return head_of(Positions(name).with_loss(loss).fitted(network, y, None))
             task = Classification(name).with_loss(loss)
             return head_of(task.fitted(network, read_labels(y), classes))
         return head_of(Regression(name).with_loss(loss).fitted(network, read_numbers(y), None))
@@ -202,6 +205,10 @@ def _new_head(network: Network, name: str, loss: Any, y: Any, classes: Any) -> d
 def head_of(task: Task) -> dict[str, Any]:
     """Return the entry of `SeveralTasks.heads` for a tensor with a target."""
     return {key: value for key, value in vars(task).items() if key != "loss"}
+
+
+def _are_positions(network: Network, name: str, y: Any) -> bool:
+    return np.shape(y)[1:] in ((), (1,)) and not holds_names(y) and picks_position(network, name)
 
 
 def _are_labels(network: Network, name: str, y: Any) -> bool:

@@ -36,14 +36,21 @@ from onnxcustom.tasks.planning import (
     plan,
     read_losses,
 )
+from onnxcustom.tasks.positions import IN_TEXT, Positions, read_positions
 from onnxcustom.tasks.regression import Regression, read_numbers
+
+_READERS: dict[type[Task], Callable[[Any], Any]] = {
+    Classification: read_labels,
+    Positions: read_positions,
+    Regression: read_numbers,
+}
 
 
 @dataclass(frozen=True, eq=False)
 class SeveralTasks(Task):
     loss: Losses = (AUTO, 1.0)
     heads: dict[str, dict[str, Any] | None] = field(default_factory=dict)
-    """For each trained tensor, the fields of its `Classification` or `Regression` but the loss.
+    """For each trained tensor, the fields of its task, but for the loss.
 
     None where the tensor is a loss itself.
     """
@@ -63,7 +70,7 @@ class SeveralTasks(Task):
             )
         for name, head in self.heads.items():
             loss, _ = loss_of(self.loss, name)
-            has_labels = None if head is None else "classes" in head
+            has_labels = None if head is None else _kind(head) is not Regression
             if loss != AUTO and has_labels != (None if loss is None else loss.takes_labels):
                 raise ValueError(
                     f"the loss of {name!r} has changed to {loss!r}, which takes another kind of "
@@ -112,10 +119,9 @@ class SeveralTasks(Task):
         return replace(self, output=None, **plan(network, self.output, self.loss, y, classes))
 
     @property
-    def supervised(self) -> dict[str, Classification | Regression]:
+    def supervised(self) -> dict[str, Task]:
         """The tasks of the tensors that have a target."""
-        kinds = {k: Classification if "classes" in h else Regression for k, h in self._heads()}
-        return {k: kinds[k](**h).with_loss(loss_of(self.loss, k)[0]) for k, h in self._heads()}
+        return {k: _kind(h)(**h).with_loss(loss_of(self.loss, k)[0]) for k, h in self._heads()}
 
     def _heads(self) -> list[tuple[str, dict[str, Any]]]:
         return [(name, head) for name, head in self.heads.items() if head is not None]
@@ -134,7 +140,11 @@ class SeveralTasks(Task):
         return replace(self, heads=self.heads | heads)
 
     def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
-        return run(reader.read(self._completed(X, reader)))
+        found = run(rows := reader.read(self._completed(X, reader)))
+        for name, task in self.supervised.items():
+            if isinstance(task, Positions) and task.attention_mask and name in found:
+                found[name] = np.where(task.are_tokens(rows), found[name], -np.inf)
+        return found
 
     def _completed(self, X: Any, reader: Reader) -> Any:
         """Put X in a form that may lack the inputs that only a loss reads."""
@@ -168,13 +178,15 @@ class SeveralTasks(Task):
             )
         columns = {}
         for name, task in tasks.items():
-            read = read_labels if isinstance(task, Classification) else read_numbers
             with about(name):
-                columns[self._key(name)] = task.encode(read(given[name]), rows)[target_key()]
+                own = task.encode(_READERS[type(task)](given[name]), rows)
+            columns |= {self._key(name, key): column for key, column in own.items()}
         return columns
 
-    def _key(self, name: str) -> str:
-        return target_key("" if len(self._heads()) == 1 else name)
+    def _key(self, name: str, own: str) -> str:
+        """Name the column that a tensor's task calls `own`."""
+        first = target_key("" if len(self._heads()) == 1 else name)
+        return first + own.removeprefix(target_key())
 
     def predictions(self, network: Network) -> dict[str, Value]:
         return {name: by_row(network, name) for name in self.outputs}
@@ -183,7 +195,9 @@ class SeveralTasks(Task):
         tasks, terms = self.supervised, {}
         for name in self.heads:
             if name in tasks:
-                (term,) = tasks[name].terms(network, {target_key(): data[self._key(name)]}).values()
+                keys = {own: self._key(name, own) for own in (target_key(), IN_TEXT)}
+                columns = {own: data[key] for own, key in keys.items() if key in data}
+                (term,) = tasks[name].terms(network, columns).values()
             else:
                 value = network.tensor(name)
                 is_whole = network.is_for_whole_batch(value)
@@ -191,3 +205,9 @@ class SeveralTasks(Task):
                 term = Term(value, value)
             terms[name] = replace(term, share=loss_of(self.loss, name)[1])
         return terms
+
+
+def _kind(head: Mapping[str, Any]) -> type[Task]:
+    if "classes" in head:
+        return Classification
+    return Positions if "attention_mask" in head else Regression
