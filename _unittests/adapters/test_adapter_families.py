@@ -22,12 +22,8 @@ LLAMAS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_
 NORMS = {"modules_to_save": ["layernorm", "model.norm"]}
 # The configuration, the settings of PEFT's adapters, and the targets of ours.
 FAMILIES = {
-    "Gemma": ({}, [NORMS], None),
-    "Gemma3": (
-        {"sliding_window": 4, "query_pre_attn_scalar": 16},
-        [{"modules_to_save": ["norm"]}],
-        None,
-    ),
+    "Gemma2": ({"sliding_window": 4, "query_pre_attn_scalar": 16}, [NORMS], None),
+    "Qwen3": ({}, [{"modules_to_save": ["q_norm", "k_norm"]}], "v_proj"),
     "Phi3": (
         {"pad_token_id": 0, "original_max_position_embeddings": 32},
         [
@@ -68,7 +64,7 @@ def test_the_builder_s_files_exchange_adapters_with_peft(family, tmp_path):
         **{"vocab_size": deployed.WORDS, "hidden_size": 64, "intermediate_size": 96}
         | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
         | {"head_dim": 16, "max_position_embeddings": 32, "initializer_range": 0.1}
-        | {"eos_token_id": 2}
+        | {"eos_token_id": 2, "attn_implementation": "eager"}
         | own
     )
     folder = deployed.by_genai(module := kind(config).eval(), "fp32")
@@ -84,7 +80,7 @@ def test_the_builder_s_files_exchange_adapters_with_peft(family, tmp_path):
     adapted = peft.PeftModel.from_pretrained(module, tmp_path / "ours")
     assert -learner.score(IDS) == loss_of(adapted) == -again.score(IDS)
 
-    if family == "Gemma":
+    if family == "Gemma2":
         (folder / "genai_config.json").unlink()
         with pytest.raises(ValueError, match="may have stored with 1 added"):
             OnnxLanguageModel(LoRA(folder, adapter=tmp_path / "0")).fit(IDS)

@@ -52,7 +52,7 @@ def test_tags_are_their_matrix(form, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "rows", [TEXTS, list(zip(TEXTS, TEXTS[::-1])), [[2, *range(4, 5 + i), 3] for i in range(6)]]
+    "rows", [TEXTS, list(zip(TEXTS, TEXTS[::-1])), [[2, *range(4, 6 + i), 3] for i in range(6)]]
 )
 def test_tags_of_texts_pairs_and_ids_are_for_whole_rows(rows):
     ours, expected = (on_text().fit(rows, y) for y in (TAGS, MATRIX))
@@ -69,7 +69,7 @@ def test_a_label_for_each_word_is_never_taken_for_tags():
         on_text().fit(TEXTS, labels)
     with pytest.raises(ValueError, match="row 1 of y has a label twice"):
         on_text().fit(TEXTS[:2], [["A"], ["O", "O"]])
-    assert on_text().fit(words, list(map(set, labels))).predict_proba(words).shape == (6, 3)
+    assert on_text().fit(TEXTS, list(map(set, labels))).predict_proba(TEXTS).shape == (6, 3)
 
 
 def test_later_rows_may_have_any_number_of_tags():

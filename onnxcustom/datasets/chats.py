@@ -13,6 +13,8 @@ from onnxcustom.processors.text.chat import is_message, read_row
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 """Files that were joined have a byte-order mark where each began."""
+_ONE_LINE = re.compile(r"\{[^\n]*+\s*+(\Z|(?<=\n)[\[{])")
+"""A row that another follows on the next line. If it is cut short, the parser stumbles later."""
 _DECODER = json.JSONDecoder()
 
 
@@ -88,9 +90,7 @@ def _values(text: str, position: int) -> Iterator[tuple[int, Any]]:
         try:
             value, position = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # A line that was cut short is only noticed where the next row begins.
-            begins_line = text[error.pos - 1 : error.pos] == "\n"
-            is_cut = begins_line and "\n" not in text[start : error.pos].strip()
+            is_cut = _ONE_LINE.match(text, start)
             raise json.JSONDecodeError(error.msg, text, start if is_cut else error.pos) from None
         yield start, value
 
