@@ -17,7 +17,7 @@ from onnxcustom.data.batches import Batches, Stream
 from onnxcustom.data.class_weights import of_labels
 from onnxcustom.data.frames import column_names
 from onnxcustom.data.moments import Moments, moments_of
-from onnxcustom.data.rows import WEIGHT, Rows
+from onnxcustom.data.rows import ORIGINS, WEIGHT, Rows
 from onnxcustom.estimators import conflicts
 from onnxcustom.estimators.batches import Batch, parts
 from onnxcustom.estimators.scoring import scorer_of
@@ -192,7 +192,11 @@ class Route:
         return self._labelled(rows, y, sample_weight)
 
     def _labelled(self, rows: Rows, y: Any, sample_weight: Any) -> Rows:
-        targets, weights = self.task.encode(y, rows), read_sample_weight(sample_weight, len(rows))
+        origins = rows.origins() if ORIGINS in rows.columns else None
+        count = len(rows) if origins is None else int(origins[-1]) + 1
+        targets, weights = self.task.encode(y, rows), read_sample_weight(sample_weight, count)
+        if weights is not None and origins is not None:
+            weights = weights[origins]
         for target in targets.values():
             check_length(target, len(rows), "y")
         rule = getattr(self.estimator, "class_weight", None)
