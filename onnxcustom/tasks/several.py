@@ -182,7 +182,7 @@ class SeveralTasks(Task):
             raise ValueError(
                 f"y must be a dict with a target for each of {few(tasks)}, but has {few(given)}."
             )
-        columns = {}
+        columns: dict[str, Any] = {}
         for name, task in tasks.items():
             with about(name):
                 own = task.encode(_READERS[type(task)](given[name]), rows)
