@@ -24,8 +24,10 @@ def hits(task: Any, decisions: np.ndarray, y: Any, sample_weight: Any) -> tuple[
     elif decisions.dtype == object:
         width = y.shape[1]
         decisions = np.array([np.pad(row, (0, width - len(row))) for row in decisions])
-    predicted = task.labels_of(decisions)
-    predicted = sparse.csr_array(predicted) if task.multilabel else predicted
+    if task.multilabel:
+        predicted = sparse.csr_array(decisions)[:, np.argsort(task.classes)]
+    else:
+        predicted = task.labels_of(decisions)
     if task.per_item:
         y = labels.dense(y)
         weights = (labels.labelled(y).T * (1 if sample_weight is None else sample_weight)).T
