@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/ready
 	.venv-demo/bin/python _doc/examples/digits.py
 
-test: .venv-test/ready .venv-test/models
+test: .venv-test/ready .venv-test/models .venv-test/vision
 	.venv-test/bin/python -m pytest -n auto --dist loadfile --no-loadscope-reorder --cov
+	PYTHONPATH=.venv-test/vision .venv-test/bin/python -m pytest -n auto _unittests/bundle/check_preprocessing.py
 
 differential: .venv-test/ready
 	.venv-test/bin/python -m pytest -n auto _unittests/compiler/test_differential.py --every-case
@@ -39,6 +40,12 @@ bench-defaults: .venv-bench-defaults/ready
 
 .venv-test/models: _unittests/published-models.txt .venv-test/ready
 	$(@D)/bin/pip install --quiet --no-compile --no-deps --ignore-requires-python --requirement $<
+	touch $@
+
+# Kept off the path of the other tests: wherever transformers finds torchvision it imports it, and
+# PyPI's build fails to import beside PyTorch's build for the CPU.
+.venv-test/vision: .venv-test/ready
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $@ timm torchvision==0.28.0
 	touch $@
 
 # It replaces onnxruntime, so it cannot share an environment with the other peers.

@@ -19,7 +19,9 @@ REFERENCE = re.findall(r"^   ~(\S+)$", (ROOT / "_doc/reference.rst").read_text()
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if CODE.search(p.read_text()) and p.name != "serving.md"],  # see .ci/servers
+    ids=lambda page: page.name,
 )
 def test_code_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

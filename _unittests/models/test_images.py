@@ -21,7 +21,6 @@ from onnxcustom.exceptions import CheckpointError, UnsupportedModelError
 
 from support import normal, parse, run, untraced
 from support.fitting import classifier, close, labels, regressor, same_weights, stored, torch_fit
-from support.vision import import_torchvision
 
 EXAMPLE = Path(__file__).parents[2] / "_doc/examples/image_folder.py"
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -504,7 +503,6 @@ def test_a_configuration_that_is_not_understood_is_refused(config, message, tmp_
 
 
 def test_the_example_learns_faces_as_pytorch_does(tmp_path, monkeypatch, capsys):
-    import_torchvision()
     import transformers
 
     torch.manual_seed(0)

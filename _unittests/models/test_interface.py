@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from onnxcustom import Head, Images, LoRA, OnnxClassifier, OnnxEmbedder, OnnxRegressor
 
 from support import normal, parse, texts
-from support.released import PICTURES
+from support.released import PICTURES, convolutional
 
 X, WORDS = normal(12, 4), np.array(list("cab") * 4)
 QUICK = {"max_iter": 2, "learning_rate": 0.05, "tol": None, "random_state": 0}
@@ -147,6 +147,15 @@ def test_images_give_the_input_and_its_preprocessing_back(tmp_path):
         pixels = pictures.transpose(0, 3, 1, 2).astype(np.float32) / 127.5 - 1
         logits = served(out / "model.onnx", pixel_values=pixels)["logits"]
         assert_allclose(softmax(logits, 1), learner.predict_proba(pictures), atol=1e-5)
+
+
+def test_images_that_the_server_would_prepare_otherwise_are_refused(tmp_path):
+    steps = {"image_processor_type": "ViTImageProcessor", "size": {"height": 6, "width": 6}}
+    source = folder(tmp_path / "in", convolutional(), preprocessor_config=steps)
+    learner = OnnxClassifier(Head(Images(source, resize="pad")), **QUICK).fit(PICTURES, WORDS)
+    with pytest.raises(ValueError, match=r"resize='pad'.*interface='full'"):
+        learner.export(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_adapters_can_be_switched_in_the_sources_interface(tmp_path):

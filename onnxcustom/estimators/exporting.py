@@ -10,6 +10,7 @@ from onnxcustom.bundle import exporting
 from onnxcustom.fitting.run import Run
 from onnxcustom.frontend.pictures import resizing_of
 from onnxcustom.models.configuring import describe_length
+from onnxcustom.models.images import unserved
 from onnxcustom.models.interface import UNKNOWN, with_source_interface
 from onnxcustom.step.state import Key
 
@@ -42,6 +43,11 @@ def export(run: Run, max_length: Any, path: Path, adapters: str, interface: str)
             "interface='full', or fit it again."
         )
     if interface == "source":
+        if "input" in bundle.source and (why := unserved(bundle)) is not None:
+            raise ValueError(
+                f"the model's servers would not prepare images as it was trained on them: {why}. "
+                "Pass interface='full', for a model that prepares them itself."
+            )
         how = {"gives_features": run.task.plain.gives_features, "folds": adapters != "inputs"}
         bundle, learned = with_source_interface(bundle, run.learned, **how)
         run = replace(run, bundle=bundle, state={Key(name): w for name, w in learned.items()})

@@ -1,4 +1,7 @@
-"""What `Images` gives a network, against the libraries whose configuration it reads."""
+"""What `Images` gives a network, against the libraries whose configuration it reads.
+
+``make test`` runs this file in a process of its own, with timm and torchvision on the path.
+"""
 
 import json
 from dataclasses import replace

@@ -1,0 +1,3 @@
+from support.vision import import_torchvision
+
+import_torchvision()  # before transformers or Ultralytics does
