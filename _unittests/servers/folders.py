@@ -1,11 +1,9 @@
 """Tiny models with random weights, in folders that their own libraries write."""
 
 import json
-import runpy
 import shutil
-import sys
+import subprocess
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -14,7 +12,6 @@ import transformers
 from optimum.exporters.onnx import main_export
 from PIL import Image
 from sentence_transformers import SentenceTransformer, models
-from tokenizers import ByteLevelBPETokenizer
 
 TEXT = "the film is good a bad plot in paris rome"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *TEXT.split()]
@@ -62,18 +59,9 @@ def vit(name):
 
 
 def llama(name):
-    torch.manual_seed(0)
-    (pieces := ByteLevelBPETokenizer()).train_from_iterator([TEXT] * 2, special_tokens=["</s>"])
-    tokenizer = transformers.GPT2TokenizerFast(
-        tokenizer_object=pieces._tokenizer, eos_token="</s>", bos_token="</s>", unk_token="</s>"
-    )
-    tokenizer.save_pretrained(source := f"{name}.torch")
-    ends = {"bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 32}
-    config = transformers.LlamaConfig(len(tokenizer), **SIZES | ends)
-    transformers.LlamaForCausalLM(config).save_pretrained(source)
-    arguments = ["", "-i", source, "-o", name, "-c", f"{name}.cache", "-p", "fp32", "-e", "cpu"]
-    with mock.patch.object(sys, "argv", arguments):
-        runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+    here = Path(__file__).parent
+    python = here.parents[1] / ".venv-test/bin/python"
+    subprocess.run([python, here / "build_llama.py", name], check=True, capture_output=True)
 
 
 def yolo(name):

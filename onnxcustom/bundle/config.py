@@ -253,7 +253,11 @@ class Config(Files):
     # sentence-transformers: the kind and the folder of each module, and their settings
     modules = Fact(_read_modules, "modules.json", write=_write_modules)
     pooling = Fact(_read_pooling, "{0.pooling_folder}/config.json", write=_write_pooling)
-    pooling_width = Fact(_read_length, "{0.pooling_folder}/config.json:word_embedding_dimension")
+    pooling_width = Fact(
+        _read_length,
+        "{0.pooling_folder}/config.json:word_embedding_dimension",
+        "{0.pooling_folder}/config.json:embedding_dimension",
+    )
     activation = Fact(
         lambda x: str(x or "Tanh").rpartition(".")[2], "{0.module}/config.json:activation_function"
     )

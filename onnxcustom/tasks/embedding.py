@@ -229,6 +229,8 @@ class Embedding(Task):
             bundle.config.default_prompt,
         ):
             bundle = bundle.with_config(default_prompt=self.prompt)
+        if bundle.head and bundle.config.states("pooling_width"):
+            bundle = bundle.with_config(pooling_width=self.features)
         if (self.pooling, self.normalize) == ("auto", "auto"):
             return bundle
         is_chosen = self.pooling != "auto"
