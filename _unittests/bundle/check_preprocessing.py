@@ -19,11 +19,11 @@ from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.image_processors import FAMILIES, ImageProcessorSettings, name_class
 from onnxcustom.bundle.pictures import read_resizing
 from onnxcustom.models.images import unserved
-from onnxcustom.models.recipe import Recipe
+from onnxcustom.models.recipe import Problem, Recipe
 from onnxcustom.processors.images import _prepared
 
 from support import parse
-from support.vision import import_torchvision
+from support.torchvision_import import import_torchvision
 
 SHAPES = (40, 57), (61, 33), (49, 131), (32, 32), (24, 24), (17, 22)
 NOISE = [np.random.default_rng(s).integers(0, 256, (*s, 3), np.uint8) for s in SHAPES]
@@ -42,6 +42,9 @@ VARIANTS = [
 ]
 
 
+PROBLEM = Problem(Mock(), Mock(), Mock())
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _torchvision():
     import_torchvision()
@@ -57,7 +60,7 @@ def build(files, sides="H,W", metadata=None, **arguments):
     onnx.helper.set_model_props(model, metadata or {})
     companions = {name: json.dumps(file).encode() for name, file in files.items()}
     bundle = replace(Bundle.load(model), companions=companions)
-    return Images(Mock(Recipe, build=lambda problem: bundle), **arguments).build(None)
+    return Images(Mock(Recipe, build=lambda problem: bundle), **arguments).build(PROBLEM)
 
 
 def check(bundle, library, pictures=PICTURES, levels=2):

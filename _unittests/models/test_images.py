@@ -18,6 +18,8 @@ from sklearn.model_selection import cross_val_score
 
 from onnxcustom import Head, Images, LoRA, OnnxClassifier, OnnxEmbedder, OnnxRegressor, describe
 from onnxcustom.exceptions import CheckpointError, UnsupportedModelError
+from onnxcustom.frontend.pictures import RESIZED
+from onnxcustom.frontend.tracing import trace
 
 from support import normal, parse, run, untraced
 from support.fitting import classifier, close, labels, regressor, same_weights, stored, torch_fit
@@ -352,6 +354,30 @@ def test_a_crop_enlarges_another_window_of_each_picture():
         assert 0.74 < slopes.min() < 0.8 < 0.95 < slopes.max() < 1.01
         assert np.ptp(ramps[:, 3:5].mean(1)) > 24  # the windows are not all in the middle
     assert (down[:, 0] < down[:, 7]).all() and 20 < (across[:, 0] > across[:, 7]).sum() < 44
+
+
+def test_a_scale_and_a_shift_move_the_picture_on_grey():
+    rows, columns = np.mgrid[:8, :8] * 8
+    seen = frames(["scale", "shift"], np.dstack([rows, columns, 0 * rows + 9]).astype(np.uint8))
+    assert set(seen[..., 2].flat) == {9, 114}
+    down, across = np.ptp(seen[:, 2:6, 4, 0], axis=1), np.ptp(seen[:, 4, 2:6, 1], axis=1)
+    np.testing.assert_allclose(down, across, atol=2)  # it keeps its proportions
+    assert 24 / 1.3 - 1 < down.min() < 21 < 29 < down.max() < 24 / 0.7 + 1
+    assert np.ptp(seen[:, 3:5, 3:5, 0].mean((1, 2))) > 8
+
+
+def test_colour_changes_brightness_and_saturation_but_not_hue():
+    seen = frames("colour", np.full((8, 8, 3), [120, 100, 80], np.uint8))[:, 0, 0].astype(int)
+    red, green, blue = seen.T
+    np.testing.assert_allclose(red - green, green - blue, atol=1)
+    assert 70 <= green.min() < 80 < 120 < green.max() <= 130
+    assert np.ptp((red - blue) / green) > 0.15
+
+
+def test_the_model_knows_the_size_that_it_is_given():
+    """Most passes for pictures need it."""
+    bundle = looker(Images(window(), size=(8, 6), mean=0), X[0], (3, 8, 6))._trainer.run.bundle
+    assert trace(bundle).tensors[RESIZED].shape[1:] == (3, 8, 6)
 
 
 def test_augmentation_follows_the_seed_and_the_step_and_is_off_afterwards(tmp_path, files):

@@ -1,3 +1,3 @@
-from support.vision import import_torchvision
+from support.torchvision_import import import_torchvision
 
 import_torchvision()  # before transformers or Ultralytics does

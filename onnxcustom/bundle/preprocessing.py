@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnxcustom.bundle.bundle import Bundle
@@ -100,7 +100,25 @@ class UltralyticsSettings:
         yield {"imgsz": list(wanted.size)}
 
 
-Preprocessing = ImageProcessorSettings | TimmSettings | UltralyticsSettings
+@dataclass(frozen=True)
+class UsualSettings:
+    """What is usual for a model that came with no configuration, so that none can be changed."""
+
+    usual: Preprocessor
+    stated: Settings = field(default_factory=dict)
+    where = fact = ""
+
+    def read(self) -> Preprocessor:
+        return self.usual
+
+    def state_scaling(self, mean: list[float], std: list[float]) -> Settings:
+        return {}
+
+    def state_resizing(self, wanted: Resizing) -> Iterator[Settings]:
+        yield from ()
+
+
+Preprocessing = ImageProcessorSettings | TimmSettings | UltralyticsSettings | UsualSettings
 
 
 def find_preprocessing(bundle: Bundle) -> Preprocessing | None:

@@ -92,9 +92,14 @@ class Rows:
     @property
     def row_bytes(self) -> int:
         """The most that a row takes."""
-        ragged = {key: column.shape[1:] for key, column in self.ragged.items()}
         fields: Any = self.fields.items()
-        return sum(np.dtype(t).itemsize * math.prod(ragged.get(k, s)) for k, (t, s) in fields)
+        padded = {key: self.columns[key].shape[1:] for key in self._varying}
+        return sum(np.dtype(t).itemsize * math.prod(padded.get(k, s)) for k, (t, s) in fields)
+
+    @property
+    def _varying(self) -> list[str]:
+        """The fields with a size that differs from batch to batch."""
+        return [k for k, field in self.fields.items() if any(type(n) is str for n in field.shape)]
 
     @property
     def ragged(self) -> dict[str, Ragged]:
@@ -170,7 +175,7 @@ class Rows:
 
     def batches(self, size: int, at_once: int, order: np.ndarray | None) -> Iterator[Arrays]:
         """Yield stacks of up to `at_once` batches. A short last batch is a stack of its own."""
-        at_once = 1 if self.packings or self.ragged else at_once  # batches differ in size
+        at_once = 1 if self.packings or self.ragged or self._varying else at_once
         whole = len(self) - len(self) % size
         edges = [*range(0, whole, size * at_once), whole, len(self)]
         for start, stop in pairwise(edges):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,15 +22,14 @@ _CONFIGURATIONS = (
 )  # fmt: skip
 
 
-def described(run: Run, max_length: Any) -> Run:
+def described(run: Run, params: Mapping[str, Any], *, in_full: bool = True) -> Run:
     """Return the run with a configuration that says all that training has changed."""
-    bundle = run.task.plain.described_in(run.bundle)
-    return replace(
-        run, bundle=describe_length(bundle, None if run.task.is_generative else max_length)
-    )
+    bundle = (task := run.task.plain).described_in(run.bundle)
+    bundle = describe_length(bundle, None if task.is_generative else params["max_length"])
+    return replace(run, bundle=task.in_full(bundle, params) if in_full else bundle)
 
 
-def export(run: Run, max_length: Any, path: Path, adapters: str, interface: str) -> None:
+def export(run: Run, params: Mapping[str, Any], path: Path, adapters: str, interface: str) -> None:
     if not isinstance(interface, str) or interface not in _INTERFACES:
         raise ValueError(f"interface must be in {list(_INTERFACES)}, not {interface!r}.")
     bundle, is_file = run.bundle, path.suffix.lower() == ".onnx"
@@ -53,7 +53,7 @@ def export(run: Run, max_length: Any, path: Path, adapters: str, interface: str)
         run = replace(run, bundle=bundle, state={Key(name): w for name, w in learned.items()})
     if is_file:  # so that the facts go into the model's metadata, where there is a place for them
         run = replace(run, bundle=replace(run.bundle, companions={}))
-    bundle = (run := described(run, max_length)).bundle
+    bundle = (run := described(run, params, in_full=interface == "full")).bundle
     if resizing_of(bundle) is not None and bundle.config.states("image_processor"):
         bundle = bundle.with_config(image_processor=None)  # the model has taken its steps over
     exporting.export(run.to_onnx(adapters), bundle, path)

@@ -68,11 +68,12 @@ class ResultsMixin:
             Before anything is written, if a file would be replaced that is another model's or
             another program's, or that another model reads too.
         """
-        run, length = self._require_fit(), self._params()["max_length"]
-        export(run, length, exporting.destination(path), adapters, interface)
+        export(
+            self._require_fit(), self._params(), exporting.destination(path), adapters, interface
+        )
 
     def _described(self) -> Run:
-        return described(self._require_fit(), self._params()["max_length"])
+        return described(self._require_fit(), self._params())
 
     def _as_bundle(self) -> Bundle:
         """Return what it stands for where a model is wanted: its export as a folder."""

@@ -24,9 +24,8 @@ from onnxcustom.estimators.scoring import scorer_of
 from onnxcustom.fitting.run import Run
 from onnxcustom.fitting.sessions import SessionCache
 from onnxcustom.fitting.trainer import Trainer
-from onnxcustom.models import MLP
 from onnxcustom.models.configuring import describe_length
-from onnxcustom.models.recipe import Problem, bundle_of
+from onnxcustom.models.recipe import Problem
 from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.processors.table import as_matrix
 from onnxcustom.processors.text.tagging import aligned
@@ -151,7 +150,7 @@ class Route:
             has_positions=partial(task.has_positions, X, y),
             moments=partial(self._moments, first, stream),
         )
-        bundle = bundle_of(MLP() if model is None else model, problem)
+        bundle = task.build(model, problem, y, classes)
         bundle = with_tokenizer(bundle, self.params["tokenizer"])
         # An encoder is served at the length that it was trained at, from a checkpoint too.
         return bundle if task.is_generative else describe_length(bundle, self.params["max_length"])

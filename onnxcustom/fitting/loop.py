@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcustom.data.batches import Batches, InMemory
+from onnxcustom.data.batches import Batches, InMemory, read_ahead
 from onnxcustom.data.deferred import blocks
 from onnxcustom.data.rows import Arrays, Rows, generalise, target_key
 from onnxcustom.exceptions import ConvergenceError
@@ -173,7 +173,10 @@ class Loop:
                 order = part.given.shuffled(np.random.default_rng([self.run.seed, self._epoch - 1]))
             at_once = 1 if singly or not parts.size else part.stepper.steps_per_run(part.prepared)
             left = math.ceil(len(part.given) / size)
-            for arrays in part.prepared.batches(size, at_once, order):
+            stacks = part.prepared.batches(size, at_once, order)
+            has_files = any(len(column.files) for column in part.prepared.columns.values())
+            # Files are decoded on a thread while the step runs; a cached trunk has none left.
+            for arrays in read_ahead(stacks) if has_files and not part.prepared.compute else stacks:
                 left -= (count := len(next(iter(arrays.values()))))
                 yield _Stack(arrays, count, part.given, left > 0 or following is not None)
 

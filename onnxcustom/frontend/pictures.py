@@ -12,11 +12,15 @@ from onnxcustom.frontend.tracing import Graph, declared_inputs
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import Operator
+from onnxcustom.graph.types import Type
 
 RESIZED = "images.resized"
 """The tensor of the pictures at the model's size: uint8, with the channels first."""
 AUGMENT = Operator("Augment", "onnxcustom", 1)
 """Random changes, of the ``kinds`` that it lists. Like Dropout, it is only active in training."""
+DRAW_MOVES = Operator("DrawMoves", "onnxcustom", 1)
+MOVES = "images.moves"
+"""The tensor that says where augmentation has moved each picture, for its targets to follow."""
 
 
 def resizing_of(bundle: Bundle) -> Resizing | None:
@@ -33,6 +37,8 @@ def with_augmentation(graph: Graph, bundle: Bundle) -> Graph:
     if not bundle.augment or RESIZED not in graph.tensors:
         return graph
     x = graph.tensors[RESIZED]
-    (y,) = apply(AUGMENT, [x], {"kinds": bundle.augment}, [x.type], "images/augment")
-    tensors = dict(zip(graph.tensors, substitute(graph.tensors.values(), {x: y})))
+    kinds, known = {"kinds": bundle.augment}, Type(np.dtype(np.float32), (x.shape[0], 4))
+    (moves,) = apply(DRAW_MOVES, [x], kinds, [known], "images/moves")
+    (y,) = apply(AUGMENT, [x, moves], kinds, [x.type], "images/augment")
+    tensors = dict(zip(graph.tensors, substitute(graph.tensors.values(), {x: y}))) | {MOVES: moves}
     return replace(graph, outputs={name: tensors[name] for name in graph.outputs}, tensors=tensors)

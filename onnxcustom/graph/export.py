@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxcustom.graph.builder import Body, Node, Value, nodes_of
+from onnxcustom.graph.custom_gradient import CustomGradient
 from onnxcustom.graph.schemas import OPSET
 from onnxcustom.graph.tensors import unwrapped
 
@@ -70,7 +71,7 @@ class _Writer:
         results = [unwrapped(value, given) for _, value in outputs]
         wanted = {value: name for (name, _), value in zip(outputs, results)}
         for node in nodes_of(results, stop=given):
-            if node.kind == "Identity":
+            if node.kind == "Identity" or isinstance(node.operator, CustomGradient):
                 scope[node.output] = self.name(node.input, scope)
                 continue
             made = [(v not in given and wanted.get(v)) or self.fresh("t") for v in node.outputs]

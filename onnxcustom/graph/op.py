@@ -2,6 +2,7 @@
 
 Operands are values, or Python and numpy literals, which take the element type that the operator
 expects. Keywords are attributes. ``op.TopK.many(2, x, [k])`` gives several outputs.
+``op.StopGradient(x)`` is no operator of ONNX's: it makes x a constant to the gradient.
 
 Examples
 --------
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxcustom.graph.builder import Value, apply
+from onnxcustom.graph.custom_gradient import stop_gradient
 from onnxcustom.graph.schemas import Operator, earliest
 
 
@@ -28,6 +30,11 @@ class _Function:
 
     def many(self, n_outputs: int, /, *operands: Any, **attributes: Any) -> tuple[Value, ...]:
         return apply(self.operator, operands, attributes, n_outputs)
+
+
+def StopGradient(x: Value) -> Value:
+    """Give `x` unchanged, but let no gradient pass. It leaves no node in a graph."""
+    return stop_gradient(x)
 
 
 def __getattr__(op_type: str) -> _Function:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxcustom.graph import op
-from onnxcustom.graph.builder import Value
+from onnxcustom.graph.builder import Value, constant
 from onnxcustom.graph.tensors import Size, cast, swap_axes, vector
 
 _GRAIN = 2**15
@@ -48,6 +48,8 @@ FILTERS = (*_SMOOTHING, *UNSMOOTHED)
 
 def centres(count: Size) -> Value:
     """Return the centres of this many pixels, as a float32 row."""
+    if isinstance(count, int):  # so that the size of what is resampled is known
+        return constant([np.arange(count) + 0.5], np.float32)
     ones = op.ConstantOfShape(vector(count), value=np.ones(1, np.float32))
     return cast(op.NonZero(ones), np.float32) + 0.5  # Range came with opset 11
 

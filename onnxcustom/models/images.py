@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.bundle.pictures import Pair, Preprocessor, Resizing, make_resizing
 from onnxcustom.bundle.preprocessing import (
     Preprocessing,
+    UsualSettings,
     change,
     find_preprocessing,
     write_preprocessing,
@@ -62,8 +64,10 @@ class Images(Recipe):
         ``preprocessor_config.json``, or else 0 and 1. They are not trained.
     augment : bool, str or list of str, optional
         Random changes to each picture in each step of ``fit``: ``"flip"`` mirrors it from left to
-        right, ``"vertical_flip"`` from top to bottom, and ``"crop"`` enlarges a window of it. True
-        is ``["flip", "crop"]``. They follow from the estimator's ``random_state``.
+        right, ``"vertical_flip"`` from top to bottom, ``"crop"`` enlarges a window of it,
+        ``"scale"`` and ``"shift"`` move it on grey, and ``"colour"`` changes its brightness and
+        saturation. True is ``["flip", "crop"]``. They follow from the estimator's
+        ``random_state``. None is False, but `OnnxDetector` and `OnnxSegmenter` choose their own.
     resize : {"auto", "stretch", "crop", "pad"}, default="auto"
         How a picture of other proportions gets to `size`. "crop" keeps its middle, and "pad"
         letterboxes it: it is centred on grey, unless the configuration pads in its own way. "auto"
@@ -106,6 +110,8 @@ class Images(Recipe):
                 )
             return _with_augment(bundle, kinds, resizing)
         slot, found = _Slot.of(bundle.structure()), find_preprocessing(bundle)
+        if found is None and (usual := problem.usual_preprocessing(bundle)) is not None:
+            found = UsualSettings(usual)
         config = found.read() if found else Preprocessor()
         self._check_understood(slot, config, found.where if found else "")
         mean, std = self._scaling(slot, config)
@@ -232,6 +238,17 @@ class Images(Recipe):
                 f"but they are {mean.tolist()} and {std.tolist()}, and it takes {slot.known}."
             )
         return np.broadcast_to(mean, channels), np.broadcast_to(std, channels)
+
+
+def with_images(model: Any, augment: Sequence[str]) -> Recipe:
+    """Return a model or recipe that has an `Images`, with this `augment` unless it has its own."""
+    if isinstance(model, Images):
+        return replace(model, augment=augment) if model.augment is None else model
+    if not (isinstance(model, Recipe) and hasattr(model, "model")):
+        return Images(model, augment=augment)
+    outer: Any = copy(model)
+    outer.model = with_images(model.model, augment)
+    return outer
 
 
 def unserved(bundle: Bundle) -> str | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
+from onnxcustom.bundle.pictures import Preprocessor
 from onnxcustom.configurable import Configurable
 from onnxcustom.data.moments import Moments
 from onnxcustom.frontend.merged import unmerged
@@ -77,6 +78,8 @@ class Problem:
     """Whether `LoRA` adapts the output layer when it has no targets. Not so in a language model."""
     is_under_head: bool = False
     """Whether a `Head` will be put on the model, so that an adapter need not bring its own."""
+    usual_preprocessing: Callable[[Bundle], Preprocessor | None] = lambda bundle: None
+    """How such a model takes its pictures, if no configuration says."""
     standardizes: Callable[[], tuple[bool, bool]] = lambda: (False, False)
     """Whether X, and y, suit ``standardize="auto"``."""
     has_positions: Callable[[tuple[Any, ...]], bool] = lambda sizes: True

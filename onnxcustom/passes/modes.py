@@ -10,13 +10,13 @@ import onnx
 
 from onnxcustom.bundle import storage
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.frontend.pictures import AUGMENT
+from onnxcustom.frontend.pictures import AUGMENT, DRAW_MOVES
 from onnxcustom.graph import Function, Next, op, placeholder
 from onnxcustom.graph.builder import Body, Node, Value, apply, constant, nodes_of, values_of
 from onnxcustom.graph.rewriting import node_pass, rewrite, substitute
 from onnxcustom.graph.tensors import cast, expand_like, mask, mean, reshape, reshape_like
 from onnxcustom.graph.traits import LOOPS
-from onnxcustom.passes.augmentation import augmented
+from onnxcustom.passes.augmentation import augmented, draw_moves
 
 DROPOUT_KEY = "<dropout key>"
 """The input, an int64 scalar, that the masks of a function in training mode follow from."""
@@ -30,6 +30,8 @@ def for_inference(node: Node) -> Sequence[Value] | None:
         return node.input, expand_like(constant(True), node.input)
     if node.operator == AUGMENT:
         return [node.input]
+    if node.operator == DRAW_MOVES:
+        return [draw_moves(node.input)]
     if _uses_batch_statistics(node):
         y = op.BatchNormalization(*node.inputs, epsilon=node["epsilon"])
         return y, *node.inputs[3:]
@@ -68,7 +70,9 @@ def for_training(function: Function) -> Function:
         if node.kind == "Dropout":
             return _dropout(node, key, next(streams))
         if node.operator == AUGMENT:
-            return [augmented(node.input, node["kinds"], draw)]
+            return [augmented(node.input, node.inputs[1], node["kinds"], draw)]
+        if node.operator == DRAW_MOVES:
+            return [draw_moves(node.input, node["kinds"], draw)]
         if node.kind in LOOPS and key in node.captures:
             return _with_a_key_for_each_run(node, key)
         if not _uses_batch_statistics(node):

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.pictures import Resizing
 from onnxcustom.data.arrays import as_numbers, check_cast
 from onnxcustom.data.columns import Deferred, Picks, as_column
 from onnxcustom.data.containers import DatasetImage
 from onnxcustom.data.frames import column_names, to_array
+from onnxcustom.data.rows import Rows, input_key
 from onnxcustom.frontend.pictures import resizing_of
 from onnxcustom.graph.resampling import UNSMOOTHED
 from onnxcustom.graph.types import Type
@@ -22,6 +26,9 @@ from onnxcustom.messages import brief
 from onnxcustom.processors.base import Processor
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_KEPT = 1 << 28
+"""Bytes of decoded pictures."""
+_ORIENTATION = 0x0112  # EXIF's tag
 _BYTE = np.dtype(np.uint8)
 _Span = tuple[int, int, int]
 """The first and the end of the pixels that are kept of a resized side, and its whole length."""
@@ -39,6 +46,57 @@ class ImageProcessor(Processor):
             return None
         label = f"X[{name!r}]" if len(X) > 1 else "X"
         return {**X, name: as_column(_read(X[name], self.resizing, self.types[name], label))}
+
+
+@dataclass(frozen=True, eq=False)
+class _Pictures(Deferred):
+    """Pictures that are brought to one size as they are read."""
+
+    items: Any = ()
+
+
+def sizes_of(rows: Rows, bundle: Bundle) -> np.ndarray:
+    """Return the height and the width that each row's picture has of its own, upright."""
+    resizing = resizing_of(bundle)
+    assert resizing is not None
+    column = rows.columns[input_key(resizing.input)]
+    items = column.items if isinstance(column, _Pictures) else column
+    if isinstance(items, list):
+        return np.array([_size_of(item) for item in items])
+    return np.tile(items.shape[1:3], (len(column), 1))
+
+
+def _size_of(item: Any) -> tuple[int, ...]:
+    """Only the header of a file is read."""
+    if isinstance(item, np.ndarray):
+        return item.shape[:2]
+    with _opened(item) as image:
+        is_turned = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+        return (image.width, image.height) if is_turned else (image.height, image.width)
+
+
+@contextmanager
+def _opened(item: Any) -> Iterator[Any]:
+    """Open one picture with Pillow, and name it in any error."""
+    try:
+        from PIL import Image
+    except ImportError as error:
+        raise ImportError(
+            "Files, and pictures that differ in size or have other channels than the model, are "
+            "read with Pillow: pip install 'onnxcustom[images]'."
+        ) from error
+    if isinstance(item, np.ndarray):
+        item = Image.fromarray(np.asarray(item[..., 0] if item.shape[2] == 1 else item, _BYTE))
+    try:
+        if isinstance(item, Path):
+            with Image.open(item) as opened:
+                yield opened
+        else:
+            yield item.open() if isinstance(item, DatasetImage) else item
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(
+            f"'{item}' cannot be read as a picture: {brief(str(error))}. Mend it, or leave it out."
+        ) from error
 
 
 def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
@@ -59,8 +117,14 @@ def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
     if not isinstance(items, list) and items.shape[-1] == channels:
         return items
 
-    def load(item: Any) -> np.ndarray:
-        return _prepared(item, resizing, _MODES[channels])
+    known_rows: dict[int, np.ndarray | None] = {}
+
+    def load(item: Any, row: int = -1) -> np.ndarray:
+        """Keep a picture that is read a second time, as in training, while there is room."""
+        if (picture := known_rows.get(row)) is None:
+            picture = _prepared(item, resizing, _MODES[channels])
+            known_rows[row] = picture if row in known_rows and row * picture.size < _KEPT else None
+        return picture
 
     sides = resizing.ready or resizing.size
     if resizing.mode == "free":
@@ -69,7 +133,7 @@ def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
     def read(picks: Picks) -> np.ndarray:
         rows = np.arange(len(items))[picks]
         chosen = [items[row] for row in rows] if isinstance(items, list) else list(items[picks])
-        pictures = list(map(load, chosen))
+        pictures = list(map(load, chosen, rows))
         for row, picture in zip(rows, pictures):
             if picture.shape[:2] != sides:
                 raise ValueError(
@@ -80,7 +144,8 @@ def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
         return np.array(pictures)
 
     files = [x for x in items if isinstance(x, Path)] if isinstance(items, list) else []
-    return Deferred(read, (len(items), *sides, channels), _BYTE, getattr(items, "edges", ()), files)
+    shape, edges = (len(items), *sides, channels), getattr(items, "edges", ())
+    return _Pictures(read, shape, _BYTE, edges, files, items)
 
 
 def _stacker(arrays: Sequence[np.ndarray]) -> Any:
@@ -139,25 +204,8 @@ def _is_of_pillow(item: Any) -> bool:
 
 def _prepared(item: Any, resizing: Resizing, mode: str) -> np.ndarray:
     """Load one picture, upright, in this mode and in the shape that the nodes do not resample."""
-    try:
-        from PIL import Image
-    except ImportError as error:
-        raise ImportError(
-            "Files, and pictures that differ in size or have other channels than the model, are "
-            "read with Pillow: pip install 'onnxcustom[images]'."
-        ) from error
-    if isinstance(item, np.ndarray):
-        item = Image.fromarray(np.asarray(item[..., 0] if item.shape[2] == 1 else item, _BYTE))
-    try:
-        if isinstance(item, Path):
-            with Image.open(item) as opened:
-                image = _converted(opened, mode)
-        else:
-            image = _converted(item.open() if isinstance(item, DatasetImage) else item, mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"'{item}' cannot be read as a picture: {brief(str(error))}. Mend it, or leave it out."
-        ) from error
+    with _opened(item) as opened:
+        image = _converted(opened, mode)
     if resizing.mode == "free":
         return np.atleast_3d(image)
     return _placed(image, resizing)

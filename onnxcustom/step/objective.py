@@ -71,7 +71,7 @@ class Objective:
     @classmethod
     def of(cls, network: Network, task: Any, fields: Mapping[str, Field]) -> Objective:
         data = {key: field.placeholder() for key, field in fields.items()} | network.data
-        if network.bundle.augment:
+        if network.bundle.augment and not task.moves_targets:
             _check_whole_picture_targets(fields)
         terms, outputs = task.terms(network, data), {}
         for name, term in terms.items():

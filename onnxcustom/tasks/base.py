@@ -14,7 +14,8 @@ from onnxcustom.data.batches import Batches
 from onnxcustom.data.nested import shape_of
 from onnxcustom.data.rows import Arrays, Rows
 from onnxcustom.graph import Value
-from onnxcustom.models.recipe import LastLayer
+from onnxcustom.models import MLP
+from onnxcustom.models.recipe import LastLayer, Problem, bundle_of
 from onnxcustom.processors.reader import Reader
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
@@ -68,6 +69,8 @@ class Task:
     is_generative: ClassVar[bool] = False
     gives_features: ClassVar[bool] = False
     """Whether servers are to read a new head's results in place of the features under it."""
+    moves_targets: ClassVar[bool] = False
+    """Whether its losses follow the `MOVES` of augmented pictures."""
     on_demand: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
@@ -96,6 +99,10 @@ class Task:
     def last_layer(self, y: Any, classes: Any, rank: int) -> LastLayer:
         """Say how `MLP` or `Head` is to end, with an output of this rank."""
         raise ValueError("this job keeps the model's own output layer. Pass it without Head.")
+
+    def build(self, model: Any, problem: Problem, y: Any, classes: Any) -> Bundle:
+        """Build the model to train from the ``model`` parameter, which may be a recipe."""
+        return bundle_of(MLP() if model is None else model, problem)
 
     def fitted(self, network: Network, y: Any, classes: Any) -> Self:
         """Return the task with what the model and the first y show. It chooses the `output`."""
@@ -195,6 +202,10 @@ class Task:
     def described_in(self, bundle: Bundle) -> Bundle:
         """Return the bundle with the configuration that goes beside an export."""
         return replace(bundle, classes=None)
+
+    def in_full(self, bundle: Bundle, params: Mapping[str, Any]) -> Bundle:
+        """Return the model that gives final results, where the task does the last steps itself."""
+        return bundle
 
     def predict(self, reader: Reader, X: Any, run: Callable[[Rows], Arrays]) -> Arrays:
         return run(self.read(reader, X))

@@ -22,14 +22,15 @@ from onnxcustom.analysis.rows.signatures import (
     mixing,
 )
 from onnxcustom.analysis.rows.standard import ELEMENTWISE
-from onnxcustom.frontend.pictures import AUGMENT
+from onnxcustom.frontend.pictures import AUGMENT, DRAW_MOVES
 from onnxcustom.graph.builder import Node
 from onnxcustom.graph.schemas import MICROSOFT
 
 signs = partial(signatures.signs, domain=MICROSOFT)
 declare = partial(signatures.declare, domain=MICROSOFT)
 
-signatures.declare(first_axes(0), AUGMENT.op_type, domain=AUGMENT.domain)
+signatures.declare(first_axes(0, 1), AUGMENT.op_type, domain=AUGMENT.domain)
+signatures.declare(first_axes(0), DRAW_MOVES.op_type, domain=DRAW_MOVES.domain)
 declare(ELEMENTWISE, "MurmurHash3", "QLinearLeakyRelu", "QLinearSigmoid")
 declare(
     first_axes(0),
