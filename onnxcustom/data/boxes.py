@@ -122,7 +122,9 @@ def _read_row(row: Any, where: str) -> Boxes:
     crowd = _python(parts.get("crowd", parts.get("iscrowd", [False] * len(boxes))))
     for key, values in (("labels", labels), ("crowd", crowd)):
         if not isinstance(values, list) or len(values) != len(boxes):
-            found = len(values) if isinstance(values, list) else f"only {brief(repr(values), 60)}"
+            found = (
+                str(len(values)) if isinstance(values, list) else f"only {brief(repr(values), 60)}"
+            )
             raise ValueError(
                 f"{where} has {len(boxes)} boxes, but {found} under '{key}'. Give a list with one "
                 "for each box."

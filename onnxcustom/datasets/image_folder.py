@@ -86,6 +86,11 @@ def load_image_folder(path: str | os.PathLike[str]) -> tuple[list[Path], np.ndar
     return X, np.array([normalize("NFC", name) for name in classes for _ in images[name]])
 
 
+def list_images(folder: Path) -> list[Path]:
+    """List the images at any depth in a folder, sorted, without the hidden ones."""
+    return _having(list(_files(folder, set())), _SUFFIXES)
+
+
 def _visible(folder: Path) -> list[Path]:
     entries = (entry for entry in folder.iterdir() if not entry.name.startswith("."))
     return sorted((x for x in entries if x.name not in _OF_THE_SYSTEM), key=lambda x: x.name)
