@@ -11,6 +11,7 @@ from onnxcustom.estimators import (
     OnnxRegressor,
 )
 from onnxcustom.estimators.description import describe
+from onnxcustom.estimators.detection_display import DetectionDisplay
 from onnxcustom.estimators.display import TrainingCurveDisplay
 from onnxcustom.graph import op
 from onnxcustom.integrations.skl2onnx import from_sklearn
@@ -20,6 +21,7 @@ from onnxcustom.training.forward_backward import ForwardBackward
 __version__ = "0.2.0"
 __all__ = [
     "MLP",
+    "DetectionDisplay",
     "DistilledClassifier",
     "DistilledRegressor",
     "ForwardBackward",

@@ -113,7 +113,7 @@ class TrainingCurveDisplay:
         """
         if not self.history:
             raise ValueError("the history is empty. Train for at least one whole epoch.")
-        ax = _new_axes() if ax is None else ax
+        ax = new_axes(type(self).__name__) if ax is None else ax
         self.ax_, self.figure_, self.rate_ax_, self.score_ax_ = ax, ax.figure, None, None
         self.lines_: dict[str, Any] = {}
         self.marks_: dict[str, Any] = {}
@@ -178,15 +178,16 @@ class TrainingCurveDisplay:
                 )
 
 
-def _new_axes() -> Any:
+def new_axes(display: str, size: tuple[float, float] | None = None) -> Any:
+    """Make the axes of a new figure, of this size in inches."""
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError(
-            "TrainingCurveDisplay needs matplotlib, which is the extra 'plot' of onnxcustom. "
+            f"{display} needs matplotlib, which is the extra 'plot' of onnxcustom. "
             "Run: pip install matplotlib"
         ) from error
-    return pyplot.subplots(layout="constrained")[1]
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
 def _twins_of(ax: Any) -> dict[str, Any]:

@@ -245,3 +245,23 @@ def _sampled(pixels: np.ndarray, axis: int, span: _Span, kind: str) -> np.ndarra
     share = (new - 0.5 - before).reshape(-1, *[1] * (2 - axis))
     a, b = (pixels.take(before.astype(int) + i, axis, mode="clip") for i in (0, 1))
     return np.asarray(a * (1 - share) + b * share + 0.5, _BYTE)
+
+
+def load_upright(data: Any, limit: int) -> tuple[list[np.ndarray], int]:
+    """Load the first pictures as a model sees them, but in their own sizes. Count them all."""
+    from PIL import Image
+
+    if isinstance(data, str | os.PathLike) or _is_of_pillow(data):
+        raise ValueError("X must be a list of pictures or paths. Pass [picture] for one.")
+    items, pictures = _items(data, "X"), []
+    for row in range(min(len(items), limit)):
+        item = _item(items[row], f"row {row} of X")
+        if isinstance(item, np.ndarray):
+            item = Image.fromarray(np.asarray(item[..., 0] if item.shape[2] == 1 else item, _BYTE))
+        if isinstance(item, Path):
+            with item.open("rb") as file, Image.open(file) as opened:
+                image = _converted(opened, "RGB")
+        else:
+            image = _converted(item.open() if isinstance(item, DatasetImage) else item, "RGB")
+        pictures.append(np.asarray(image))
+    return pictures, len(items)
