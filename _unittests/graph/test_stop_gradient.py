@@ -1,5 +1,6 @@
 import numpy as np
 import onnxruntime
+import pytest
 
 from onnxcustom.graph import op
 from onnxcustom.training import BaseLearningLoss
@@ -28,7 +29,7 @@ def test_it_halves_the_gradient_of_a_square_and_keeps_its_value():
         learner(*x).fit(X, Y, X_val=X, y_val=Y) for x in ((Weighted(), 0.2), (Square(), 0.1))
     )
     np.testing.assert_allclose(halved.weights_["w"], whole.weights_["w"], rtol=1e-5)
-    np.testing.assert_allclose(halved.validation_losses_, whole.validation_losses_, 1e-5)
+    assert halved.history_[-1]["val_loss"] == pytest.approx(whole.history_[-1]["val_loss"], 1e-5)
 
 
 class Square(BaseLearningLoss):

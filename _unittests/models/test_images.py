@@ -91,7 +91,7 @@ def as_given():
 def opened(monkeypatch):
     """The files that Pillow has been asked for."""
     paths, real = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda path: paths.append(path) or real(path))
+    monkeypatch.setattr(Image, "open", lambda file: paths.append(Path(file.name)) or real(file))
     return paths
 
 
@@ -260,10 +260,14 @@ def test_the_transparent_colour_of_a_png_is_white_at_any_depth(
 
 
 @pytest.mark.parametrize(("tag", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
-def test_stands_a_picture_upright_by_its_exif_tag(tag, turns, as_given, tmp_path):
+@pytest.mark.parametrize("name", ["turned.png", "grey.tiff"])
+def test_stands_a_picture_upright_by_its_exif_tag(name, tag, turns, as_given, tmp_path):
     upright, exif = pixels(6, 8, 3), Image.Exif()
     exif[0x0112] = tag
-    Image.fromarray(np.rot90(upright, turns)).save(path := tmp_path / "turned.png", exif=exif)
+    image = Image.fromarray(np.rot90(upright, turns))
+    if name == "grey.tiff":
+        image, upright = image.getchannel(0), upright[..., [0, 0, 0]]
+    image.save(path := tmp_path / name, exif=exif)
     np.testing.assert_array_equal(levels(as_given.predict([path]))[0], upright)
 
 
@@ -450,9 +454,9 @@ def test_no_scaling_is_trained_not_even_the_models_own():
 
 @pytest.mark.parametrize("shape", ["N,3,8,8", "1,3,8,8"])
 @pytest.mark.parametrize(
-    ("augment", "trainable", "passes"), [(None, "head.*", 1), (True, "head.*", 4), (None, None, 4)]
+    ("augment", "trainable", "passes"), [(None, "head.*", 1), (True, "head.*", 2), (None, None, 2)]
 )
-def test_files_are_read_once_if_the_trunk_is_frozen_and_not_augmented(
+def test_files_are_decoded_once_under_a_cached_trunk_and_else_twice(
     augment, trainable, passes, shape, files, opened
 ):
     model = head(Images(network(shape), **SCALING, augment=augment))

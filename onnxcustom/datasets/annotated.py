@@ -5,41 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
-
-from onnxcustom.messages import brief
-
-_ORIENTATION = 0x0112  # EXIF's tag
-
-
-class Header(NamedTuple):
-    """A picture's height and width once it is upright, and its EXIF orientation, from 1 to 8."""
-
-    size: tuple[int, int]
-    orientation: int
-
-
-def read_header(path: Path) -> Header:
-    """Read the size and the orientation of a picture. A JPEG file is not decoded."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError as error:
-        raise ImportError("Pillow reads the pictures: pip install 'onnxcustom[images]'.") from error
-    try:
-        # Given a path, Pillow maps a plain TIFF into memory, and then overlooks its orientation.
-        with path.open("rb") as file, Image.open(file) as image:
-            orientation = image.getexif().get(_ORIENTATION)
-            orientation = int(orientation) if orientation in range(1, 9) else 1
-            if orientation < 5:
-                return Header((image.height, image.width), orientation)
-            if image.format in ("JPEG", "MPO"):
-                return Header((image.width, image.height), orientation)
-            upright = ImageOps.exif_transpose(image)  # Pillow turns some formats as it opens them
-            return Header((upright.height, upright.width), orientation)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"'{path}' cannot be read as a picture: {brief(str(error))}. Mend it, or leave it out."
-        ) from error
+from typing import Any
 
 
 def read_text(path: Path) -> str:

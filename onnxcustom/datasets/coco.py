@@ -11,8 +11,9 @@ from urllib.parse import unquote
 import numpy as np
 
 from onnxcustom.data.boxes import Boxes, clip_row
-from onnxcustom.datasets.annotated import Header, places, read_categories, read_header, read_json
+from onnxcustom.datasets.annotated import places, read_categories, read_json
 from onnxcustom.messages import brief, few, warn
+from onnxcustom.processors.picture_files import Header, read_header
 
 _FORM = "Give 'bbox' as x, y, width, height in the picture's own pixels."
 _MIRRORED_X, _MIRRORED_Y, _TRANSPOSED = (2, 3, 7, 8), (3, 4, 6, 7), (5, 6, 7, 8)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.data.boxes import Boxes, clip_row
-from onnxcustom.datasets.annotated import places, read_categories, read_header, read_json, read_text
+from onnxcustom.datasets.annotated import places, read_categories, read_json, read_text
 from onnxcustom.datasets.image_folder import list_images
 from onnxcustom.messages import brief, few
+from onnxcustom.processors.picture_files import read_header
 
 _SPECS = ("data.yaml", "[!.]*.yaml", "[!.]*.yml", "[!.]*.data")
 _NAME_FILES = ("classes.txt", "obj.names", "notes.json")
