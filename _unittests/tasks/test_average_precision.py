@@ -4,7 +4,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from onnxcustom.data.boxes import read_boxes
-from onnxcustom.tasks.average_precision import mean_average_precision
+from onnxcustom.tasks.detection.average_precision import mean_average_precision
 
 BOX = {"boxes": [[0, 0, 10, 10]], "labels": ["cat"]}
 NOTHING = {"boxes": [], "labels": [], "scores": []}

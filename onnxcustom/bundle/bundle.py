@@ -62,6 +62,8 @@ class Bundle:
     """By graph, the tensors that `arrays` has under another name; and whether it is transposed."""
     source: Mapping[str, Any] = field(default_factory=dict)
     """The inputs and outputs that it came with, where recipes have put others in their place."""
+    fresh: tuple[str, ...] = ()
+    """Those of the `widened` weights that have yet to learn some of y's classes."""
 
     @classmethod
     def load(cls, model: ModelLike, folder: Path | None = None) -> Bundle:

@@ -292,6 +292,7 @@ class Config(Files):
     resizing = Fact(
         pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: x and asdict(x)
     )
+    detector = Fact(_read_settings, "metadata:onnxcustom.detector")
 
     # A DataFrame's columns: those of the one input in order, or that of each input
     columns = Fact(lambda x: list(x or ()), "metadata:feature_names_in")

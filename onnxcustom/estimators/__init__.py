@@ -1,6 +1,7 @@
 """scikit-learn's contract, over the training loop."""
 
 from onnxcustom.estimators.classifier import OnnxClassifier
+from onnxcustom.estimators.detector import OnnxDetector
 from onnxcustom.estimators.distillation import DistilledClassifier, DistilledRegressor
 from onnxcustom.estimators.embedder import OnnxEmbedder
 from onnxcustom.estimators.language import OnnxLanguageModel
@@ -11,6 +12,7 @@ __all__ = [
     "DistilledClassifier",
     "DistilledRegressor",
     "OnnxClassifier",
+    "OnnxDetector",
     "OnnxEmbedder",
     "OnnxLanguageModel",
     "OnnxLearner",

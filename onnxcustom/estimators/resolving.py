@@ -96,6 +96,7 @@ def _job(route: Route, rows: Rows) -> Job:
     """Measure the job. A weight is new until it has been trained."""
     run, head = route.trainer.run, route.trainer.run.bundle.head
     new = () if head.get("is_restored") else head.get("names", ())
+    new = {*new, *run.bundle.fresh} - {*run.bundle.replaced}
     new = run.bundle.arrays if isinstance(route.params["model"], MLP | None) else new
     job = route.trainer.job(rows, frozenset(() if run.history else new))
     return replace(job, row_bytes=max(route.reducer.gather(job.row_bytes)))

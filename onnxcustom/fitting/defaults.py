@@ -19,6 +19,8 @@ RATES = {  # the peak rate of Adam, in a model that is: small, large, huge, a vi
     ADAPTER: (3e-3, 2e-3, 2e-3, 1e-3),
     PRETRAINED: (1e-3, 1e-4, 5e-5, 1e-5),
 }
+JOB_RATES = {"detection": {NEW: 3e-3, ADAPTER: 2e-3, PRETRAINED: 3e-4}}
+"""In place of those, for a job whose models are all much alike."""
 PRECONDITIONED_RATES = {"one layer": 0.1, "more": 0.01}
 """For every role. About the share of their spread by which a step moves the outputs."""
 CAUTIOUS_ROWS, MOST_LICENCE = 400, 10
@@ -40,6 +42,7 @@ PACES = {
     "small": Pace(32, 300, (3, 30)),
     "large": Pace(16, 50, (3, 8)),
     "language": Pace(8, 30, (2, 3)),
+    "detection": Pace(8, 800, (10, 100)),
 }
 WARMUP_SHARE, WARMUP_STEPS = 0.1, 20
 ENDLESS = 0.5
@@ -143,6 +146,8 @@ def _for_steps(params: Mapping[str, Any], given: set[str], job: Job, call: Call)
 def _peaks(job: Job, misfit: Misfit, precondition: bool) -> dict[str, float]:
     if precondition:
         return {"*": PRECONDITIONED_RATES["one layer" if job.is_linear else "more"]}
+    if job.name in JOB_RATES:
+        return {pattern: JOB_RATES[job.name][role] for pattern, role in job.patterns.items()}
     size = (job.size >= SMALL) + (job.size >= HUGE)
     column = -1 if size and job.is_vision_transformer else size
     roles = {"*": ADAPTER} if misfit.is_lost else job.patterns
@@ -151,6 +156,8 @@ def _peaks(job: Job, misfit: Misfit, precondition: bool) -> dict[str, float]:
 
 def _kind(job: Job, has_rate: bool, is_lost: bool) -> str:
     is_cheap = job.size < SMALL or job.is_table or job.trains_only_a_head
+    if job.name in PACES:
+        return job.name
     if job.is_language_model:
         return "language"
     if has_rate and is_cheap:

@@ -58,6 +58,8 @@ class Job:
     trains_only_a_head: bool
     """On a trunk whose results are computed once."""
     compares_rows: bool
+    name: str | None = None
+    """That of a task with defaults of its own."""
 
 
 class Misfit(NamedTuple):
@@ -117,6 +119,7 @@ def job_of(objective: Objective, choice: Choice, rows: Rows, task: Any, new: fro
         is_language_model=task.is_generative,
         trains_only_a_head=trained == {NEW} and is_by_row and not bundle.augment,
         compares_rows=objective.compares_rows,
+        name=task.job,
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnxcustom.bundle import storage
 from onnxcustom.bundle.bundle import INITIALIZERS_LEFT_THE_INPUTS, Bundle, factors
 from onnxcustom.bundle.validation import opset_of
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph.types import Type
 from onnxcustom.messages import few
 
 _OLDEST_OPSET = 9
@@ -105,6 +106,33 @@ def cut_front(bundle: Bundle, joint: str, given: onnx.ValueInfoProto) -> Bundle:
     _rename(model.graph, {joint: given.name})
     # The front's nodes still read that input, but no output needs them.
     return prune(replace(bundle, skeleton=model.SerializeToString()))
+
+
+def cut_tail(
+    bundle: Bundle, ends: Sequence[str], types: Mapping[str, Type]
+) -> tuple[Bundle, bytes]:
+    """End a model at these tensors. Also return the nodes after them, as a model for `put_tail`."""
+    model, tail = bundle.structure(), bundle.to_onnx({})
+    del model.graph.output[:]
+    model.graph.output.extend(helper.make_value_info(k, types[k].to_proto()) for k in ends)
+    bundle = prune(replace(bundle, skeleton=model.SerializeToString()))
+    graph, kept = tail.graph, _list_names(bundle.structure().graph)
+    _remove(graph.node, lambda node: not kept.isdisjoint(node.output))
+    _remove(graph.initializer, lambda tensor: tensor.name in kept)
+    read = {name for node in graph.node for name in list_inputs(node)} | {*ends}
+    del graph.input[:], graph.value_info[:], tail.metadata_props[:]
+    graph.input.extend(helper.make_value_info(k, types[k].to_proto()) for k in sorted(read & kept))
+    return bundle, tail.SerializeToString()
+
+
+def put_tail(bundle: Bundle, tail: bytes) -> Bundle:
+    """Undo `cut_tail`. The nodes keep their names, by which people cut models for devices."""
+    layer = onnx.ModelProto.FromString(tail)
+    bundle = graft(bundle, layer, {info.name: info.name for info in layer.graph.input}, "")
+    model = bundle.structure()
+    known = {(f.domain, f.name) for f in model.functions}
+    model.functions.extend(f for f in layer.functions if (f.domain, f.name) not in known)
+    return replace(bundle, skeleton=model.SerializeToString())
 
 
 def prune(bundle: Bundle) -> Bundle:
@@ -207,7 +235,7 @@ def _settle_opset(model: onnx.ModelProto) -> int:
 def _axes_as_attributes(graph: onnx.GraphProto) -> None:
     stored, moved = {tensor.name: tensor for tensor in graph.initializer}, set()
     for node in graph.node:
-        if node.op_type == "ReduceMean":
+        if node.op_type == "ReduceMean" and len(node.input) > 1:
             moved.add(name := node.input.pop())
             axes = numpy_helper.to_array(stored[name]).tolist()
             node.attribute.append(helper.make_attribute("axes", axes))

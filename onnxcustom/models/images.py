@@ -109,7 +109,7 @@ class Images(Recipe):
                     "resize."
                 )
             return _with_augment(bundle, kinds, resizing)
-        slot, found = _Slot.of(bundle.structure()), find_preprocessing(bundle)
+        slot, found = Slot.of(bundle.structure()), find_preprocessing(bundle)
         if found is None and (usual := problem.usual_preprocessing(bundle)) is not None:
             found = UsualSettings(usual)
         config = found.read() if found else Preprocessor()
@@ -135,7 +135,7 @@ class Images(Recipe):
         bundle = prepend(note_input(bundle, slot.name), front, "images")
         return _with_augment(bundle, kinds, resizing).with_config(resizing=resizing)
 
-    def _check_understood(self, slot: _Slot, config: Preprocessor, where: str) -> None:
+    def _check_understood(self, slot: Slot, config: Preprocessor, where: str) -> None:
         """Refuse a configuration that cannot be followed, unless the arguments take its place."""
         reasons, mends = [], []
         if config.unknown_resizing and self.resize == "auto":
@@ -154,7 +154,7 @@ class Images(Recipe):
             )
 
     def _resizing(
-        self, slot: _Slot, settings: Preprocessing | None
+        self, slot: Slot, settings: Preprocessing | None
     ) -> tuple[Resizing, Preprocessing | None]:
         """Choose the resizing, and make the library's settings say it, if they can."""
         own = settings.read().resizing if settings else None
@@ -183,7 +183,7 @@ class Images(Recipe):
                 return said, new
         return wanted, settings
 
-    def _size(self, slot: _Slot, told: Pair | None) -> Pair:
+    def _size(self, slot: Slot, told: Pair | None) -> Pair:
         wanted = told or (None, None)
         if self.size is not None:
             given = np.asarray(self.size, object)
@@ -205,7 +205,7 @@ class Images(Recipe):
             )
         return height, width
 
-    def _scaling(self, slot: _Slot, config: Preprocessor) -> tuple[Any, Any]:
+    def _scaling(self, slot: Slot, config: Preprocessor) -> tuple[Any, Any]:
         """Choose the mean and the std of each channel."""
         if slot.dtype == np.uint8:
             if self.mean is not None or self.std is not None:
@@ -295,7 +295,7 @@ def _with_augment(bundle: Bundle, kinds: tuple[str, ...], resizing: Resizing) ->
 
 
 @dataclass(frozen=True)
-class _Slot:
+class Slot:
     """The input in which a model takes its pictures."""
 
     name: str
@@ -307,7 +307,7 @@ class _Slot:
     channels_last: bool
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> _Slot:
+    def of(cls, model: onnx.ModelProto) -> Slot:
         types = declared_inputs(model)
         names = [k for k, known in types.items() if known.shape is None or len(known.shape) == 4]
         names = [name for name in names if name == "pixel_values"] or names

@@ -22,7 +22,7 @@ from onnxcustom.graph.tensors import cast, transpose
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import few, warn
 from onnxcustom.models.features import is_called_features
-from onnxcustom.models.graph_surgery import cut_front, graft
+from onnxcustom.models.graph_surgery import cut_front, graft, put_tail
 from onnxcustom.models.saved_head import WEIGHTS
 
 Arrays = Mapping[str, np.ndarray]
@@ -93,6 +93,8 @@ def with_source_interface(
     if "input" in bundle.source:
         given = onnx.ValueInfoProto.FromString(bundle.source["input"])
         restored = cut_front(restored, GIVEN, given).with_config(resizing=None)
+    if "tail" in bundle.source:
+        restored = put_tail(restored, bundle.source["tail"])
     if "outputs" in bundle.source:
         restored, learned = _with_source_outputs(restored, learned, gives_features, folds)
     if lost := learned.keys() - restored.arrays.keys():

@@ -49,8 +49,8 @@ class LoRA(Recipe):
         The matrices to adapt. An entry is the end of a module's name, such as ``"query"`` or
         ``"q_proj"``, as in PEFT; or the name of a weight or of a node that uses it; or a glob
         pattern for any of these. The query, key and value of a fused matrix are three modules. By
-        default all dense layers are adapted, and no embedding or convolution. An output layer that
-        is tied to the embedding is adapted alone by its module's name, such as ``"lm_head"``.
+        default all dense layers are adapted, or if there is none, the convolutions. An output layer
+        that is tied to the embedding is adapted alone by its module's name, as ``"lm_head"``.
     adapter : path, optional
         A folder from ``save_adapter`` or from PEFT, on the disk or as ``hf://owner/name``, to
         start from. It sets the matrices, ranks and scales; `rank` and `alpha` are then only for
@@ -112,6 +112,7 @@ class LoRA(Recipe):
     def _targets(self, vacant: Sequence[Adapter], problem: Problem) -> list[Adapter]:
         if self.targets is None:
             dense = [a for a in vacant if a.matrix.kind == "dense"]
+            dense = dense or [a for a in vacant if a.matrix.kind == "convolution"]
             chosen = {
                 *_by_parts([a for a in dense if problem.adapts_output or not a.matrix.is_last])
             }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,6 +108,15 @@ class Built(Recipe):
 
 def bundle_of(model: Recipe | ModelLike, problem: Problem) -> Bundle:
     return model.build(problem) if isinstance(model, Recipe) else unmerged(Bundle.load(model))
+
+
+def with_innermost(model: Any, wrap: Callable[[Any], Recipe]) -> Recipe:
+    """Return a copy of nested recipes, in which the model that they all stand on is wrapped."""
+    if not (isinstance(model, Recipe) and hasattr(model, "model")):
+        return wrap(model)
+    outer: Any = copy(model)
+    outer.model = with_innermost(model.model, wrap)
+    return outer
 
 
 def glorot(

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.pictures import Resizing
 from onnxcustom.data.arrays import as_numbers, check_cast
 from onnxcustom.data.columns import Deferred, Picks, as_column
@@ -52,10 +51,8 @@ class _Pictures(Deferred):
     items: Any = ()
 
 
-def sizes_of(rows: Rows, bundle: Bundle) -> np.ndarray:
+def sizes_of(rows: Rows, resizing: Resizing) -> np.ndarray:
     """Return the height and the width that each row's picture has of its own, upright."""
-    resizing = resizing_of(bundle)
-    assert resizing is not None
     column = rows.columns[input_key(resizing.input)]
     items = column.items if isinstance(column, _Pictures) else column
     if isinstance(items, list):

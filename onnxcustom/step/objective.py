@@ -27,7 +27,7 @@ class Term:
     share : float, default=1.0
         What it is multiplied by in the sum of the terms.
     mask : value, optional
-        Ones and zeros on the first axes of `losses`, where some elements are to be ignored.
+        Weights on the first axes of `losses`, such as zeros where elements are to be ignored.
     compares_rows : bool, default=False
         Whether the losses depend on which rows share a batch, as with in-batch negatives.
 
@@ -107,7 +107,7 @@ class Objective:
 
     def common_mass(self, outputs: Values, setting: str) -> Value:
         """Return the one weight of a batch's gradient, for when `setting` adds up several."""
-        if len(self.terms) > 1 and any(term.mask is not None for term in self.terms.values()):
+        if len({term.mask for term in self.terms.values()}) > 1:
             raise ValueError(
                 f"{setting} cannot be combined with several losses that ignore labels."
             )

@@ -28,6 +28,8 @@ from onnxcustom.training.names import choose_loss
 class Predictor(Protocol):
     """A fitted model, as a task's ``score`` sees it."""
 
+    task: Any
+
     def outputs(self, X: Any, name: str | None = None) -> Arrays:
         """Compute the task's predictions, or just the one with this name."""
 
@@ -71,6 +73,8 @@ class Task:
     """Whether servers are to read a new head's results in place of the features under it."""
     moves_targets: ClassVar[bool] = False
     """Whether its losses follow the `MOVES` of augmented pictures."""
+    job: ClassVar[str | None] = None
+    """Its name in the tables of defaults, if it has rows of its own there."""
     on_demand: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:

@@ -1,0 +1,1 @@
+"""Training a detector of the YOLO kind: on its last convolutions, whatever nodes follow them."""
