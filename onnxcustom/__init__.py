@@ -10,6 +10,7 @@ from onnxcustom.estimators import (
     OnnxLanguageModel,
     OnnxLearner,
     OnnxRegressor,
+    OnnxSegmenter,
 )
 from onnxcustom.estimators.description import describe
 from onnxcustom.estimators.detection_display import DetectionDisplay
@@ -35,6 +36,7 @@ __all__ = [
     "OnnxLanguageModel",
     "OnnxLearner",
     "OnnxRegressor",
+    "OnnxSegmenter",
     "TrainingCurveDisplay",
     "describe",
     "from_sklearn",

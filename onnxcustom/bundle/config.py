@@ -294,6 +294,15 @@ class Config(Files):
     )
     detector = Fact(_read_settings, "metadata:onnxcustom.detector")
 
+    # Masks: the label that transformers ignores, and whether it drops 0 and moves the others down
+    ignored_label = Fact(_read_id, "config.json:semantic_loss_ignore_index")
+    reduces_labels = Fact(
+        bool,
+        "processor_config.json:image_processor.do_reduce_labels",
+        "preprocessor_config.json:do_reduce_labels",
+        "preprocessor_config.json:reduce_labels",
+    )
+
     # A DataFrame's columns: those of the one input in order, or that of each input
     columns = Fact(lambda x: list(x or ()), "metadata:feature_names_in")
     input_columns = Fact(lambda x: None if x is None else dict(x), "metadata:input_columns")

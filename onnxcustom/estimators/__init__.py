@@ -7,6 +7,7 @@ from onnxcustom.estimators.embedder import OnnxEmbedder
 from onnxcustom.estimators.language import OnnxLanguageModel
 from onnxcustom.estimators.learner import OnnxLearner
 from onnxcustom.estimators.regressor import OnnxRegressor
+from onnxcustom.estimators.segmenter import OnnxSegmenter
 
 __all__ = [
     "DistilledClassifier",
@@ -17,4 +18,5 @@ __all__ = [
     "OnnxLanguageModel",
     "OnnxLearner",
     "OnnxRegressor",
+    "OnnxSegmenter",
 ]

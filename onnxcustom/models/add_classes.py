@@ -38,7 +38,7 @@ def add_classes(
     graph, model = trace(bundle), bundle.structure()
     float_tensors(graph, output)
     layer = find_output_layer(model, bundle, output)
-    bundle = _merge_adapter(bundle, next(iter(layer.axes)))
+    bundle = merge_adapter(bundle, next(iter(layer.axes)))
     arrays = dict(_read_parameters(bundle, layer))
     width = next(arrays[name].shape[axis] for name, axis in layer.axes.items())
     scores = [graph.outputs[name] for name in float_tensors(graph) if name in layer.tensors]
@@ -81,7 +81,7 @@ def add_classes(
     return _declare_shapes(prune(bundle), layer, graph, count)
 
 
-def _merge_adapter(bundle: Bundle, matrix: str) -> Bundle:
+def merge_adapter(bundle: Bundle, matrix: str) -> Bundle:
     """Add any adapter of this matrix to it. The matrix is trained in full."""
     arrays, adapted = dict(bundle.arrays), dict(bundle.adapted)
     if (scale := adapted.pop(matrix, None)) is not None:
@@ -172,7 +172,7 @@ def _extend_labels(
             )
     for node in model.graph.node:  # skl2onnx's output_class_labels
         if node.output == ["class_labels"] and node.op_type == "Identity":
-            node.input[0] = name = _make_name("class_labels.all", bundle)
+            node.input[0] = name = make_name("class_labels.all", bundle)
             tables[name] = np.array(old + new, object if isinstance(old[0], str) else np.int64)
     return tables
 
@@ -185,13 +185,13 @@ def _update_reshapes(
     for node in layer.nodes("Reshape"):
         shape = graph.tensors[node.input[1]].const
         if graph.tensors[node.input[0]].type.is_float and shape is not None and sizes[0] in shape:
-            node.input[1] = name = _make_name(f"{node.output[0]}.shape", bundle)
+            node.input[1] = name = make_name(f"{node.output[0]}.shape", bundle)
             shapes[name] = shape.copy()
             shapes[name][np.flatnonzero(shape == sizes[0])[-1]] = sizes[1]
     return shapes
 
 
-def _make_name(name: str, bundle: Bundle) -> str:
+def make_name(name: str, bundle: Bundle) -> str:
     while name in bundle.arrays:
         name += "_"
     return name

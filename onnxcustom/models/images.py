@@ -116,7 +116,10 @@ class Images(Recipe):
         self._check_understood(slot, config, found.where if found else "")
         mean, std = self._scaling(slot, config)
         settings = found and (found if slot.dtype == np.uint8 else _state_scaling(found, mean, std))
-        resizing, settings = self._resizing(slot, settings)
+        is_partial = config.resizing is not None and config.resizing.mode in ("crop", "free")
+        stretches = problem.needs_whole_pictures and is_partial and self.resize == "auto"
+        recipe = replace(self, resize="stretch") if stretches else self
+        resizing, settings = recipe._resizing(slot, settings)
         if resizing.mode == "pad" and len(resizing.fill) not in (1, len(mean)):
             resizing = replace(resizing, fill=resizing.fill[:1])
         resizing = replace(resizing, input=slot.name)
@@ -273,7 +276,8 @@ def unserved(bundle: Bundle) -> str | None:
 
 
 def _says_scaling(said: Preprocessor, mean: np.ndarray, std: np.ndarray) -> bool:
-    return not said.unknown_scaling and all(
+    is_said = not said.unknown_scaling and said.mean is not None and said.std is not None
+    return is_said and all(
         np.size(theirs) in (1, ours.size) and np.allclose(np.ravel(theirs), np.ravel(ours))
         for theirs, ours in ((said.mean, mean), (said.std, std))
     )

@@ -21,6 +21,8 @@ def restore_classes(
 ) -> Bundle:
     """Widen the last layer as it was when these `tensors` were saved, unless a `Head` has."""
     labels = saved["labels"]
+    if problem.restore_classes is not None:
+        return problem.restore_classes(bundle, labels)
     if bundle.widened:
         if labels and bundle.classes is not None and bundle.classes.tolist() != labels:
             raise ValueError(
