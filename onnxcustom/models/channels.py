@@ -73,7 +73,8 @@ def with_channels(
         info.type.tensor_type.shape.dim.extend({} for _ in arrays[info.name].shape)
     bundle = prune(bundle.resized(model, arrays | shapes))
     frozen = tuple(name for name in bundle.frozen if name in bundle.arrays and name not in arrays)
-    bundle = replace(bundle, frozen=frozen, widened=tuple(arrays))
+    fresh = tuple(arrays) if None in sources else ()
+    bundle = replace(bundle, frozen=frozen, widened=tuple(arrays), fresh=fresh)
     return _declare_outputs(bundle, graph, scores, count)
 
 

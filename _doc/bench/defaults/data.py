@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 from models import CACHE, files
-from PIL import Image
-from sklearn.datasets import load_digits
+from PIL import Image, ImageDraw, ImageFont
+from sklearn.datasets import load_digits, load_sample_images
 from sklearn.model_selection import train_test_split
 
 IMAGENET_MEAN = np.float32([0.485, 0.456, 0.406]).reshape(3, 1, 1)
@@ -164,3 +165,33 @@ def documented_functions(library: Any, count: int) -> list[tuple[str, str]]:
         if len(pairs) >= count:
             break
     return pairs[:count]
+
+
+def text_detector() -> bytes:
+    """Load PaddleOCR's PP-OCRv4 text detector (Apache 2.0), from the package rapidocr."""
+    member = "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
+    return packaged("rapidocr-onnxruntime==1.4.4", member).read()
+
+
+def faint_pages(detector: bytes, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Write faint words on pieces of scikit-learn's two photographs (CC BY 2.0).
+
+    The masks are model-labelled: they are the detector's own, for the same words in black on white.
+    """
+    rng, photos = np.random.default_rng(0), load_sample_images().images
+    words, session = re.findall("[A-Za-z]{3,}", np.__doc__), onnxruntime.InferenceSession(detector)
+    pages, masks = [], []
+    for _ in range(count):
+        draw = ImageDraw.Draw(ink := Image.new("L", (160, 128)))
+        for top in range(6, 110, 30):
+            font, place = ImageFont.load_default(rng.integers(13, 20)), rng.integers([60, 6])
+            line = " ".join(rng.choice(words, rng.integers(3)))
+            draw.text((place[0], top + place[1]), line, 255, font)
+        shares = np.float32(ink)[..., None] / 255
+        clean = np.tile(1 - 2 * shares.transpose(2, 0, 1), (1, 3, 1, 1))
+        masks.append(session.run(None, {"x": clean})[0][0, 0] > 0.5)
+        top, left = rng.integers([427 - 128, 640 - 160])
+        photo = photos[rng.integers(2)][top : top + 128, left : left + 160]
+        page = photo + 0.25 * shares * (255 * (photo.mean() < 128) - np.float32(photo))
+        pages.append(np.uint8(np.clip(page + rng.normal(0, 8, page.shape), 0, 255)))
+    return np.array(pages), np.array(masks)

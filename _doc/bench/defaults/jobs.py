@@ -21,11 +21,13 @@ from sklearn.neural_network import MLPClassifier
 from onnxcustom import (
     MLP,
     Head,
+    Images,
     LoRA,
     OnnxClassifier,
     OnnxEmbedder,
     OnnxLanguageModel,
     OnnxRegressor,
+    OnnxSegmenter,
     from_sklearn,
 )
 
@@ -225,3 +227,11 @@ def dinov2() -> Setup:
     path = models.exported("dinov2")
     rows = data.mnist_as_imagenet(models.SIDES["dinov2"], rows=160, test=500)
     return Setup(OnnxClassifier(Head(path)), rows, Head(path, pooling="first", replace=False))
+
+
+@job(DEVELOPMENT, "mean IoU", adam([1e-4, 3e-4, 1e-3], epochs=20, batch=8), has_start=True)
+def segmentation() -> Setup:
+    """Teach a text detector to find faint lines on photographs, as it does black ones on white."""
+    detector = data.text_detector()
+    rows = data.split(*data.faint_pages(detector, 160), rows=96, test=64)
+    return Setup(OnnxSegmenter(Images(detector, mean=0.5, std=0.5)), rows)

@@ -66,6 +66,7 @@ class Segmentation(Task):
 
     default_loss = "log_loss"
     moves_targets = True
+    job = "segmentation"
 
     def configured(self, params: Mapping[str, Any]) -> Self:
         check_number("dice", params["dice"], "[0, inf)")
@@ -120,9 +121,9 @@ class Segmentation(Task):
 
     def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
         rows = reader.read(X)
-        if y is not None:
+        if y is not None and (resizing := resizing_of(reader.processors.bundle)):
             _check_count(len(rows), len(y))
-            for row, size in enumerate(sizes_of(rows, reader.processors.bundle)):
+            for row, size in enumerate(sizes_of(rows, resizing)):
                 y.check_size(row, size)
         return rows
 
@@ -192,7 +193,7 @@ class Segmentation(Task):
         """Predict the masks, each at its picture's own size, as an array of objects."""
         rows, resizing = self.read(reader, X), self._resizing
         sizes, masks = (
-            sizes_of(rows, reader.processors.bundle).tolist(),
+            sizes_of(rows, resizing).tolist(),
             np.empty(len(rows), object),
         )
         for start in range(0, len(rows), _AT_ONCE):
