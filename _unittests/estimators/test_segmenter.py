@@ -34,7 +34,9 @@ def blocks(*shape, classes=3, side=4):
     return labels(*shape, classes=classes).repeat(side, -1).repeat(side, -2).astype(np.uint8)
 
 
-def model(ending="y = Identity(z)", width=3, x="N, 3, 8, 8", y="float[N, C, H, W]", stride=1, **more):
+def model(
+    ending="y = Identity(z)", width=3, x="N, 3, 8, 8", y="float[N, C, H, W]", stride=1, **more
+):
     """One convolution, and this ending."""
     weights = {"w": normal(width, 3, stride, stride), "b": normal(width)}
     body = f"z = Conv<strides=[{stride}, {stride}]>(x, w, b) {ending}"
@@ -64,7 +66,10 @@ def torch_loss(z, y, weights=None, is_sigmoid=False, dice=1):
             p = logits.sigmoid() if len(z[0]) > 1 else torch.cat([-logits, logits], 1).sigmoid()
         else:
             loss, p = F.cross_entropy(logits, mask), logits.softmax(1)
-        ratios = [(2 * p[mask == k, k].sum() + 1) / (p[:, k].sum() + truth[:, k].sum() + 1) for k in mask.unique()]
+        ratios = [
+            (2 * p[mask == k, k].sum() + 1) / (p[:, k].sum() + truth[:, k].sum() + 1)
+            for k in mask.unique()
+        ]
         summed += weight * len(mask) * (loss + dice * (1 - torch.stack(ratios).mean()))
         mass += weight * len(mask)
     return summed / mass
@@ -91,7 +96,9 @@ def with_holes(y):
 def test_a_unet_takes_pytorchs_steps(split):
     torch.manual_seed(0)
     net, file = UNet(), io.BytesIO()
-    torch.onnx.export(net, (torch.zeros(1, 3, 8, 8),), file, dynamo=False, do_constant_folding=False)
+    torch.onnx.export(
+        net, (torch.zeros(1, 3, 8, 8),), file, dynamo=False, do_constant_folding=False
+    )
     X, y, weights = pictures(8, 8, 8), with_holes(labels(8, 8, 8)), [1, 2, 3, 1, 0.5, 0, 1, 2]
     fitted = segmenter(file.getvalue(), **split).fit(X, y, weights)
     torch_steps(net.parameters(), lambda i: torch_loss(net(as_floats(X[i])), y[i], weights[i]))
@@ -104,7 +111,11 @@ def test_a_unet_takes_pytorchs_steps(split):
         ("y = Identity(z)", 1, "float[N, 1, 4, 4]"),
         ("y = Sigmoid(z)", 1, "float[N, 1, 4, 4]"),
         ("y = Sigmoid(z)", 3, "float[N, 3, 4, 4]"),
-        ("p = Sigmoid(z) one = Constant<value_ints=[1]>() y = Squeeze(p, one)", 1, "float[N, 4, 4]"),
+        (
+            "p = Sigmoid(z) one = Constant<value_ints=[1]>() y = Squeeze(p, one)",
+            1,
+            "float[N, 4, 4]",
+        ),
         ("y = Softmax<axis=1>(z)", 4, "float[N, 4, 4, 4]"),
         ("y = Transpose<perm=[0, 2, 3, 1]>(z)", 4, "float[N, 4, 4, 4]"),
         ("t = Transpose<perm=[0, 2, 3, 1]>(z) y = Softmax(t)", 3, "float[N, 4, 4, 3]"),
@@ -231,6 +242,14 @@ def test_which_values_are_classes(values, width, params, classes):
     assert (found := fitted.predict(X)).dtype == y.dtype and np.isin(found, classes).all()
 
 
+def test_classes_are_never_dropped_without_a_word(caplog):
+    X, y = pictures(2, 8, 8), labels(2, 8, 8, classes=4)
+    fitted = segmenter(model(width=5), max_iter=0).fit(X, y)
+    assert "classes=range(5)" in caplog.text
+    for own in (fitted, fitted.to_onnx()):
+        assert OnnxSegmenter(own, max_iter=0).fit(X, y % 2).classes_.tolist() == [0, 1, 2, 3]
+
+
 def test_values_that_are_not_clear_are_refused():
     X, y = pictures(2, 8, 8), labels(2, 8, 8, classes=2)
     for masks in (np.array([0, 128, 255])[labels(2, 8, 8)], [y[0], 255 * y[1]]):
@@ -281,6 +300,41 @@ def test_added_classes_change_no_decision_until_they_are_trained(source, tmp_pat
     assert np.array_equal(z.argmax(z.shape.index(5)), fitted.predict(X[:1]))
 
 
+class DeepLab(torch.nn.Module):
+    def __init__(self, has_softmax):
+        super().__init__()
+        self.has_softmax = has_softmax
+        self.trunk, self.middle = torch.nn.Conv2d(3, 4, 3, 2, 1), torch.nn.Conv2d(4, 4, 3, 1, 2, 2)
+        self.last, self.side = torch.nn.Conv2d(4, 21, 1), torch.nn.Conv2d(4, 21, 1)
+
+    def forward(self, x):
+        low = self.trunk(x).relu()
+        both = self.last(self.middle(low).relu()), self.side(low)
+        main, side = (F.interpolate(z, x.shape[2:], mode="bilinear") for z in both)
+        return main.softmax(1) if self.has_softmax else main, side
+
+
+@pytest.mark.parametrize(("has_softmax", "axes"), [(False, {}), (True, {0: "n", 2: "h", 3: "w"})])
+def test_a_deeplab_whose_sizes_are_computed_gets_fewer_classes(has_softmax, axes, tmp_path):
+    options = {"input_names": ["x"], "dynamic_axes": {"x": axes}, "opset_version": 11}
+    path, X = tmp_path / "m.onnx", pictures(2, 8, 8)
+    torch.onnx.export(DeepLab(has_softmax), (as_floats(X),), path, dynamo=False, **options)
+    fitted = segmenter(path).fit(X, labels(2, 8, 8))
+    fitted.export(tmp_path / "tuned.onnx", interface="source")
+    main, _ = run(onnx.load(tmp_path / "tuned.onnx"), {"x": as_floats(X).numpy()}).values()
+    assert main.shape == (2, 3, 8, 8) and np.array_equal(main.argmax(1), fitted.predict(X))
+
+
+def test_sizes_that_an_auxiliary_output_shares_are_not_changed_for_it():
+    body = """n = Shape<end=1>(x) rest = Constant<value_ints=[3, 8, 8]>()
+        to = Concat<axis=0>(n, rest)
+        z = Conv<strides=[2, 2]>(x, w) out = Resize(z, , , to) aux = Resize(x, , , to)"""
+    text = f"g (float[N, 3, 8, 8] x) => (float[N, 3, 8, 8] out, float[N, 3, 8, 8] aux) {{{body}}}"
+    X, source = pictures(2, 8, 8), parse(text, w=normal(3, 3, 2, 2))
+    found = run(segmenter(source).fit(X, labels(2, 8, 8, classes=5)).to_onnx(), {"x": X})
+    assert (found["out"].shape[1], found["aux"].shape[1]) == (5, 3)
+
+
 def test_a_layer_that_cannot_be_resized_is_named():
     ending = "k = Constant<value_ints=[2, 0, 1]>() y = Gather<axis=1>(z, k)"
     with pytest.raises(UnsupportedModelError, match="scores come from Gather"):
@@ -291,7 +345,9 @@ def test_a_published_text_detector_learns_more_classes():
     y = blocks(2, 4, 4, side=8)
     fitted = OnnxSegmenter(MODELS["text detector"].path, **PLAIN, trainable="conv2d_transpose_1.*")
     assert fitted.fit(COLOURS[y], y).weights_["conv2d_transpose_1.w_0"].shape == (24, 3, 2, 2)
-    assert np.array_equal(run(fitted.to_onnx(), {"x": COLOURS[y]})["mask"], fitted.predict(COLOURS[y]))
+    assert np.array_equal(
+        run(fitted.to_onnx(), {"x": COLOURS[y]})["mask"], fitted.predict(COLOURS[y])
+    )
 
 
 # SegFormer
@@ -335,12 +391,14 @@ def test_segformer_has_transformers_loss_and_masks(segformer, is_reduced, tmp_pa
     from transformers import AutoImageProcessor
 
     net, folder = segformer
-    folder = configured(folder, tmp_path / "m", "preprocessor_config.json", do_reduce_labels=is_reduced)
+    folder = configured(
+        folder, tmp_path / "m", "preprocessor_config.json", do_reduce_labels=is_reduced
+    )
     X, y = pictures(4, 32, 32), with_holes(labels(4, 16, 16, classes=3 + is_reduced))
     y = y.repeat(2, 1).repeat(2, 2)
     processor = AutoImageProcessor.from_pretrained(folder)
     with torch.no_grad():
-        theirs = net(**processor(list(X), list(y), return_tensors="pt"))
+        theirs = net(**processor(list(X), list(y.copy()), return_tensors="pt"))
     ours = OnnxSegmenter(Images(folder, augment=False), **PLAIN | {"learning_rate": 1e-9}, dice=0)
     if is_reduced:
         with pytest.raises(ValueError, match="do_reduce_labels"):
@@ -352,7 +410,9 @@ def test_segformer_has_transformers_loss_and_masks(segformer, is_reduced, tmp_pa
 
 
 def test_named_classes_keep_their_rows_and_are_exported(segformer, tmp_path):
-    folder = configured(segformer[1], tmp_path / "m", "preprocessor_config.json", reduce_labels=True)
+    folder = configured(
+        segformer[1], tmp_path / "m", "preprocessor_config.json", reduce_labels=True
+    )
     X, y, names = pictures(4, 16, 16), labels(4, 16, 16, classes=4), ["road", "car", "wall", "bus"]
     OnnxSegmenter(folder, max_iter=0).fit(X, y, classes=names).export(out := tmp_path / "out")
     assert list(json.loads((out / "config.json").read_text())["id2label"].values()) == names
@@ -415,7 +475,7 @@ def test_batches_show_their_classes_together_and_partial_fit_is_told_them():
     X, y = pictures(8, 8, 8), labels(8, 8, 8, classes=4)
     y[:4] %= 2
     whole, batches = segmenter(model()).fit(X, y), [(X[:4], y[:4]), (X[4:], y[4:])]
-    same_weights(segmenter(model()).fit(batches).weights_, whole.weights_)
+    same_weights(segmenter(model(), batch_size="auto").fit(batches).weights_, whole.weights_)
     assert whole.score(batches) == pytest.approx(whole.score(X, y))
     stepped = segmenter(model())
     for batch in batches * 2:

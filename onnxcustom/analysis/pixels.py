@@ -12,11 +12,12 @@ from onnxcustom.analysis.outputs import feature_axis, float_tensors
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.pictures import RESIZED
 from onnxcustom.frontend.tracing import Graph
-from onnxcustom.graph.builder import Value, nodes_of, values_of
-from onnxcustom.graph.traits import CARRIERS, PRODUCTS
+from onnxcustom.graph.builder import Value, nodes_of
+from onnxcustom.graph.traits import BINARY_ARITHMETIC, CARRIERS, PRODUCTS, SOFTMAXES, UNARY
 from onnxcustom.messages import few
 
 _MOVING = (*CARRIERS, "Resize")
+_KEEP_CHANNELS = UNARY | BINARY_ARITHMETIC | SOFTMAXES | {"Resize"}
 _BOUNDED = ("Clip", "HardSigmoid", "Relu")
 _USUAL_NAMES = ("logits", "out")
 _USUAL_STRIDE, _LARGEST_STRIDE = 32, 64
@@ -43,9 +44,12 @@ def find_pixel_scores(graph: Graph, names: Container[str], chosen: str | None) -
     for output in graph.outputs if chosen is None else [chosen]:
         scores = _look_behind(graph.tensors[output])
         z = scores.logits
-        while not (z in named and _is_map(z)) and (node := z.made_by(*CARRIERS)):
+        ranks = (
+            (4,) if scores.link == "softmax" else (3, 4)
+        )  # a softmax may be over a list of pixels
+        while not (z in named and _is_map(z, ranks)) and (node := z.made_by(*CARRIERS)):
             z = node.input
-        if z in named and _is_map(z) and (layout := _find_layout(z, graph)):
+        if z in named and _is_map(z, ranks) and (layout := _find_layout(z, graph)):
             own = PixelScores(named[z], *layout, scores.link == "sigmoid")
             found.setdefault(z, (output, own))
     if not found:
@@ -57,17 +61,18 @@ def find_pixel_scores(graph: Graph, names: Container[str], chosen: str | None) -
             "classes, height, width), or has the classes last. Name such a tensor with output=."
         )
     z = _choose_main(found)
-    output, scores = found[z]
-    if scores.width == 1 and not scores.is_sigmoid and (node := z.made_by(*_BOUNDED)):
+    output, main = found[z]
+    if main.width == 1 and not main.is_sigmoid and (node := z.made_by(*_BOUNDED)):
         raise UnsupportedModelError(
             f"the model's {output!r} ends in {node.op_type}, so it is neither a logit nor the "
             "sigmoid of one. Name the logits with output=."
         )
-    return scores
+    return main
 
 
-def _is_map(x: Value) -> bool:
-    return x.type.is_float and len(x.type.shape or ()) in (3, 4)
+def _is_map(x: Value, ranks: Container[int]) -> bool:
+    shape = x.type.shape or ()
+    return x.type.is_float and len(shape) in ranks and shape[2:] != (1, 1)
 
 
 def _look_behind(output: Value) -> Scores:
@@ -98,11 +103,26 @@ def _find_layout(z: Value, graph: Graph) -> tuple[int | None, int] | None:
     elif all(isinstance(n, int) for n in dims):
         first, last = (abs(math.log(h / w * dims[4] / dims[3])) for h, w in (dims[1:3], dims[:2]))
         axis = axis if abs(first - last) < math.log(1.5) else 1 if first < last else 3
-    while not isinstance(width := z.shape[axis], int):
-        if (node := z.made_by("Cast", "Identity", "Resize")) is None:
-            return None
-        z = node.input
-    return axis, width
+    width = count_channels(z, axis)
+    return None if width is None else (axis, width)
+
+
+def count_channels(x: Value, axis: int) -> int | None:
+    """Find the size of an axis, going back through each Resize that leaves it unknown."""
+    if x.type.shape is None or isinstance(x.shape[axis], int):
+        return x.type.shape and x.shape[axis]  # type: ignore[return-value]
+    if (node := x.node) is None:
+        return None
+    sizes = node.optional(3) if node.kind == "Resize" and not node["axes"] else None
+    if sizes is not None and sizes.type.content and isinstance(n := sizes.type.content[axis], int):
+        return n
+    if node.kind == "Transpose" and node["perm"]:
+        return count_channels(node.input, node["perm"][axis])
+    if node.kind == "Reshape" and (like := node.inputs[1].made_by("Shape")):
+        node = like
+    elif node.kind not in _KEEP_CHANNELS:
+        return None
+    return count_channels(node.input, axis) if node.input.rank == x.rank else None
 
 
 def _choose_main(found: dict[Value, tuple[str, PixelScores]]) -> Value:
@@ -112,8 +132,7 @@ def _choose_main(found: dict[Value, tuple[str, PixelScores]]) -> Value:
     mains = [z for z, (output, _) in found.items() if "aux" not in output.lower()] or list(found)
     depths = {z: sum(node.kind in PRODUCTS for node in nodes_of([z])) for z in mains}
     main = max(mains, key=depths.__getitem__)
-    behind, width = set(values_of([main])), found[main][1].width
-    if all(z in behind or (depths[z] < depths[main] and found[z][1].width == width) for z in mains):
+    if all(z is main or depths[z] < depths[main] for z in mains):
         return main
     raise UnsupportedModelError(
         f"the model scores pixels in {few([found[z][0] for z in mains])}. Choose one with output=."

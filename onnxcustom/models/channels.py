@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from onnxcustom.analysis.pixels import PixelScores
+from onnxcustom.analysis.pixels import PixelScores, count_channels
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph, trace
@@ -57,13 +57,9 @@ def with_channels(
         parts = [mean if old is None else array.take([old], axis) for old in sources]
         arrays[name] = np.concatenate(parts, axis)
     layers = [node for node, position, _, _ in slots if node.op_type.startswith(("Conv", "Mat"))]
-    tail, shapes = list(_list_tail(model, graph, layers)), {}
+    tail, shapes = list(_list_tail(model, graph, layers)), dict[str, np.ndarray]()
     for node in tail:
-        if (sizes := _find_fixed_sizes(node, graph)) is not None and width in sizes[1:]:
-            places = np.flatnonzero(sizes == width)
-            node.input[-1] = name = make_name(f"{node.output[0]}.shape", bundle)
-            shapes[name] = sizes.copy()
-            shapes[name][1 if node.op_type == "Resize" and 1 in places else places[-1]] = count
+        shapes |= _update_sizes(model, node, makers, graph, bundle, (width, count))
     changed = {*arrays, *(node.output[0] for node in (*layers, *tail))}
     infos = [info for info in model.graph.value_info if info.name not in changed]
     del model.graph.value_info[:]
@@ -157,10 +153,36 @@ def _list_tail(
             yield node
 
 
-def _find_fixed_sizes(node: onnx.NodeProto, graph: Graph) -> np.ndarray | None:
-    has_sizes = node.op_type == "Reshape" or (node.op_type == "Resize" and any(node.input[3:]))
-    is_whole = all(attribute.name != "axes" for attribute in node.attribute)
-    return graph.tensors[node.input[-1]].const if has_sizes and is_whole else None
+def _update_sizes(
+    model: onnx.ModelProto,
+    node: onnx.NodeProto,
+    makers: dict[str, onnx.NodeProto],
+    graph: Graph,
+    bundle: Bundle,
+    widths: tuple[int, int],
+) -> dict[str, np.ndarray]:
+    """Make a new constant for a Reshape or a Resize that spells out the number of classes."""
+    is_resize = node.op_type == "Resize" and any(node.input[3:])
+    if not (is_resize or node.op_type == "Reshape") or any(
+        a.name == "axes" for a in node.attribute
+    ):
+        return {}
+    content = graph.tensors[node.input[-1]].type.content or ()
+    if not (places := [i for i, n in enumerate(content) if i and n == widths[0]]):
+        return {}
+    place, owner, position = 1 if is_resize and 1 in places else places[-1], node, -1
+    if (joined := makers.get(node.input[-1])) is not None and joined.op_type == "Concat":
+        owner, position = joined, 0
+        while place >= (length := len(graph.tensors[joined.input[position]].type.content or "?")):
+            place, position = place - length, position + 1
+    if (sizes := graph.tensors[owner.input[position]].const) is None:
+        return {}  # they are read from the scores
+    if owner is not node:  # a copy, since an auxiliary output may read those sizes too
+        model.graph.node.insert(list(model.graph.node).index(node), owner)
+        owner = model.graph.node[list(model.graph.node).index(node) - 1]
+        owner.name = owner.output[0] = node.input[-1] = f"{node.output[0]}.sizes"
+    owner.input[position] = name = make_name(f"{node.output[0]}.shape", bundle)
+    return {name: np.where(np.arange(len(sizes)) == place, widths[1], sizes)}
 
 
 def _declare_outputs(bundle: Bundle, before: Graph, scores: PixelScores, count: int) -> Bundle:
@@ -171,11 +193,14 @@ def _declare_outputs(bundle: Bundle, before: Graph, scores: PixelScores, count: 
     except (ValueError, TypeError, UnsupportedModelError) as error:
         raise _cannot(f"its nodes do not take {count} scores ({error}).") from error
     for info in (onnx.ValueInfoProto(name=scores.name), *model.graph.output):
-        old, new = (graph.tensors[info.name].type.shape or () for graph in (before, after))
+        old, new = (
+            [count_channels(x, axis) for axis in range(len(x.type.shape or ()))]
+            for x in (before.tensors[info.name], after.tensors[info.name])
+        )
         axes = [i for i, (m, n) in enumerate(zip(old, new)) if isinstance(m, int) and m != n]
         is_missed = info.name == scores.name and count != scores.width and axes != [scores.axis]
         if is_missed or len(axes) > 1 or any(new[axis] != count for axis in axes):
-            raise _cannot(f"its {info.name!r} would have the shape {new}.")
+            raise _cannot(f"its {info.name!r} would have the shape {tuple(new)}.")
         dims = info.type.tensor_type.shape.dim
         for axis in axes if len(dims) == len(new) else ():
             if dims[axis].HasField("dim_value"):

@@ -79,7 +79,7 @@ def of_data(data: Any) -> str:
     if is_uneven(data) or (is_nested(data) and not isinstance(data, list | tuple)):
         rows = data if isinstance(data, list | tuple) else to_array(data, object).tolist()
         return _digest([of_data(row) for row in rows])
-    if _has_no_text_form(data):
+    if _has_no_text_form(data) or _differ_in_shape(data):
         return _digest([of_data(row) for row in as_rows(data)])
     if not isinstance(getattr(data, "dtype", None), np.dtype) or hasattr(data, "iloc"):
         data = to_array(data, object if _is_of_strings(data) else None)
@@ -97,6 +97,13 @@ def _has_no_text_form(data: Any) -> bool:
     is_column = isinstance(data, list | tuple) or len(getattr(data, "shape", ())) == 1
     rows = data.iloc[:1] if is_column and hasattr(data, "iloc") else data[:1] if is_column else ()
     return any(isinstance(row, set | frozenset | DatasetImage) for row in rows)
+
+
+def _differ_in_shape(data: Any) -> bool:
+    """Tell whether data is a list of pictures or masks that could not be stacked."""
+    rows = data if isinstance(data, list | tuple) else ()
+    shapes = {x.size if hasattr(x, "getbands") else getattr(x, "shape", ()) for x in rows}
+    return len(shapes - {()}) > 1
 
 
 def _is_of_strings(data: Any) -> bool:

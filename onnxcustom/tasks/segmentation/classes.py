@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from onnxcustom.messages import brief, few
 from onnxcustom.processors.masks import MOST_LEVELS, WHITE, Survey
 from onnxcustom.step.parameters import is_auto
 
+logger = logging.getLogger("onnxcustom")
 _LEVELS_APART = 32
 """Values that are all so far apart were chosen to be seen, as greys."""
 
@@ -84,9 +86,18 @@ def choose_channels(
         bundle, width, is_reduced=bundle.config.reduces_labels and 0 not in seen
     )
     names = declared.names if declared else None
-    # Values with gaps are the model's own numbers. A run from its first may be any classes.
-    if declared is None and {*seen} <= {*old.values} and seen != old.values[: len(seen)]:
-        seen = old.values
+    if declared is None and {*seen} <= {*old.values}:
+        # Values with gaps are the model's own numbers. A run from its first may be any classes.
+        if seen != old.values[:-1][: len(seen)] or bundle.classes is not None:
+            seen = old.values
+        else:
+            logger.warning(
+                "OnnxSegmenter: the masks have %d classes, so the model's other %d are dropped. To "
+                "keep them, list them all, as in classes=range(%d).",
+                len(seen),
+                len(old.values) - len(seen),
+                len(old.values),
+            )
     if names and old.names and not {*names}.isdisjoint(old.names):
         return Channels(seen, names), [_find(old.names, name) for name in names]
     if len(seen) == len(old.values):

@@ -49,7 +49,7 @@ def decide(logits: np.ndarray, size: Pair, resizing: Resizing) -> np.ndarray:
     for own, side, cells, layout in zip(
         size, resizing.size, logits.shape[1:], resizing.lay_out(*size)
     ):
-        length, offset, count = np.float32([*layout, own])
+        length, offset, count = np.array([*layout, own], np.float32)
         places = _locate(
             np.arange(own, dtype=np.float32) + 0.5, length / count, offset, cells / side
         )

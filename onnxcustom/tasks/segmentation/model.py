@@ -24,7 +24,7 @@ from onnxcustom.processors.masks import Survey
 from onnxcustom.tasks.segmentation.classes import Channels, choose_channels, with_classes
 from onnxcustom.tasks.segmentation.geometry import build_decisions
 
-AUGMENT = ("scale", "shift", "colour")
+AUGMENT = ("scale", "shift")
 LONGEST_SIDE = 640
 """Of the pictures of a model that leaves their size open."""
 _STEM = "segmenter"
