@@ -9,6 +9,7 @@ import numpy as np
 from onnxcustom.data.rows import Arrays
 from onnxcustom.estimators.base import OnnxEstimator, arguments
 from onnxcustom.estimators.prediction import Predictor
+from onnxcustom.messages import few
 from onnxcustom.step.parameters import with_parameters
 from onnxcustom.tasks.detection.task import DETECTIONS, Detection
 
@@ -79,6 +80,7 @@ class OnnxDetector(OnnxEstimator):
         -------
         self
         """
+        self._check_same_classes(classes if self.warm_start else None)
         return self._train("fit", arguments(X, y, sample_weight, X_val, y_val, classes))
 
     def partial_fit(
@@ -95,7 +97,17 @@ class OnnxDetector(OnnxEstimator):
         -------
         self
         """
+        self._check_same_classes(classes)
         return self._train("partial_fit", arguments(X, y, sample_weight, classes=classes))
+
+    def _check_same_classes(self, classes: Any) -> None:
+        if classes is None or not self.__sklearn_is_fitted__():
+            return
+        if list(classes) != self.classes_.tolist():
+            raise ValueError(
+                f"classes={few(classes)} is not the same as before: {few(self.classes_)}. For "
+                "other classes, start a new detector from this one: OnnxDetector(detector)."
+            )
 
     def predict(self, X: Any) -> list[Arrays]:
         """Find ``"boxes"``, ``"labels"`` and ``"scores"`` in each picture: at most 300."""

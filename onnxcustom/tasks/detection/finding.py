@@ -58,11 +58,16 @@ def find_head(bundle: Bundle) -> Found:
     levels = [grids[key] for key in sorted(grids, reverse=True)]
     strides = [2.0 ** round(np.log2(sides[0] / key[0])) for key in sorted(grids, reverse=True)]
     probe = _Probe(graph, [name for level in levels for name in level])
-    for layout in _suggest_layouts(levels, strides, probe):
-        if any(probe.has_dense(x) for x in probe.build(layout, formats.list_dense(layout))):
-            kinds = {node.kind for node in probe.nodes}
-            layout = replace(layout, is_one_to_one="TopK" in kinds and _NMS not in kinds)
-            return Found(layout, probe.match_outputs(layout))
+    kinds = {node.kind for node in probe.nodes}
+    proved = [
+        Found(
+            replace(x, is_one_to_one="TopK" in kinds and _NMS not in kinds), probe.match_outputs(x)
+        )
+        for x in _suggest_layouts(levels, strides, probe)
+        if probe.decodes_as(x)
+    ]
+    if proved:  # with one class, only the outputs' format tells it from the objectness
+        return min(proved, key=lambda found: found.formats is None)
     widths = [[probe.raw[name].shape[1] for name in level] for level in levels]
     raise _refusal(
         f"its last convolutions have {few(widths)} channels for the strides {few(strides)}, and "
@@ -177,8 +182,18 @@ class _Probe:
         outputs = {i: formats.build(cells, *entry) for i, entry in enumerate(listed)}
         return list(Program(Function(self._inputs, outputs), Target())(self.raw).values())
 
-    def has_dense(self, ours: np.ndarray) -> bool:
-        return any(self._agree(ours, theirs) for theirs in self.dense)
+    def decodes_as(self, layout: Layout) -> bool:
+        """Tell whether a tensor starts with this layout's boxes, and one ends with its scores."""
+        codings = [("dense", name, False, False) for name in ("centre and size", "corners", "raw")]
+        *decoded, raw = self.build(layout, codings)
+        if layout.kind == CENTRES and any(
+            self._agree(raw.swapaxes(1, 2), x) for x in self.outputs.values()
+        ):
+            return True  # YOLOX leaves the decoding to its server
+        theirs = [view for x in self.dense for view in (x, x.swapaxes(1, 2))]
+        scores = decoded[0][:, 4 + (layout.kind != SIDES) :]
+        has_boxes = any(self._agree(ours[:, :4], x[:, :4]) for ours in decoded for x in theirs)
+        return has_boxes and any(self._agree(scores, x[:, -scores.shape[1] :]) for x in theirs)
 
     def _agree(self, ours: np.ndarray, theirs: np.ndarray) -> bool:
         """Compare all but a few numbers, since half floats round small sizes away."""

@@ -37,6 +37,8 @@ class RawHead(Recipe):
     choose: Choose
 
     def build(self, problem: Problem) -> Bundle:
+        if problem.is_under_head:
+            raise ValueError("a detector gets y's classes by itself. Pass it without Head.")
         bundle = bundle_of(self.model, problem)
         if (opset := opset_of(bundle.structure()) or 0) < OLDEST_OPSET:
             raise UnsupportedModelError(
