@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -40,7 +39,6 @@ from onnxcustom.tasks.segmentation.classes import (
     with_classes,
 )
 from onnxcustom.tasks.segmentation.loss import build_losses
-from onnxcustom.training import LogLoss
 from onnxcustom.training.base import check_number
 
 _AT_ONCE = 8
@@ -159,12 +157,6 @@ class Segmentation(Task):
         by_value = np.zeros(values[-1] + 1, np.int32)
         by_value[values] = table
         return lambda mask: by_value[mask.astype(np.uint16)]
-
-    def baseline(self, bundle: Bundle, sample: Rows) -> tuple[float, float] | None:
-        if not isinstance(self.loss, LogLoss):
-            return None
-        odds = 2 if self.is_sigmoid else len(self.classes)
-        return math.log(odds) + self.dice * (1 - 1 / len(self.classes)), 1.0
 
     def predictions(self, network: Network) -> dict[str, Value]:
         z = network.by_row(network.tensor(self.output), self.output)
