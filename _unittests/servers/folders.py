@@ -64,16 +64,16 @@ def llama(name):
     subprocess.run([python, here / "build_llama.py", name], check=True, capture_output=True)
 
 
-def yolo(name):
+def yolo(name, kind="yolo11n-cls", size=32, **options):
     from ultralytics import YOLO
 
     torch.manual_seed(0)
-    model = YOLO("yolo11n-cls.yaml")
+    model = YOLO(f"{kind}.yaml")
     for module in model.model.modules():  # so that a random network passes its input on
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1
-    model.model.train()(torch.rand(32, 3, 1, 1) + 0.1 * torch.randn(32, 3, 32, 32))
-    shutil.move(model.export(format="onnx", imgsz=32, simplify=False), name)
+    model.model.train()(torch.rand(32, 3, 1, 1) + 0.1 * torch.randn(32, 3, size, size))
+    shutil.move(model.export(format="onnx", imgsz=size, simplify=False, **options), name)
 
 
 def photos(name):

@@ -7,7 +7,7 @@ import torch
 
 
 def import_torchvision():
-    """Import it even where its compiled operators, which no test uses, are for another PyTorch."""
+    """Import it even where its compiled operators are for another PyTorch."""
     try:
         importlib.import_module("torchvision")
     except RuntimeError:
@@ -15,4 +15,15 @@ def import_torchvision():
             del sys.modules[name]
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-        importlib.import_module("torchvision")
+        torch.library.impl("torchvision::nms", "CPU", _suppress)
+        importlib.import_module("torchvision").ops.boxes._assert_has_ops = lambda: None
+
+
+def _suppress(boxes, scores, threshold):
+    from torchvision.ops import box_iou
+
+    kept, left = [], scores.argsort(descending=True)
+    while len(left):
+        kept.append(left[0].item())
+        left = left[1:][box_iou(boxes[left[:1]], boxes[left[1:]])[0] <= threshold]
+    return torch.tensor(kept, dtype=torch.int64)

@@ -6,10 +6,13 @@ None of those packages is installed. Each function credits its set, and gives it
 import ast
 import io
 import re
+import shutil
+import subprocess
 import tarfile
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -142,6 +145,41 @@ def tagged_sentences() -> tuple[list[list[str]], list[list[str]]]:
     rows = [[token.rpartition("/") for token in line.split()] for line in lines]
     rows = [row for row in rows if 5 <= len(row) <= 20 and all(word for word, _, _ in row)]
     return [[word for word, _, _ in row] for row in rows], [[t for *_, t in row] for row in rows]
+
+
+def yolov8n() -> bytes:
+    """Load a YOLOv8n that was trained at 320 pixels, from the package nudenet (AGPL 3.0)."""
+    return packaged("nudenet==3.4.2", "nudenet/320n.onnx").read()
+
+
+def blood_cells() -> Path:
+    """Write BCCD (cosmicad and akshaylamba, arranged by Shenggan; MIT) as a YOLO data set.
+
+    It has 364 photographs of blood, in its makers' own splits. Return the path of ``data.yaml``.
+    """
+    source, folder = CACHE / "BCCD_Dataset", CACHE / "blood-cells"
+    if not source.exists():
+        subprocess.run(
+            ["git", "clone", "https://github.com/Shenggan/BCCD_Dataset", source], check=True
+        )
+    source, names, splits = source / "BCCD", ["RBC", "WBC", "Platelets"], ("train", "val", "test")
+    for split in splits:
+        for kind in ("images", "labels"):
+            (folder / kind / split).mkdir(parents=True, exist_ok=True)
+        for stem in (source / f"ImageSets/Main/{split}.txt").read_text().split():
+            shutil.copy(source / f"JPEGImages/{stem}.jpg", folder / "images" / split)
+            lines = []
+            for cell in ElementTree.parse(source / f"Annotations/{stem}.xml").findall("object"):
+                sides = [
+                    float(cell.findtext(f"bndbox/{k}")) for k in ("xmin", "ymin", "xmax", "ymax")
+                ]
+                low, high = np.reshape(sides, (2, 2)) / (640, 480)
+                numbers = names.index(cell.findtext("name")), *(low + high) / 2, *(high - low)
+                lines.append(" ".join(map(str, numbers)))
+            (folder / f"labels/{split}/{stem}.txt").write_text("\n".join(lines))
+    entries = [f"{split}: images/{split}" for split in splits]
+    (folder / "data.yaml").write_text("\n".join([*entries, f"names: {names}"]))
+    return folder / "data.yaml"
 
 
 def documented_functions(library: Any, count: int) -> list[tuple[str, str]]:

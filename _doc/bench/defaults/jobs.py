@@ -23,11 +23,13 @@ from onnxcustom import (
     Head,
     LoRA,
     OnnxClassifier,
+    OnnxDetector,
     OnnxEmbedder,
     OnnxLanguageModel,
     OnnxRegressor,
     from_sklearn,
 )
+from onnxcustom.datasets import load_yolo
 
 DEVELOPMENT, HELD_OUT = HALVES = "development", "held-out"
 EXPLICIT = {"tol": None, "clip_norm": None, "early_stopping": False}
@@ -217,6 +219,13 @@ def resnet18_folded() -> Setup:
     path = models.exported("resnet18")
     rows = data.mnist_as_imagenet(models.SIDES["resnet18"], rows=500, test=1000)
     return Setup(OnnxClassifier(Head(path)), rows, Head(path, pooling=None, replace=True))
+
+
+@job(DEVELOPMENT, "mAP", adam([1e-3, 3e-3, 1e-2], epochs=10, batch=8))
+def detection() -> Setup:
+    """Teach three kinds of blood cell to a YOLOv8n, whose own classes are quite others."""
+    (X, y), (X_test, y_test) = (load_yolo(data.blood_cells(), part) for part in ("train", "test"))
+    return Setup(OnnxDetector(data.yolov8n()), data.Split(X, X_test, y, y_test))
 
 
 @job(HELD_OUT, "accuracy", adam([3e-6, 1e-5, 3e-5], epochs=3, batch=16, head=1e-3))
