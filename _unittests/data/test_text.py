@@ -314,3 +314,21 @@ def test_tags_that_do_not_fit_are_named():
         learner(pooling=None).fit(SENTENCES[:2], [TAGS[0], ["O", "O"]])
     with pytest.raises(ValueError, match="without pooling"):
         learner().fit(SENTENCES, TAGS)
+
+
+def test_a_model_that_pools_for_itself_is_told_where_its_tokens_are():
+    pooled = learner(max_iter=0).fit(["good", "bad"], [1, 0])
+    with pytest.raises(ValueError, match="pools them itself") as caught:
+        OnnxClassifier(Head(pooled)).fit(SENTENCES, TAGS)
+    tokens = str(caught.value).split("'")[-2]
+    assert OnnxClassifier(Head(pooled, output=tokens), max_iter=0).fit(SENTENCES, TAGS)
+
+
+def test_labels_among_the_texts_are_refused():
+    frame = pd.DataFrame({"text": ["a film", "a plot"], "label": ["good", "bad"]})
+    with pytest.raises(
+        ValueError, match=r"column 'label' of X is y itself.*only the column 'text'"
+    ):
+        learner().fit(frame, frame["label"])
+    with pytest.raises(ValueError, match="column 0 of X is y itself"):
+        learner().fit(list(zip(frame["label"], frame["text"])), frame["label"])

@@ -151,10 +151,11 @@ def test_what_the_template_would_drop_is_refused(models, family, answer, part):
     assert learned(models(family)[0], [user("?"), answer | {"weight": 0}, *PLAIN[-2:]])
 
 
-def test_a_role_that_the_template_skips_is_refused(models):
-    chat = [user("?"), {"role": "asistant", "content": "Lost"}, *PLAIN[-2:]]
-    with pytest.raises(ValueError, match="drops messages with the role 'asistant'"):
-        learned(models("mistral")[0], chat)
+@pytest.mark.parametrize("family", ["mistral", "llama"])
+@pytest.mark.parametrize(("role", "error"), [("asistant", "Spell it"), ("ai", "does not know")])
+def test_a_role_that_the_template_does_not_know_is_refused(models, family, role, error):
+    with pytest.raises(ValueError, match=error):
+        learned(models(family)[0], [*PLAIN[:-1], {"role": role, "content": "Lost"}])
 
 
 def test_a_mention_of_the_closing_tag_loses_no_text(models):
@@ -208,6 +209,8 @@ def test_only_a_completion_is_learned(models):
     for completion in ("Bye", PLAIN[-1], PLAIN[-1:]):
         assert learned(folder, {"prompt": PLAIN[:-1], "completion": completion}) == ["Bye<|end|>"]
         assert learned(folder, {"messages": PLAIN[:-1]}, [completion]) == ["Bye<|end|>"]
+        assert learned(folder, {"messages": PLAIN[:-1], "completion": completion}) == ["Bye<|end|>"]
+        assert read_row({"messages": PLAIN, "completion": completion}) == read_row(PLAIN)
     pair = {"prompt": "a", "completion": "b"}
     assert OnnxLanguageModel(folder).preview([pair, {"text": "cd"}]) == [
         [("a", False), ("b</s>", True)],
@@ -224,6 +227,8 @@ def test_only_a_completion_is_learned(models):
         ([user("?"), bot("!", weight=0.5)], "has to be 0 or 1"),
         ({"question": "?"}, "the keys .*'question'"),
         ({"prompt": "?", "chosen": "!"}, "no 'completion'"),
+        ({"text": "?", "completion": "!"}, "call that 'prompt'"),
+        ({"messages": PLAIN, "completion": "!"}, "'completion' is another"),
         ({"messages": []}, "no list of messages"),
         (["a", "b"], "list of messages, or of whole numbers"),
     ],

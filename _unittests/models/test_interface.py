@@ -95,15 +95,81 @@ def test_one_score_for_two_classes_stays_one(tmp_path):
     assert_allclose(expit(served(path, x=X)["out"]), learner.predict_proba(X)[:, 1:], atol=1e-6)
 
 
-def test_skl2onnxs_label_and_map_have_the_new_classes(tmp_path):
+@pytest.mark.parametrize("y", [WORDS, np.tile([3.0, 1.0, 2.0], 4)], ids=["words", "floats"])
+def test_skl2onnxs_label_and_map_have_the_new_classes(y, tmp_path):
     import skl2onnx
 
     source = skl2onnx.to_onnx(LogisticRegression().fit(X, np.arange(12) % 4), X)
-    learner = OnnxClassifier(Head(source), **QUICK).fit(X, WORDS)
+    learner = OnnxClassifier(Head(source), **QUICK).fit(X, y)
     learner.export(path := tmp_path / "m.onnx", interface="source")
     labels, rows = served(path, X=X).values()
     assert (labels == learner.predict(X)).all()
-    assert_allclose([[row[k] for k in "abc"] for row in rows], learner.predict_proba(X), atol=1e-6)
+    shares = [[row[label] for label in learner.classes_] for row in rows]
+    assert_allclose(shares, learner.predict_proba(X), atol=1e-6)
+    for kind, other in ((OnnxClassifier, [{"a"}, {"b", "c"}, set()] * 4), (OnnxRegressor, X[:, 0])):
+        with pytest.raises(ValueError, match=r"can hold what the new head .*interface='full'"):
+            kind(Head(source), **QUICK).fit(X, other).export(path, interface="source")
+
+
+def test_a_file_over_its_source_rewrites_the_labels_and_one_beside_it_is_refused(tmp_path):
+    stated = BERT | {"id2label": {"0": "no", "1": "yes"}}
+    source = folder(tmp_path / "in", network(), config=stated)
+    learner = OnnxClassifier(Head(source), **QUICK).fit(X, WORDS)
+    bare = OnnxClassifier(network(), **QUICK).fit(X, ["yes", "no"] * 6, classes=["yes", "no"])
+    for fitted in (learner, bare):
+        with pytest.raises(FileExistsError, match=r"its labels.*Export to a folder"):
+            fitted.export(source / "tuned.onnx", interface="source")
+    assert config(source) == stated and not (source / "tuned.onnx").exists()
+    learner.export(source / "model.onnx", interface="source")
+    assert [*config(source)["id2label"].values()] == list("abc")
+
+
+@pytest.mark.parametrize("place", ["alone.onnx", "in/beside.onnx"])
+def test_a_file_keeps_its_length_and_its_pooling(place, tmp_path):
+    (reviews, y), path = texts.reviews(), tmp_path / place
+    settings = {"prompts": {"query": "good "}, "default_prompt_name": "query"}
+    files = {"sentence_bert_config": {"max_seq_length": 9}, "config": BERT}
+    source = encoder(tmp_path / "in", config_sentence_transformers=settings, **files)
+    source, opening = source / "model.onnx", {"max_iter": 0, "tokenizer": source / "tokenizer.json"}
+    (learner := OnnxClassifier(Head(source), max_length=4, **QUICK).fit(reviews, y)).export(path)
+    again = OnnxClassifier(path, **opening).fit(reviews, y)
+    assert_allclose(again.predict_proba(reviews), learner.predict_proba(reviews), atol=1e-6)
+    for chosen in ({}, {"pooling": "max", "normalize": False, "prompt": None, "max_length": 4}):
+        (embedder := OnnxEmbedder(source, max_iter=0, **chosen).fit(reviews)).export(path)
+        (again := OnnxEmbedder(path, **opening).fit(reviews)).export(
+            out := tmp_path / str(len(chosen))
+        )
+        for other in (again, reopened(out, reviews, None, OnnxEmbedder)):
+            assert_allclose(other.transform(reviews), embedder.transform(reviews), atol=1e-6)
+        assert not onnx.load(next(out.glob("*.onnx"))).metadata_props
+
+
+@pytest.mark.parametrize("place", ["m.onnx", "out"])
+def test_a_model_that_gives_one_vector_keeps_it_unnormalised(place, tmp_path):
+    (embedder := OnnxEmbedder(network(), normalize=False, max_iter=0).fit(X)).export(
+        tmp_path / place
+    )
+    assert_allclose(
+        reopened(tmp_path / place, X, None, OnnxEmbedder).transform(X), embedder.transform(X)
+    )
+
+
+def test_an_embedder_without_modules_gets_them(tmp_path):
+    (reviews, y), source = texts.reviews(), encoder(tmp_path / "in", config=BERT)
+    OnnxEmbedder(Head(source), n_components=3, **QUICK).fit(reviews, y).export(
+        out := tmp_path / "o"
+    )
+    assert [x["path"] for x in config(out, "modules")] == ["", "1_Pooling", "2_Normalize"]
+    assert config(out, "1_Pooling/config")["word_embedding_dimension"] == 3
+
+
+@pytest.mark.parametrize("place", ["", "model.onnx"])
+def test_an_untrained_copy_that_stays_is_named(place, tmp_path):
+    source = folder(tmp_path / "in", network(), config=BERT | {"problem_type": "regression"})
+    onnx.save(network(), source / "model_quantized.onnx")
+    with pytest.warns(UserWarning, match=r"one of \['model_quantized.onnx'\] gets the model as"):
+        OnnxRegressor(source / "model.onnx", **QUICK).fit(X, X[:, :2]).export(source / place)
+    assert onnx.load(source / "model_quantized.onnx") == network()
 
 
 def test_an_encoder_keeps_its_features_and_gains_logits(tmp_path):

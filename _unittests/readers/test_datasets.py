@@ -44,6 +44,9 @@ def test_a_file_of_one_line_is_one_row(tmp_path, row):
         ([LINES[0], '{"messages": [', LINES[0], LINES[0]], 2),
         (["[", LINES[0], LINES[1], "]"], 3),
         ([LINES[1], "null"], 2),
+        ([LINES[1], '{"prompt": "a", "response": "b"}'], 2),
+        ([LINES[1], json.dumps(CHAT[:1])], 2),
+        ([LINES[1], json.dumps([*CHAT, {"role": "asistant", "content": "a"}])], 2),
     ],
 )
 def test_a_bad_row_is_found_by_its_line(tmp_path, lines, line):

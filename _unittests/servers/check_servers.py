@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 import transformers
 from numpy.testing import assert_allclose
-from onnxcustom.datasets import load_image_folder
 from optimum import onnxruntime as optimum
 from sentence_transformers import SentenceTransformer
 from servers import folders
 
 from onnxcustom import Head, Images, LoRA, OnnxClassifier, OnnxEmbedder, OnnxRegressor
+from onnxcustom.datasets import load_image_folder
 
 HERE = Path(__file__).parent
 PAGE = (HERE.parents[1] / "_doc/serving.md").read_text()
@@ -120,8 +120,13 @@ def test_optimum_classifies_images(settings, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "settings"),
-    [("minilm", {"pooling": "cls", "normalize": False}), (Head("minilm"), {"n_components": 6})],
-    ids=["another pooling", "a projection"],
+    [
+        ("minilm", {"pooling": "cls", "normalize": False}),
+        (Head("minilm"), {"n_components": 6}),
+        ("encoder", {}),
+        (Head("encoder"), {"n_components": 6}),
+    ],
+    ids=["another pooling", "a projection", "no modules", "a projection and no modules"],
 )
 def test_sentence_transformers_embeds(model, settings, tmp_path):
     ours = OnnxEmbedder(model, **QUICK | settings).fit(TEXTS, list("abbacc"))

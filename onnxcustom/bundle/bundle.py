@@ -91,9 +91,20 @@ class Bundle:
         for array in arrays.values():
             array.flags.writeable = False
         skeleton = proto.SerializeToString()
-        return cls(
+        bundle = cls(
             skeleton, arrays, mirrored, path=path, data_path=data_path, companions=companions
         )
+        return bundle._with_sentence_files()
+
+    def _with_sentence_files(self) -> Bundle:
+        """Move what a lone file keeps of sentence-transformers' files over the companions."""
+        if not (facts := self.config.sentence_facts):
+            return self
+        bundle = self.with_config(sentence_facts=None)
+        for name, value in facts.items():
+            if (bundle.config.get(name) or None) != (value or None):
+                bundle = bundle.with_config(**{name: value})
+        return bundle
 
     @property
     def config(self) -> Config:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcustom.bundle import image_processors, pictures
+from onnxcustom.bundle import folders, image_processors, pictures
 from onnxcustom.bundle.facts import Fact, Files
 from onnxcustom.messages import few
 
@@ -25,6 +25,11 @@ POOLING_FLAGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 """sentence-transformers' modes, in the order in which their vectors are joined."""
+SENTENCE_FACTS = (
+    "modules", "pooling", "pooling_width", "pools_prompt", "prompts", "default_prompt",
+    "truncated_width", "lowers_case",
+)  # fmt: skip
+"""What a lone file keeps of sentence-transformers' files, in the order in which it is written."""
 TOKENIZER_SETTINGS = (
     "add_prefix_space", "do_lower_case", "keep_accents", "legacy", "split_by_punct",
     "split_special_tokens", "src_lang", "strip_accents", "tokenize_chinese_chars",
@@ -158,8 +163,20 @@ def _read_pooling(file: Mapping[str, Any] | None) -> tuple[str, ...] | None:
     return (named,) if isinstance(named, str) else tuple(named)
 
 
-def _write_pooling(old: Any, modes: Sequence[str]) -> dict[str, bool]:
+def _write_pooling(old: Any, modes: Sequence[str]) -> dict[str, Any]:
+    if list(modes) != [mode for mode in POOLING_FLAGS if mode in modes]:  # flags have no order
+        return {"pooling_mode": list(modes)}
     return {flag: mode in modes for mode, flag in POOLING_FLAGS.items()}
+
+
+def _read_sentence_facts(entry: Mapping[str, Any] | None) -> dict[str, Any]:
+    if entry is None:
+        return {}
+    modules = [(str(kind), str(folder)) for kind, folder in entry["modules"] or ()]
+    if not all(folders.is_inside(folder) for _, folder in modules if folder):
+        raise ValueError("a module lies outside the model's folder")
+    facts = {name: entry[name] for name in SENTENCE_FACTS}
+    return facts | {"modules": modules, "pooling": tuple(map(str, entry["pooling"] or ()))}
 
 
 @dataclass(frozen=True)
@@ -275,6 +292,11 @@ class Config(Files):
     default_prompt = Fact(_read_text, "config_sentence_transformers.json:default_prompt_name")
     truncated_width = Fact(_read_length, "config_sentence_transformers.json:truncate_dim")
 
+    # What an export keeps in the model itself, where no file beside it does. It wins over those.
+    max_length = Fact(_read_length, "metadata:onnxcustom.max_length")
+    normalizes = Fact(lambda x: x is not False, "metadata:onnxcustom.normalize")
+    sentence_facts = Fact(_read_sentence_facts, "metadata:onnxcustom.sentence_transformers")
+
     # Pictures: how they are prepared for the model, and how its own nodes resize them
     image_processor = Fact(
         _read_settings,
@@ -308,6 +330,11 @@ class Config(Files):
         stated = self.get("padding_id")
         return usual if usual is None or stated is None or kind == "mpnet" else int(stated)
 
+    @property
+    def stated_length(self) -> int | None:
+        """The number of tokens at which texts are to be cut, by the first place that says so."""
+        return self.max_length or self.max_sentence_tokens or self.max_tokens
+
     def of_module(self, folder: str) -> Config:
         """Choose the module whose `activation` and the like are read."""
         return replace(self, module=folder)
@@ -322,3 +349,8 @@ class Config(Files):
     def states(self, name: str) -> bool:
         """Tell whether a file has an entry for a fact, even one that makes no sense."""
         return any(getattr(Config, name).find_stated(self))
+
+    def list_differences(self, other: Config) -> list[str]:
+        """Name the facts that another configuration gives another value."""
+        names = (name for name, fact in vars(Config).items() if isinstance(fact, Fact))
+        return [name for name in names if repr(self.get(name)) != repr(other.get(name))]

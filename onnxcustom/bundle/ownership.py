@@ -21,18 +21,18 @@ from google.protobuf.message import DecodeError
 from onnxcustom.atomic import not_ours
 from onnxcustom.bundle import folders, storage
 from onnxcustom.bundle.bundle import Bundle
-from onnxcustom.bundle.config import LABEL_COUNTS, TIMM_LABELS, Config
-from onnxcustom.bundle.facts import Fact
+from onnxcustom.bundle.config import LABEL_COUNTS, TIMM_LABELS
 
 _ADDED = re.compile(r"^(base\.)*(head|images)[./]|[./]lora_|^same_targets_and_labels_")
 """The names of what the recipes add to a model."""
+_VARIANT = re.compile(r"[_.-](b?fp?16|q?u?int\d|quant|q\d|bnb4|O\d|optimized).*")
+"""What the name of a quantized or an optimized copy ends in."""
 _LAST_LAYER = 2
 """The tensors that grow with the classes: a matrix and a bias."""
 _FITTED_OPERATORS = ("Linear", "SVM", "TreeEnsemble")
 """How the operators begin that hold what they have learned in attributes."""
 _LABELS = ("id2label", "label2id", "problem_type", *LABEL_COUNTS, *TIMM_LABELS)
 _IDENTITY = ("model_type", "_name_or_path", "num_hidden_layers")
-_FACTS = [name for name, fact in vars(Config).items() if isinstance(fact, Fact)]
 _OTHER_FORMATS = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
     "pytorch_model.bin.index.json", "tf_model.h5", "flax_model.msgpack",
@@ -106,7 +106,7 @@ def find_stale(folder: Path, bundle: Bundle, data_paths: Mapping[str, Sequence[s
     made = _find_made(replace(bundle, companions=left)) if is_alone else []
     for name in left.keys() - made if bundle.companions else ():
         joined = replace(bundle, companions={**bundle.companions, name: left[name]})
-        if any(repr(bundle.config.get(k)) != repr(joined.config.get(k)) for k in _FACTS):
+        if bundle.config.list_differences(joined.config):
             raise FileExistsError(
                 f"'{folder / name}' would stay, and change how the model is read, which did not "
                 "come with it. Nothing was written. Choose another folder, or move that file away."
@@ -128,6 +128,17 @@ def _list_readers(folder: Path) -> list[Path]:
     """List the models in a folder, of any format, that may read its configuration."""
     others = (folder / name for name in _OTHER_FORMATS)
     return [path for path in (*folders.list_models(folder), *others) if path.is_file()]
+
+
+def list_variants(folder: Path, name: str) -> list[str]:
+    """List a folder's other files of the model `name`: those of another precision or format."""
+    path, stem = folder / name, _VARIANT.sub("", Path(name).stem)
+    return sorted(
+        other.relative_to(folder).as_posix()
+        for other in _list_readers(folder)
+        if other.name in _OTHER_FORMATS or _VARIANT.sub("", other.stem) == stem
+        if not _leads_to(other, path) and other.parent in (folder, path.parent)
+    )
 
 
 def check_not_cached(path: Path) -> None:

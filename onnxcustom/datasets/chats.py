@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onnxcustom.processors.text.chat import is_message, read_row
+from onnxcustom.processors.text.chat import check_answered, is_message, read_row
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 """Files that were joined have a byte-order mark where each began."""
@@ -35,7 +35,8 @@ def load_chats(path: str | os.PathLike[str]) -> list[Any]:
     Raises
     ------
     ValueError
-        For a row that is no JSON, or in no such form. It gives the file and the line.
+        For a row that is no JSON, in no such form, or without an answer to learn. It gives the
+        file and the line.
 
     Examples
     --------
@@ -59,7 +60,7 @@ def load_chats(path: str | os.PathLike[str]) -> list[Any]:
     try:
         for start, row in _rows(text):
             try:
-                read_row(row)
+                check_answered(read_row(row))
             except ValueError as error:
                 raise ValueError(f"{path}, line {_line(text, start)}: {error}") from None
             rows.append(row)

@@ -50,8 +50,8 @@ class OnnxEmbedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OnnxEstima
     Notes
     -----
     The attributes are those of `OnnxClassifier`, without ``classes_``. The pooling is no part of
-    the exported model: a folder gets sentence-transformers' configuration for any ``pooling`` or
-    ``normalize`` that you set.
+    the exported model: a folder gets sentence-transformers' configuration for it, and a file has
+    that in its metadata.
 
     Examples
     --------

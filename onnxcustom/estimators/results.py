@@ -54,7 +54,8 @@ class ResultsMixin:
         path : path
             One that ends in ``.onnx`` gets one file, with ``<name>.data`` beside it if the model
             is over 2 GiB. Any other is a folder, which gets the model with the tokenizer and the
-            configuration that it came with, laid out as they were. Its other files stay.
+            configuration that it came with, laid out as they were. Its other files stay. A file
+            in the place of a folder's own model has that folder's configuration rewritten too.
         adapters : str, default="auto"
             As for `to_onnx`.
         interface : {"auto", "source", "full"}, default="auto"
@@ -66,7 +67,8 @@ class ResultsMixin:
         ------
         FileExistsError
             Before anything is written, if a file would be replaced that is another model's or
-            another program's, or that another model reads too.
+            another program's, or that another model reads too; or if a file would lie beside a
+            configuration with other labels.
         """
         export(
             self._require_fit(), self._params(), exporting.destination(path), adapters, interface

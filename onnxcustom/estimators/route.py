@@ -28,6 +28,7 @@ from onnxcustom.models.configuring import describe_length
 from onnxcustom.models.recipe import Problem
 from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.processors.table import as_matrix
+from onnxcustom.processors.text.reader import TextProcessor
 from onnxcustom.processors.text.tagging import aligned
 from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.lengths import blaming_long_rows
@@ -123,11 +124,12 @@ class Route:
     ) -> Rows:
         """Start a run on a model or a recipe, sized from the first rows. Return those."""
         task = self.task = self._unfitted.configured(self.params)
-        X, y, sample_weight = first
-        y = task.read_target(X, y)
+        X, given, sample_weight = first
+        y = task.read_target(X, given)
         bundle = self._built(model, (X, y, sample_weight), classes, seed, stream)
         processors = Processors(bundle, type(self.estimator).__name__)
         reader = Reader.of(processors, self.params, self.estimator, is_first=True)
+        reader.get(TextProcessor).check_no_labels(X, given)
         rows = task.read(reader, X, y)
         network = Network(bundle, rows.fields, rows)
         with blaming_long_rows(bundle, rows):
@@ -184,8 +186,9 @@ class Route:
 
     def rows(self, X: Any, y: Any, sample_weight: Any, is_first: bool = False) -> Rows:
         """Read rows with their targets and weights, once the trainer is ready."""
-        y = self.task.read_target(X, y)
+        given, y = y, self.task.read_target(X, y)
         reader = Reader.of(self.trainer.processors, self.params, self.estimator, is_first)
+        reader.get(TextProcessor).check_no_labels(X, given)
         rows = self.task.read(reader, X, y)
         self.trainer.check_imputed(reader)
         return self._labelled(rows, y, sample_weight)

@@ -67,7 +67,12 @@ def _with_labels(bundle: Bundle, classes: np.ndarray, problem: str, has_head: bo
 
 def describe_length(bundle: Bundle, max_length: Any) -> Bundle:
     """Write where texts are cut, in each place that some server reads."""
-    if not isinstance(max_length, int | np.integer) or bundle.companion("tokenizer.json") is None:
+    config = bundle.config
+    kept = config.get("max_length")
+    if (length := int(max_length) if isinstance(max_length, int | np.integer) else kept) is None:
         return bundle
-    others = filter(bundle.config.states, ("max_sentence_tokens", "truncation", "last_max_length"))
-    return bundle.with_config(**dict.fromkeys(("max_tokens", *others), int(max_length)))
+    if bundle.companion("tokenizer.json") is None:
+        return bundle.with_config(max_length=length) if kept else bundle
+    others = filter(config.states, ("max_sentence_tokens", "truncation", "last_max_length"))
+    bundle = bundle.with_config(max_length=None) if kept else bundle
+    return bundle.with_config(**dict.fromkeys(("max_tokens", *others), length))

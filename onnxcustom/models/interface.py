@@ -109,6 +109,8 @@ def _with_source_outputs(
     model = bundle.structure()
     labels, has_scores = class_labels(model, bundle.arrays), bundle.source["has_scores"]
     noted = [(role, onnx.ValueInfoProto.FromString(x)) for role, x in bundle.source["outputs"]]
+    if labels is not None and labels.dtype.kind == "f":
+        labels = _as_integers(labels) if {_LABEL, _MAP} & {role for role, _ in noted} else labels
     if gives_features:
         noted = [(_LOGITS if role == _FEATURES else role, info) for role, info in noted]
     elif not has_scores:  # an encoder's servers read its features, and a classifier's the logits
@@ -152,10 +154,26 @@ def _with_source_outputs(
             outputs[info.name] = _in_layout(made[role], role, info, bundle.source["channels_first"])
         elif role in (_FEATURES, _OTHER) and tensor in types:
             outputs[info.name] = op.Identity(read(tensor))
-    if gone := [info.name for _, info in noted if info.name not in outputs]:
+    gone = [info.name for _, info in noted if info.name not in outputs]
+    if not any(role in made and info.name in outputs for role, info in noted):
+        raise ValueError(
+            f"none of the model's outputs {few(info.name for _, info in noted)} can hold what the "
+            "new head predicts. Pass interface='full'."
+        )
+    if gone:
         warn(f"The export lacks the model's outputs {few(gone)}, which the new head has cut off.")
     bundle = graft(bundle, to_model(inputs, outputs), joints, "head.source")
     return _declared(bundle, noted, labels), learned
+
+
+def _as_integers(labels: np.ndarray) -> np.ndarray:
+    """Convert float labels to the only numbers that a classifier's label and map can hold."""
+    if (labels % 1 != 0).any() or (abs(labels) >= 2**63).any():
+        raise ValueError(
+            f"the model's outputs can name classes by integers or strings, but not {few(labels)}. "
+            "Pass interface='full'."
+        )
+    return labels.astype(np.int64)
 
 
 def _width(info: onnx.ValueInfoProto) -> Any:

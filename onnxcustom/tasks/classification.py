@@ -121,7 +121,7 @@ class Classification(Task):
             if task.scores(network).logits.rank != 3:
                 raise ValueError(
                     f"y has a label for each word, but the model's {output!r} has no scores for "
-                    "each token. Use Head(model) without pooling."
+                    f"each token. {_advise_on_tokens(network)}"
                 )
         elif (axis := task._axis_of_items(network, y)) is not None:
             task = replace(task, per_item=True, axis=axis)
@@ -488,6 +488,18 @@ def refuse_distances(network: Network, output: str) -> None:
             f"the model's {output!r} holds distances, of which the least is the best, so they are "
             "no logits. To learn classes from them, use Head(model)."
         )
+
+
+def _advise_on_tokens(network: Network) -> str:
+    """Say how to get scores for each token from a model that gives them for each row."""
+    if (head := network.bundle.head) and head["settings"]["pooling"] is not None:
+        return "Use Head(model) without pooling."
+    types = ((name, x.type) for name, x in network.graph.tensors.items())
+    names = [name for name, known in types if known.is_float and len(known.shape or ()) == 3]
+    return (
+        "The model pools them itself. Put the head on the tokens' vectors, as in "
+        f"Head(model, output={repr(names[-1]) if names else '...'})."
+    )
 
 
 def _holds_probabilities(network: Network, output: str) -> bool:

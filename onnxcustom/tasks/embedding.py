@@ -231,7 +231,9 @@ class Embedding(Task):
             bundle = bundle.with_config(default_prompt=self.prompt)
         if bundle.head and bundle.config.states("pooling_width"):
             bundle = bundle.with_config(pooling_width=self.features)
-        if (self.pooling, self.normalize) == ("auto", "auto"):
+        # Without modules, sentence-transformers has defaults of its own for a config.json.
+        is_told = bundle.config.modules or bundle.companion("config.json") is None
+        if is_told and (self.pooling, self.normalize) == ("auto", "auto"):
             return bundle
         is_chosen = self.pooling != "auto"
         return self._pooling(bundle).described_in(bundle, self.features, is_chosen=is_chosen)

@@ -44,7 +44,8 @@ class Pooling:
         """Read the parameters, where "auto" stands for the model's own configuration."""
         config = bundle.config
         kinds = [kind for kind, _ in config.modules]
-        is_unit = ("Normalize" in kinds or not kinds) if normalize == "auto" else bool(normalize)
+        is_usually_unit = config.normalizes and ("Normalize" in kinds or not kinds)
+        is_unit = is_usually_unit if normalize == "auto" else bool(normalize)
         if pooling != "auto" or is_pooled:
             return cls(() if is_pooled else (_ALIASES.get(pooling, pooling),), (), is_unit)
         usual = ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense"), "Normalize"]
@@ -83,14 +84,17 @@ class Pooling:
 
     def described_in(self, bundle: Bundle, width: int, *, is_chosen: bool) -> Bundle:
         """Write this into the bundle's modules. `is_chosen` modes replace those that it has."""
-        modules = bundle.config.modules
+        modules = (config := bundle.config).modules
         if self.modes and (is_chosen or not modules):
-            modules = [("Transformer", ""), ("Pooling", bundle.config.pooling_folder)]
-            bundle = bundle.with_config(pooling=self.modes, pooling_width=width)
+            modules = [("Transformer", ""), ("Pooling", config.pooling_folder)]
+            if is_chosen or config.pooling != self.modes:
+                bundle = bundle.with_config(pooling=self.modes)
+            bundle = bundle.with_config(pooling_width=width)
         if modules := [module for module in modules if module[0] != "Normalize"]:
             modules += [("Normalize", f"{len(modules)}_Normalize")] * self.normalize
             bundle = bundle.with_config(modules=modules)
-        return bundle
+        # A model that pools for itself has no modules to say so.
+        return bundle.with_config(normalizes=None if modules or self.normalize else False)
 
 
 def check_pooling(pooling: Any, normalize: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from onnxcustom.messages import brief, few
 
 Message = dict[str, Any]
 ASSISTANT = "assistant"
+USUAL_ROLES = ("system", "user", ASSISTANT, "tool")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 """The keys under which data and templates keep reasoning. The normal form has the first."""
 _FORMS = ("messages", "conversations", "prompt", "text")
@@ -83,6 +85,21 @@ def read_row(row: Any) -> Row:
             f"{_shown(row)} has to be a list of messages, or of whole numbers, none negative."
         )
     return list(ids.astype(int).tolist())
+
+
+def check_answered(row: Row) -> None:
+    """Raise for a row that is only a prompt, and so has nothing to learn from."""
+    if isinstance(row, Prompt) and row.completion is None:
+        raise ValueError(
+            "it has a 'prompt', but no 'completion'. Put the answer under that key, or in y."
+        )
+    if isinstance(row, Chat):
+        roles = [message["role"] for message in row.messages[row.prompt_length or 0 :]]
+        if ASSISTANT not in roles:
+            raise ValueError(
+                f"it has no message with the role {ASSISTANT!r} to learn from. Add the answer, to "
+                "the conversation, as its 'completion' or as y."
+            )
 
 
 def with_completion(row: Row, completion: Any) -> Row:
@@ -159,8 +176,13 @@ def _plain(value: Any) -> Any:
 def _read_record(row: dict[str, Any], keys: list[Any]) -> Row:
     if (form := next((key for key in _FORMS if key in row), None)) is None:
         raise ValueError(f"it has the keys {few(keys)}, but no value for any of {few(_FORMS)}.")
-    given, completion = row[form], row.get("completion") if form == "prompt" else None
+    given, completion = row[form], row.get("completion")
     if form == "text":
+        if completion:
+            raise ValueError(
+                "it has a 'completion' beside its 'text', which is learned whole. To learn the "
+                "completion after the text, call that 'prompt'; or else drop the completion."
+            )
         if not isinstance(given, str):
             raise ValueError(f"its 'text' is {_shown(given)}, which is not a string.")
         return given
@@ -173,7 +195,16 @@ def _read_record(row: dict[str, Any], keys: list[Any]) -> Row:
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, _read_message({"role": "system", "content": row["system"]}))
     chat = Chat(messages, variables, len(messages) if form == "prompt" else None)
-    return chat if completion is None else chat.answered(completion)
+    if completion is None:
+        return chat
+    answered = chat.answered(completion)
+    if form == "prompt" or messages[-1]["role"] != ASSISTANT:
+        return answered
+    if completion and (more := answered.messages[len(messages) :]) != messages[-len(more) :]:
+        raise ValueError(
+            f"its {form!r} end in one answer, and its 'completion' is another. Drop one of them."
+        )
+    return chat  # some datasets hold each row in both forms
 
 
 def _read_variables(row: dict[str, Any]) -> dict[str, Any]:
@@ -219,7 +250,7 @@ def _read_message(given: Any) -> Message:
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if role == "function_call":
         content, calls = "", content
-    role = _ROLES.get(role.lower(), role.lower() if role.lower() in _ROLES.values() else role)
+    role = _read_role(role)
     reasoning = next(filter(None, [rest.pop(key, None) for key in REASONING]), None)
     if content is None and not (calls or reasoning):
         raise ValueError(f"the text of the message {_shown(given)} is missing.")
@@ -234,6 +265,15 @@ def _read_message(given: Any) -> Message:
     if calls := _parsed(calls or [], "a tool call"):
         message["tool_calls"] = [*map(_read_call, calls if isinstance(calls, list) else [calls])]
     return message
+
+
+def _read_role(role: str) -> str:
+    if (usual := _ROLES.get(role.lower(), role.lower())) in USUAL_ROLES:
+        return usual
+    # Some templates have a role "tools" beside "tool".
+    if near := difflib.get_close_matches(usual, USUAL_ROLES[:3], n=1, cutoff=0.75):
+        raise ValueError(f"a message has the role {role!r}. Spell it {near[0]!r}.")
+    return role
 
 
 def _read_content(content: Any) -> str:

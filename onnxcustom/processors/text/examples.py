@@ -15,7 +15,15 @@ from onnxcustom.data.labels import IGNORED
 from onnxcustom.data.rows import ORIGINS, Rows
 from onnxcustom.messages import few
 from onnxcustom.processors.base import Processor
-from onnxcustom.processors.text.chat import Chat, Prompt, Row, list_rows, read_row, with_completion
+from onnxcustom.processors.text.chat import (
+    Chat,
+    Prompt,
+    Row,
+    check_answered,
+    list_rows,
+    read_row,
+    with_completion,
+)
 from onnxcustom.processors.text.escaping import Escaper
 from onnxcustom.processors.text.reader import TextProcessor, Tokens
 from onnxcustom.processors.text.template import ChatTemplate
@@ -145,6 +153,7 @@ class ChatProcessor(Processor):
             return [
                 row if row.is_learned[:1] == [False] else Example().extend(self.ends[:1], row.ids)
             ]
+        check_answered(row)
         if isinstance(row, Chat):
             return split_chat(row, self._template, self._escaper.ids, self.reader.limit)
         if isinstance(row, list):
@@ -152,8 +161,7 @@ class ChatProcessor(Processor):
         if isinstance(row, str):
             text, end = self._split_end(row)
             return [Example().extend([], [*self._begun(text), end])]
-        if row.completion is None:
-            raise ValueError("it has a 'prompt', but no 'completion'. Add that, or pass y.")
+        assert row.completion is not None
         prompt, (text, end) = self._begun(row.text), self._split_end(row.completion)
         answer = answer_ids(prompt, self._begun(row.text + text)) or self._ids(text)
         return [Example().extend(prompt or self.ends[:1], [*answer, end])]

@@ -17,7 +17,7 @@ import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.data.columns import Ragged
-from onnxcustom.data.frames import is_by_name
+from onnxcustom.data.frames import column_names, is_by_name
 from onnxcustom.data.nested import (
     SEQUENCES,
     as_ids,
@@ -124,6 +124,23 @@ class TextProcessor(Processor):
             is_split = self.has_words and any(isinstance(row, SEQUENCES) for row in rows)
             return self.of_words(rows) if is_split else self.of_texts(rows, prompt)
         return self._of_lists({self.ids: X}) if self._is_unpadded(X) else None
+
+    def check_no_labels(self, X: Any, y: Any) -> None:
+        """Raise if one text of each pair is the row's label, as in a whole dataset."""
+        if self.ids is None or not holds_text(y):
+            return
+        labels = [x[0] if isinstance(x, SEQUENCES) and len(x) == 1 else x for x in as_rows(y)]
+        X = X.get(self.ids) if is_by_name(X) else X
+        rows = as_rows(X) if holds_text(X) else []
+        if not rows or not all(isinstance(row, SEQUENCES) and len(row) == 2 for row in rows):
+            return
+        names = column_names(X) or (0, 1)
+        for name, other, column in zip(names, names[::-1], zip(*rows)):
+            if all(isinstance(x, str) for x in (*column, *labels)) and list(column) == labels:
+                raise ValueError(
+                    f"the column {name!r} of X is y itself, so the model would read each answer as "
+                    f"part of its text. Pass only the column {other!r} as X."
+                )
 
     def _by_name(self, X: Mapping[str, Any], prompt: str) -> Tokens | None:
         ids = X.get(self.ids or "")

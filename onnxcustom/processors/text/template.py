@@ -11,12 +11,11 @@ from functools import cached_property
 from typing import Any
 
 from onnxcustom.bundle.config import Config
-from onnxcustom.processors.text.chat import ASSISTANT, REASONING, Chat, Message
+from onnxcustom.processors.text.chat import ASSISTANT, REASONING, USUAL_ROLES, Chat, Message
 from onnxcustom.processors.text.escaping import NONCE, Escaper, any_of
 from onnxcustom.processors.text.jinja import compile_template
 
 _MARK = f"{NONCE}m"
-_USUAL_ROLES = ("system", "user", ASSISTANT, "tool")
 _OPEN, _CLOSE = "<think>", "</think>"
 _THOUGHT = re.compile(rf"(\s*{_OPEN})(.*?)({_CLOSE})(.*)", re.DOTALL)
 _NOT_FOUND = (
@@ -37,6 +36,7 @@ class ChatTemplate:
         self._plain, self._knows_think = compile_template(source), _CLOSE in source
         own = config.tool_template_file or config.tool_template
         self._with_tools = compile_template(own) if own else self._plain
+        self._source = source + (own or "")
         self._tokens, self._escaper, self._ends = config.special_tokens, escaper, list(ends)
 
     def _render(self, chat: Chat, messages: list[Message], *, to_answer: bool = False) -> str:
@@ -73,6 +73,14 @@ class ChatTemplate:
 
     def prepare(self, chat: Chat) -> Chat:
         """Escape a chat, and put its reasoning where the template looks for it."""
+        for role in (message["role"] for message in chat.messages):
+            if role not in USUAL_ROLES and not re.search(
+                f"['\"]{re.escape(role)}['\"]", self._source
+            ):
+                raise ValueError(
+                    f"the chat template does not know the role {role!r}. Give its messages one of "
+                    f"{list(USUAL_ROLES)}."
+                )
         messages = [self._prepare(message) for message in chat.messages]
         return replace(chat, messages=messages, variables=self._escaper.escape(chat.variables))
 
@@ -102,10 +110,10 @@ class ChatTemplate:
             return opening[: shared(opening, self._render(chat, chat.messages[:1]))]
         prompt = self._render(chat, chat.messages[:length], to_answer=True)
         for message in chat.messages[:length]:
-            if message["role"] not in _USUAL_ROLES and message["content"].strip() not in prompt:
+            if message["role"] not in USUAL_ROLES and message["content"].strip() not in prompt:
                 raise ValueError(
                     f"the chat template drops messages with the role {message['role']!r}. Give "
-                    f"them one of {list(_USUAL_ROLES)}."
+                    f"them one of {list(USUAL_ROLES)}."
                 )
         return prompt
 

@@ -90,7 +90,7 @@ def longest_input(bundle: Bundle, ids: str) -> int | None:
     positions, padding = config.max_positions, config.padding_position
     if positions and padding is not None:
         positions -= padding + 1
-    stated = [positions, config.context_length, config.max_sentence_tokens or config.max_tokens]
+    stated = [positions, config.context_length, config.stated_length]
     limits = list(filter(None, stated))
     if len(limits) < 2:  # one alone may be wrong
         limits += filter(None, [longest_rows(_outputs(bundle, ids), _LENGTH)])

@@ -38,11 +38,7 @@ def split_chat(
 ) -> list[Example]:
     """Put each turn into a sequence that its prompt goes on from, or else into a new one."""
     numbered = list(enumerate(given.messages))[given.prompt_length or 0 :]
-    if not (turns := {i: message for i, message in numbered if message["role"] == ASSISTANT}):
-        raise ValueError(
-            f"it has no message with the role {ASSISTANT!r} to learn from. Add the answer, to the "
-            "conversation, as its 'completion' or as y."
-        )
+    turns = {i: message for i, message in numbered if message["role"] == ASSISTANT}
     chat, examples = template.prepare(given), list[Example]()
     may_shrink = any(REASONING[0] in m or "</think>" in m["content"] for m in chat.messages)
     open_ended: list[tuple[str, Example]] = []
