@@ -29,6 +29,11 @@ def test_code_blocks(page, tmp_path, monkeypatch):
         from support.decoders import save_built
 
         save_built(tmp_path / "smollm2-int4", "int4")
+    if page.name == "detection.md":  # and a tiny YOLO, with pictures of squares
+        from support import detectors
+
+        (tmp_path / "yolo.onnx").write_bytes(detectors.export("v8").SerializeToString())
+        detectors.save_data_set(tmp_path, (24, 8))
     (script := tmp_path / "page.py").write_text("\n".join(CODE.findall(page.read_text())))
     with untraced():
         runpy.run_path(str(script), run_name="__main__")

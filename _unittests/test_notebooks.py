@@ -61,6 +61,11 @@ def test_transformer():
     assert 0.55 < head_alone < with_adapters - 0.1
 
 
+def test_detection():
+    before, after = scores("detection")
+    assert before < 0.1 < 0.5 < after
+
+
 def test_custom_components():
     squared_error, cauchy = scores("custom_components")
     assert cauchy < 0.1 < 0.5 < squared_error

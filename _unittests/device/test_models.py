@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxcustom import MLP, LoRA, OnnxLanguageModel
+from onnxcustom import MLP, LoRA, OnnxDetector, OnnxLanguageModel
 from onnxcustom.estimators import language
 from onnxcustom.step import stepper
 from onnxcustom.training import AdamW
 
-from support import normal, parse, run, zoo
+from support import detectors, normal, parse, run, zoo
 from support.decoders import save_built, save_decoder
 from support.devices import DEVICE, close, fit_on_both, profiled, tensors
 from support.fitting import PLAIN, classifier, labels, regressor
@@ -30,6 +30,13 @@ def test_an_architecture_trains_as_on_the_cpu(name):
     after = expected.predict(feeds)
     assert np.abs(after - before).max() > 1e-3
     close(found.predict(feeds), after)
+
+
+def test_a_detector_trains_as_on_the_cpu():
+    X, y = detectors.squares(4)
+    model = OnnxDetector(detectors.export("v8"), **PLAIN | {"learning_rate": 0.01})
+    found, expected = fit_on_both(model.set_params(confidence=0.1), X, y)
+    close(*(fitted.predict(X)[0]["boxes"][0] for fitted in (found, expected)))
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ ERRORS = {
 FITS = [
     *("same_as_one", "given_validation", "own_validation", "mixed_precision", "statistics"),
     *("dropout", "warm_start", "watched", "ctrl_c", "uninterrupted", "resumed", "stream"),
+    "detection",
 ]
 
 
@@ -87,6 +88,11 @@ def test_equals_one_process_on_the_joined_batches(results, case):
     assert_same(first, expected, 2e-5)
     assert type(first) is type(expected)
     np.testing.assert_equal(getattr(first, "classes_", None), getattr(expected, "classes_", None))
+
+
+def test_a_detector_equals_one_process(results):
+    learner, pictures, boxes = jobs.detector(4)
+    assert_same(results("detection")[1], learner.fit(pictures, boxes), 2e-5)
 
 
 def test_batches_of_unequal_number_equal_one_process_on_them_joined(results):

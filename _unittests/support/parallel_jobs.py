@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from onnxcustom import MLP, OnnxClassifier, OnnxLearner, OnnxRegressor
+from onnxcustom import MLP, Images, OnnxClassifier, OnnxDetector, OnnxLearner, OnnxRegressor
 from onnxcustom import training as t
 
 from support import normal, parse
@@ -104,6 +104,21 @@ def fit(rank, learner, X=X, y=NAMES, weights=None, **held_out):
 
 def same_as_one(rank, folder):
     return {name: fit(rank, *case) for name, case in SAME_AS_ONE.items()}
+
+
+def detector(batch_size):
+    from support import detectors, fitting  # which import PyTorch
+
+    X, y = detectors.squares(4)
+    y = [row | {"labels": [name] * len(row["boxes"])} for row, name in zip(y, "abab")]
+    params = fitting.PLAIN | {"learning_rate": 0.01, "batch_size": batch_size}
+    return OnnxDetector(Images(detectors.export("v8"), augment=False), **params), X, y
+
+
+def detection(rank, folder):
+    """Each rank has seen only one of the classes."""
+    learner, X, y = detector(2)
+    return parallel(learner).fit(X[rank::2], y[rank::2]).estimator_
 
 
 def given_validation(rank, folder):

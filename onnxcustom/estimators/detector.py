@@ -24,7 +24,9 @@ class OnnxDetector(OnnxEstimator):
     ``"labels"`` as names or numbers; and if there are any, ``"crowd"`` flags and the data set's
     ``"classes"``. `datasets.load_yolo` and `datasets.load_coco` give both.
 
-    The parameters are those of `OnnxClassifier`, without ``class_weight``, and with these:
+    The parameters are those of `OnnxClassifier`, without ``class_weight``. ``tol`` is None by
+    default, and ``relative_steps`` True, since exports have their batch normalisation folded in.
+    There are also these:
 
     Parameters
     ----------
@@ -50,6 +52,7 @@ class OnnxDetector(OnnxEstimator):
     confidence: float = 0.25
     iou: float = 0.7
     tol: float | None = None
+    relative_steps: bool | float = True
 
     @property
     def classes_(self) -> np.ndarray:

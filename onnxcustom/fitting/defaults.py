@@ -19,7 +19,7 @@ RATES = {  # the peak rate of Adam, in a model that is: small, large, huge, a vi
     ADAPTER: (3e-3, 2e-3, 2e-3, 1e-3),
     PRETRAINED: (1e-3, 1e-4, 5e-5, 1e-5),
 }
-JOB_RATES = {"detection": {NEW: 3e-3, ADAPTER: 2e-3, PRETRAINED: 3e-4}}
+JOB_RATES = {"detection": {NEW: 1e-2, ADAPTER: 2e-3, PRETRAINED: 2e-3}}
 """In place of those, for a job whose models are all much alike."""
 PRECONDITIONED_RATES = {"one layer": 0.1, "more": 0.01}
 """For every role. About the share of their spread by which a step moves the outputs."""
@@ -42,7 +42,7 @@ PACES = {
     "small": Pace(32, 300, (3, 30)),
     "large": Pace(16, 50, (3, 8)),
     "language": Pace(8, 30, (2, 3)),
-    "detection": Pace(8, 800, (10, 100)),
+    "detection": Pace(4, 1000, (10, 100)),
 }
 WARMUP_SHARE, WARMUP_STEPS = 0.1, 20
 ENDLESS = 0.5

@@ -34,6 +34,9 @@ from onnxcustom.tasks.detection.head import ANCHORS, BEFORE_CLASSES, CENTRES, SI
 _PROBE_SIDES = 256, 320
 _NMS = "NonMaxSuppression"
 _TABLE_WIDTH = 6
+_LEAST_SHARED = 0.8
+"""Of two tables of detections. Exporters keep the classes apart in NMS by shifting their boxes,
+which does not part the huge ones that random numbers give."""
 
 
 class Found(NamedTuple):
@@ -204,14 +207,18 @@ class _Probe:
         return bool(is_near.mean() >= (0.998 if self._is_rough else 1))
 
     def match_outputs(self, layout: Layout) -> dict[str, Format] | None:
+        """Find the format of each output, if all have one."""
         listed = [*formats.list_dense(layout), *formats.list_levels(layout), *self._list_tables()]
-        built = list(zip(listed, self.build(layout, listed)))
-        found = {
-            name: next((entry for entry, ours in built if self._agree(ours, theirs)), None)
-            for name, theirs in self.outputs.items()
-        }
-        known = {name: entry for name, entry in found.items() if entry is not None}
-        return known if len(known) == len(found) else None
+        built, found = self.build(layout, listed), {}
+        for name, theirs in self.outputs.items():
+            shares = [
+                _share_of_rows(ours, theirs) if entry[0] == "table" else self._agree(ours, theirs)
+                for entry, ours in zip(listed, built)
+            ]
+            if max(shares) < _LEAST_SHARED:
+                return None
+            found[name] = listed[int(np.argmax(shares))]
+        return found
 
     def _list_tables(self) -> Iterator[Format]:
         """Suggest how the outputs that list detections choose them, from the nodes' constants."""
@@ -225,3 +232,10 @@ class _Probe:
                 for iou in {x.number for x in ious if x.number is not None}:
                     for confidence in confidences:
                         yield from (("table", shape[1], confidence, iou, x) for x in (False, True))
+
+
+def _share_of_rows(ours: np.ndarray, theirs: np.ndarray) -> float:
+    if ours.shape != np.shape(theirs):
+        return 0
+    is_same = np.isclose(ours[0, :, None], theirs[0], 5e-3, [0.5] * 4 + [0, 0]).all(axis=2)
+    return float(min(is_same.any(axis).mean() for axis in (0, 1)))
