@@ -19,8 +19,12 @@ RATES = {  # the peak rate of Adam, in a model that is: small, large, huge, a vi
     ADAPTER: (3e-3, 2e-3, 2e-3, 1e-3),
     PRETRAINED: (1e-3, 1e-4, 5e-5, 1e-5),
 }
-JOB_RATES = {"detection": {NEW: 1e-2, ADAPTER: 2e-3, PRETRAINED: 2e-3}}
-"""In place of those, for a job whose models are all much alike."""
+JOB_RATES = {
+    "detection": {NEW: 1e-2, ADAPTER: 2e-3, PRETRAINED: 2e-3},
+    "segmentation": {NEW: 3e-3, ADAPTER: 2e-3, PRETRAINED: 1e-3},
+    "segmentation by a transformer": {NEW: 3e-3, ADAPTER: 1e-3, PRETRAINED: 6e-5},  # SegFormer's
+}
+"""In place of those, for the jobs that have rates of their own."""
 PRECONDITIONED_RATES = {"one layer": 0.1, "more": 0.01}
 """For every role. About the share of their spread by which a step moves the outputs."""
 CAUTIOUS_ROWS, MOST_LICENCE = 400, 10
@@ -43,6 +47,7 @@ PACES = {
     "large": Pace(16, 50, (3, 8)),
     "language": Pace(8, 30, (2, 3)),
     "detection": Pace(4, 1000, (10, 100)),
+    "segmentation": Pace(8, 400, (10, 100)),
 }
 WARMUP_SHARE, WARMUP_STEPS = 0.1, 20
 ENDLESS = 0.5
@@ -147,7 +152,10 @@ def _peaks(job: Job, misfit: Misfit, precondition: bool) -> dict[str, float]:
     if precondition:
         return {"*": PRECONDITIONED_RATES["one layer" if job.is_linear else "more"]}
     if job.name in JOB_RATES:
-        return {pattern: JOB_RATES[job.name][role] for pattern, role in job.patterns.items()}
+        rates = JOB_RATES[job.name]
+        if job.is_vision_transformer:
+            rates = JOB_RATES.get(f"{job.name} by a transformer", rates)
+        return {pattern: rates[role] for pattern, role in job.patterns.items()}
     size = (job.size >= SMALL) + (job.size >= HUGE)
     column = -1 if size and job.is_vision_transformer else size
     roles = {"*": ADAPTER} if misfit.is_lost else job.patterns

@@ -1,4 +1,4 @@
-"""Compare a fit with no settings to the best of a small grid, on fourteen real jobs.
+"""Compare a fit with no settings to the best of a small grid, on real jobs.
 
 The target is a score within 0.02 of the grid's best (2% for a decoder's loss), in at most three
 times the time of that one fit, with no warning. Set the defaults on the development half only.
