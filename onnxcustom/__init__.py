@@ -11,6 +11,7 @@ from onnxcustom.estimators import (
     OnnxLearner,
     OnnxRegressor,
     OnnxSegmenter,
+    OnnxSeq2Seq,
 )
 from onnxcustom.estimators.description import describe
 from onnxcustom.estimators.detection_display import DetectionDisplay
@@ -37,6 +38,7 @@ __all__ = [
     "OnnxLearner",
     "OnnxRegressor",
     "OnnxSegmenter",
+    "OnnxSeq2Seq",
     "TrainingCurveDisplay",
     "describe",
     "from_sklearn",

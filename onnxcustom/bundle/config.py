@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxcustom.bundle import folders, image_processors, pictures
 from onnxcustom.bundle.facts import Fact, Files
+from onnxcustom.bundle.greedy import Greedy
 from onnxcustom.messages import few
 
 LABEL_COUNTS = ("num_classes", "num_labels", "_num_labels")
@@ -236,6 +237,29 @@ class Config(Files):
     padding_side = Fact(_read_side, "tokenizer_config.json:padding_side")
     truncation_side = Fact(_read_side, "tokenizer_config.json:truncation_side")
     saved_padding_side = Fact(_read_side, "tokenizer.json:padding.direction")
+
+    decoder_positions = Fact(
+        _read_length,
+        "config.json:max_target_positions",
+        "config.json:decoder.max_position_embeddings",
+        "config.json:max_position_embeddings",
+        "genai_config.json:model.context_length",
+    )
+
+    # How an encoder-decoder writes. Old exports say it in config.json.
+    greedy = Fact(
+        Greedy.of,
+        "generation_config.json",
+        "genai_config.json:search",
+        "config.json",
+        mend="take that setting out",
+    )
+    generation = Fact(_read_settings, "generation_config.json")
+    genai_search = Fact(_read_settings, "genai_config.json:search")
+    decoder_start_id = Fact(
+        _read_id, "config.json:decoder_start_token_id", "config.json:decoder.decoder_start_token_id"
+    )
+    decoder_end_ids = Fact(_read_ids, "config.json:decoder.eos_token_id")
 
     # Special tokens: their texts by role, such as "eos_token", and their ids
     special_tokens = Fact(

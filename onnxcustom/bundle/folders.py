@@ -17,6 +17,7 @@ _TELLING = (
 COMPANIONS = (
     *_TELLING,
     "config.json", "generation_config.json", "ort_config.json", "quantize_config.json",
+    "audio_processor_config.json", "normalizer.json",
     "added_tokens.json", "special_tokens_map.json", "merges.txt", "vocab.json", "vocab.txt",
     "sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",

@@ -74,7 +74,7 @@ class Address:
         companions = [posixpath.join(at, name) for at in places for name in folders.COMPANIONS]
         path = model.fetch([glob.escape(model.path), *companions])
         if not path.is_file():
-            models = [name for name in self._list_files() if name.lower().endswith(".onnx")]
+            models = [name for name in self.list_files() if name.lower().endswith(".onnx")]
             raise FileNotFoundError(
                 f"there is no file '{model}'. The repository's models are {models}."
             )
@@ -83,10 +83,10 @@ class Address:
 
     def _find_only_model(self) -> str:
         start = posixpath.join(self.path, "")
-        names = [name.removeprefix(start) for name in self._list_files() if name.startswith(start)]
+        names = [name.removeprefix(start) for name in self.list_files() if name.startswith(start)]
         return folders.pick_only_model(names, str(self))
 
-    def _list_files(self) -> list[str]:
+    def list_files(self) -> list[str]:
         """List the repository's files; or, if the hub does not answer, those in the cache."""
         hub = _import_hub()
         try:

@@ -83,7 +83,7 @@ class _Pool:
 
         used = _find_weights_in_use(model, scopes)
         ordered = dict.fromkeys([*(name for _, names in used for name in names), *scopes])
-        for name in (name for name in ordered if _is_distinctive(bundle.arrays[name])):
+        for name in (name for name in ordered if is_distinctive(bundle.arrays[name])):
             match(name, None)
         between = _find_neighbours(used, {name: known for name, (known, _) in found.items()})
         for name in [name for name in ordered if name not in found]:
@@ -91,7 +91,7 @@ class _Pool:
         return {name: alias for name, alias in found.items() if alias != (name, False)}
 
 
-def _is_distinctive(array: np.ndarray) -> bool:
+def is_distinctive(array: np.ndarray) -> bool:
     """Tell whether only a copy would have these bytes: unlike zeros, ones, a mask or a shape."""
     is_weight = Type(array.dtype).is_float or (array.ndim > 1 and array.itemsize <= 2)
     if not is_weight or array.size < 3:

@@ -123,6 +123,34 @@ class Deferred(Column):
         return replace(self, shape=shape)
 
 
+class Padded(Column):
+    """Arrays that `take` pads along their first axis, whose length has a `symbol` of its own.
+
+    Unlike those of `Ragged`, the lengths say nothing of X's tokens. With a `multiple`, fewer
+    shapes occur.
+    """
+
+    def __init__(
+        self, rows: Sequence[np.ndarray], symbol: str, fill: Any = 0, multiple: int = 1
+    ) -> None:
+        self._rows, self._symbol, self._fill, self._multiple = rows, symbol, fill, multiple
+        self.shape, self.dtype = self._shape_of(rows), rows[0].dtype
+
+    def _shape_of(self, rows: Sequence[np.ndarray]) -> tuple[int, ...]:
+        count = math.ceil(max([1, *map(len, rows)]) / self._multiple) * self._multiple
+        return len(rows), count, *self._rows[0].shape[1:]
+
+    def row_shape(self) -> tuple[int | str, ...]:
+        return self._symbol, *self.shape[2:]
+
+    def take(self, picks: Picks) -> np.ndarray:
+        rows = [self._rows[number] for number in np.arange(len(self))[picks]]
+        batch = np.full(self._shape_of(rows), self._fill, self.dtype)
+        for place, row in zip(batch, rows):
+            place[: len(row)] = row
+        return batch
+
+
 @dataclass(frozen=True, eq=False)
 class Ragged(Column):
     """Sequences, which `take` pads to the longest that it picks."""

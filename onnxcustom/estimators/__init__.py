@@ -8,6 +8,7 @@ from onnxcustom.estimators.language import OnnxLanguageModel
 from onnxcustom.estimators.learner import OnnxLearner
 from onnxcustom.estimators.regressor import OnnxRegressor
 from onnxcustom.estimators.segmenter import OnnxSegmenter
+from onnxcustom.estimators.seq2seq import OnnxSeq2Seq
 
 __all__ = [
     "DistilledClassifier",
@@ -19,4 +20,5 @@ __all__ = [
     "OnnxLearner",
     "OnnxRegressor",
     "OnnxSegmenter",
+    "OnnxSeq2Seq",
 ]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxcustom.bundle import exporting, folders, ownership
+from onnxcustom.bundle import exporting, folders, ownership, variants
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.classifiers import class_labels
 from onnxcustom.bundle.config import SENTENCE_FACTS
@@ -16,6 +16,7 @@ from onnxcustom.fitting.run import Run
 from onnxcustom.frontend.pictures import resizing_of
 from onnxcustom.messages import few, warn
 from onnxcustom.models.configuring import describe_length
+from onnxcustom.models.encoder_decoder import make_served
 from onnxcustom.models.images import unserved
 from onnxcustom.models.interface import UNKNOWN, with_source_interface
 from onnxcustom.step.state import Key
@@ -38,6 +39,9 @@ def export(run: Run, params: Mapping[str, Any], path: Path, adapters: str, inter
     if not isinstance(interface, str) or interface not in _INTERFACES:
         raise ValueError(f"interface must be in {list(_INTERFACES)}, not {interface!r}.")
     bundle, is_file = run.bundle, path.suffix.lower() == ".onnx"
+    if bundle.graphs:
+        _export_graphs(run, params, path, adapters, interface)
+        return
     is_known = bundle.source != UNKNOWN
     if interface == "auto":
         is_served = not is_file and any(map(bundle.companion, _CONFIGURATIONS))
@@ -48,11 +52,7 @@ def export(run: Run, params: Mapping[str, Any], path: Path, adapters: str, inter
             "interface='full', or fit it again."
         )
     if interface == "source":
-        if "input" in bundle.source and (why := unserved(bundle)) is not None:
-            raise ValueError(
-                f"the model's servers would not prepare images as it was trained on them: {why}. "
-                "Pass interface='full', for a model that prepares them itself."
-            )
+        _check_pictures(bundle, "Pass interface='full', for a model that prepares them itself.")
         how = {"gives_features": run.task.plain.gives_features, "folds": adapters != "inputs"}
         bundle, learned = with_source_interface(bundle, run.learned, **how)
         run = replace(run, bundle=bundle, state={Key(name): w for name, w in learned.items()})
@@ -76,6 +76,36 @@ def export(run: Run, params: Mapping[str, Any], path: Path, adapters: str, inter
             f"Only {bundle.path!r} in '{folder}' has the trained weights. A server that loads one "
             f"of {few(others)} gets the model as it was. Make those again, or remove them."
         )
+
+
+def _check_pictures(bundle: Bundle, mend: str) -> None:
+    if "input" in bundle.source and (why := unserved(bundle)) is not None:
+        raise ValueError(
+            f"the model's servers would not prepare images as it was trained on them: {why}. {mend}"
+        )
+
+
+def _export_graphs(
+    run: Run, params: Mapping[str, Any], folder: Path, adapters: str, interface: str
+) -> None:
+    """Write an encoder and all its decoders."""
+    if interface == "full" or folder.suffix.lower() == ".onnx":
+        raise ValueError(
+            "an encoder-decoder is several files, which a server runs in a loop. Export it to a "
+            "folder, and leave out interface."
+        )
+    bundle = describe_length(run.bundle, params["max_length"])
+    _check_pictures(bundle, "Fit it without those arguments of Images.")
+    models = variants.as_files(make_served(bundle, run.learned, bundle.graphs, adapters))
+    if others := variants.list_other_files(folder, models):
+        raise FileExistsError(
+            f"{few(others)} in '{folder}' would keep the old weights, and a server may load them. "
+            "Nothing was written. Choose another folder, or move those files away."
+        )
+    files = {variants.file_of(k): entry for k, entry in reversed([*bundle.graphs.items()])}
+    path, (_, data_path) = files.popitem()
+    bundle = replace(bundle, path=path, data_path=data_path, graphs=files)
+    exporting.export_folder(models, bundle, folder)
 
 
 def _in_folder(run: Run, params: Mapping[str, Any], in_full: bool) -> Bundle:

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from itertools import islice, takewhile
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 from sklearn.utils import check_random_state
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.estimators.base import OnnxEstimator
 from onnxcustom.estimators.batches import is_batches, parts
 from onnxcustom.estimators.prediction import Predictor
-from onnxcustom.fitting.generation import sample
+from onnxcustom.fitting.generation import Draft, Generator, sample
 from onnxcustom.models.recipe import Recipe
 from onnxcustom.processors.text.chat import as_records, list_rows
 from onnxcustom.processors.text.examples import ChatProcessor
 from onnxcustom.processors.text.preview import Preview
 from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.parameters import with_parameters
-from onnxcustom.step.settings import model_snapshot, target_of
+from onnxcustom.step.settings import model_snapshot
 from onnxcustom.tasks.language import Language
 from onnxcustom.training.base import check_number
 
@@ -132,12 +132,29 @@ class OnnxLanguageModel(OnnxEstimator):
                 f"prompt {long[0]} has {len(rows[long[0]])} tokens, which leaves no room for an "
                 f"answer: the model takes {limit}."
             )
-        generator = self._trainer.sessions.generator(model.run, target_of(model.params))
+        run, target = model.run, model.target
+        generator = self._trainer.sessions.generator(
+            run,
+            target,
+            lambda: Generator([run.to_onnx()], run.task.output, run.task.head_size, target),
+        )
+        # Each row has a seed of its own, so that its draws do not depend on its batch.
+        seeds = check_random_state(self.random_state).randint(2**31 - 1, size=len(rows))
+        drafts = [
+            Draft(
+                list(ids),
+                partial(_next_token, chat.stops(prompt), temperature, np.random.RandomState(seed)),
+                min(filter(None, [len(ids) + max_new_tokens, limit])),
+            )
+            for ids, prompt, seed in zip(rows, prompts, seeds)
+        ]
         constants = self._trainer.processors.inputs.constants(self.constants)
-        choose = partial(sample, temperature=temperature, rng=check_random_state(self.random_state))
-        answers = []
-        for ids, stops in zip(rows, map(chat.stops, prompts)):
-            room = min(max_new_tokens, limit - len(ids)) if limit else max_new_tokens
-            tokens = islice(generator.tokens(ids, choose, reader, constants), room)
-            answers.append(list(takewhile(lambda token: token not in stops, tokens)))  # noqa: B023
-        return [reader.tokenizer.text(ids) for ids in answers]
+        generator.write(drafts, constants, reader=reader)
+        return [reader.tokenizer.text(draft.ids[len(ids) :]) for ids, draft in zip(rows, drafts)]
+
+
+def _next_token(
+    stops: list[Any], temperature: float, rng: Any, ids: list[int], logits: np.ndarray
+) -> int | None:
+    token = sample(logits, temperature=temperature, rng=rng)
+    return None if token in stops else token

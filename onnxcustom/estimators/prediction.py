@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.batches import Batches, InMemory
 from onnxcustom.data.containers import unwrapped
 from onnxcustom.data.rows import Arrays, Rows, joined
@@ -30,9 +31,13 @@ class Predictor:
         self.reader = Reader.of(self.trainer.processors, self.params, estimator)
         self.reader.fields = self.run.fields
 
+    @property
+    def target(self) -> Target:
+        return target_of(self.params)
+
     def outputs(self, X: Any, name: str | None = None) -> Arrays:
         """Compute the task's predictions, or just the one with this name."""
-        target = target_of(self.params)
+        target = self.target
 
         def run(rows: Rows) -> Arrays:
             self.trainer.check_imputed(self.reader)

@@ -20,6 +20,7 @@ from onnxcustom.data.rows import Arrays
 from onnxcustom.estimators.exporting import described, export
 from onnxcustom.fitting.run import Record, Run
 from onnxcustom.fitting.trainer import Trainer
+from onnxcustom.models.encoder_decoder import join_again
 from onnxcustom.printing import InFull
 
 
@@ -85,6 +86,8 @@ class ResultsMixin:
                 "resets those in its grid: list their to_onnx(), or wrap each in FrozenEstimator."
             )
         run, names = self._described(), ("path", "data_path", "companions", "classes", "source")
+        if run.bundle.graphs:
+            return join_again(run.bundle, run.learned)
         beside: Any = {name: getattr(run.bundle, name) for name in names}
         return replace(Bundle.load(run.to_onnx()), **beside)
 

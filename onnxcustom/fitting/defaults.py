@@ -47,6 +47,7 @@ PACES = {
     "large": Pace(16, 50, (3, 8)),
     "language": Pace(8, 30, (2, 3)),
     "detection": Pace(4, 1000, (10, 100)),
+    "seq2seq": Pace(8, 60, (3, 10)),
     "segmentation": Pace(8, 400, (10, 100)),
 }
 WARMUP_SHARE, WARMUP_STEPS = 0.1, 20

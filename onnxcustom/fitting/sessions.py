@@ -120,14 +120,10 @@ class SessionCache:
         with blaming_long_rows(run.bundle, rows):
             return evaluator.concatenated(rows, run.served, name)
 
-    def generator(self, run: Run, target: Target) -> Generator:
-        """Return the text generator of a run whose task is that of a language model."""
-        task = run.task
-
-        def build() -> tuple[Run, Generator]:  # the run is kept, so that no other gets its id
-            return run, Generator(run.to_onnx(), task.output, task.head_size, target)
-
-        return self._cached("generator", (id(run.state), target), build)[1]
+    def generator(self, run: Run, target: Target, build: Callable[[], Generator]) -> Generator:
+        """Return the text generator of a run, which is built once for its weights."""
+        key = id(run.state), target  # the run is kept, so that no other gets its id
+        return self._cached("generator", key, lambda: (run, build()))[1]
 
     def check_imputed(self, run: Run, rows: Rows) -> None:
         """Raise if a NaN in the rows gets as far as a layer, where a Relu might hide it."""

@@ -11,7 +11,7 @@ from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.tensors import Size, arange, cast, size, vector
 from onnxcustom.graph.types import Symbol, Type, widened
 
-_CACHE = re.compile(r"past_key_values([._].+)?|past(_key|_value)?([._]\d+)?")
+_CACHE = re.compile(r"past_key_values([._].+)?|past(_key|_value)?(_self)?([._]\d+)?")
 _STATE = re.compile(r"past[._](.*[._])?conv(_state)?([._]\d+)?")
 _TOKENS = ("input_ids", "inputs_embeds")
 
@@ -25,6 +25,11 @@ def has_default(name: str, known: Type) -> bool:
 def is_cache(name: str, known: Type) -> bool:
     """Whether an input holds what a decoder keeps of earlier tokens."""
     return _holds_keys(name, known) or _is_state(name, known)
+
+
+def cache_name(name: str) -> str:
+    """Return what ``past_key_values.3.key`` and ``present.3.key`` have in common."""
+    return re.sub(r"^(past|present)(_key_values)?", "cache", name)
 
 
 def _is_state(name: str, known: Type) -> bool:

@@ -11,12 +11,13 @@ import onnx
 
 from onnxcustom.analysis.pixels import PixelScores, count_channels
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.protos import list_inputs
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph.schemas import read_attribute
 from onnxcustom.graph.traits import SHAPE_READERS
 from onnxcustom.models.add_classes import make_name, merge_adapter
-from onnxcustom.models.graph_surgery import list_inputs, prune
+from onnxcustom.models.graph_surgery import prune
 from onnxcustom.models.last_layer import describe_node
 
 _RESIZES = ("Resize", "Upsample")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from onnxcustom.adapters.branches import scale_of
 from onnxcustom.bundle import storage
 from onnxcustom.bundle.bundle import INITIALIZERS_LEFT_THE_INPUTS, Bundle, factors
+from onnxcustom.bundle.protos import drop_unneeded, list_inputs, list_names, remove, rename
 from onnxcustom.bundle.validation import opset_of
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.types import Type
@@ -31,16 +32,17 @@ def graft(bundle: Bundle, layer: onnx.ModelProto, joints: Mapping[str, str], ste
     """
     model = bundle.structure()
     before = storage.holders(model)
-    _prune(model, joints.values())
+    drop_unneeded(model, joints.values())
+    del model.graph.output[:]
     if _settle_opset(model) < _AXES_BECAME_AN_INPUT:
         _axes_as_attributes(layer.graph)
-    made_up = _list_names(layer.graph) - {*joints, *(output.name for output in layer.graph.output)}
-    _rename(layer.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
-    wanted = _list_names(layer.graph) - set(joints)
+    made_up = list_names(layer.graph) - {*joints, *(output.name for output in layer.graph.output)}
+    rename(layer.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
+    wanted = list_names(layer.graph) - set(joints)
     followers = [name for name in bundle.adapted if bundle.place_of(name)[0] in wanted]
     wanted.update(key for name in followers for key in (*factors(name), scale_of(name)))
     moved = _free_names(model.graph, wanted)
-    _rename(layer.graph, {joint: moved.get(name, name) for joint, name in joints.items()})
+    rename(layer.graph, {joint: moved.get(name, name) for joint, name in joints.items()})
     added = Bundle.load(layer)
     # Pruning and renaming change what arrays are called, but not the messages that hold them.
     old = {id(holder): name for name, holder in before.items()}
@@ -80,14 +82,14 @@ def prepend(bundle: Bundle, front: onnx.ModelProto, stem: str) -> Bundle:
     """
     model, (given,) = bundle.structure(), front.graph.input
     _settle_opset(model)
-    made_up = _list_names(front.graph) - {given.name}
-    _rename(front.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
-    if taken := (_list_names(front.graph) - {given.name}) & _list_names(model.graph):
+    made_up = list_names(front.graph) - {given.name}
+    rename(front.graph, {n: f"{stem}/{n}" for n in made_up if not n.startswith(stem)})
+    if taken := (list_names(front.graph) - {given.name}) & list_names(model.graph):
         raise UnsupportedModelError(
             f"the new nodes need the names {few(sorted(taken))}, which the model has. Rename those."
         )
     joint = front.graph.output[-1].name
-    _rename(model.graph, {given.name: joint})
+    rename(model.graph, {given.name: joint})
     next(info for info in model.graph.input if info.name == joint).CopyFrom(given)
     added = Bundle.load(front)
     for position, node in enumerate(front.graph.node):
@@ -101,9 +103,9 @@ def prepend(bundle: Bundle, front: onnx.ModelProto, stem: str) -> Bundle:
 def cut_front(bundle: Bundle, joint: str, given: onnx.ValueInfoProto) -> Bundle:
     """Undo `prepend`: the input that was `given` takes the place of the front's last tensor."""
     model = bundle.structure()
-    _remove(model.graph.node, lambda node: joint in node.output)
+    remove(model.graph.node, lambda node: joint in node.output)
     next(info for info in model.graph.input if info.name == given.name).CopyFrom(given)
-    _rename(model.graph, {joint: given.name})
+    rename(model.graph, {joint: given.name})
     # The front's nodes still read that input, but no output needs them.
     return prune(replace(bundle, skeleton=model.SerializeToString()))
 
@@ -116,9 +118,9 @@ def cut_tail(
     del model.graph.output[:]
     model.graph.output.extend(helper.make_value_info(k, types[k].to_proto()) for k in ends)
     bundle = prune(replace(bundle, skeleton=model.SerializeToString()))
-    graph, kept = tail.graph, _list_names(bundle.structure().graph)
-    _remove(graph.node, lambda node: not kept.isdisjoint(node.output))
-    _remove(graph.initializer, lambda tensor: tensor.name in kept)
+    graph, kept = tail.graph, list_names(bundle.structure().graph)
+    remove(graph.node, lambda node: not kept.isdisjoint(node.output))
+    remove(graph.initializer, lambda tensor: tensor.name in kept)
     read = {name for node in graph.node for name in list_inputs(node)} | {*ends}
     del graph.input[:], graph.value_info[:], tail.metadata_props[:]
     graph.input.extend(helper.make_value_info(k, types[k].to_proto()) for k in sorted(read & kept))
@@ -138,58 +140,12 @@ def put_tail(bundle: Bundle, tail: bytes) -> Bundle:
 def prune(bundle: Bundle) -> Bundle:
     """Drop the nodes and the tensors that no output needs."""
     model = bundle.structure()
-    before, outputs = storage.holders(model), list(bundle.structure().graph.output)
-    _prune(model, [output.name for output in outputs])
-    model.graph.output.extend(outputs)
+    before = storage.holders(model)
+    drop_unneeded(model, [output.name for output in model.graph.output])
     old = {id(holder): name for name, holder in before.items()}
     held = {k: bundle.arrays[old[id(holder)]] for k, holder in storage.holders(model).items()}
     loose = {name: array for name, array in bundle.arrays.items() if name not in before}
     return replace(bundle, skeleton=model.SerializeToString(), arrays=held | loose)
-
-
-def _prune(model: onnx.ModelProto, wanted: Iterable[str]) -> None:
-    """Keep what these tensors are computed from. The inputs all stay, so the same X serves."""
-    graph = model.graph
-    makers = {name: node for node in graph.node for name in node.output if name}
-    needed, pending = set(), list(wanted)
-    while pending:
-        if (name := pending.pop()) and name not in needed:
-            needed.add(name)
-            pending += list_inputs(makers[name]) if name in makers else ()
-    dropped = {tensor.name for tensor in graph.initializer} - needed
-    _remove(graph.node, lambda node: needed.isdisjoint(node.output))
-    _remove(graph.initializer, lambda tensor: tensor.name in dropped)
-    _remove(graph.input, lambda info: info.name in dropped)
-    _remove(graph.value_info, lambda info: info.name not in needed)
-    del graph.output[:]
-    count = 0
-    while count != (count := len(model.functions)):  # one may be called only by another that is not
-        called = {(n.domain, n.op_type) for scope in storage.scopes(model) for n in scope.node}
-        _remove(model.functions, lambda f, called=called: (f.domain, f.name) not in called)
-
-
-def _remove(items: Any, is_unwanted: Callable[..., bool]) -> None:
-    for position in reversed(range(len(items))):
-        if is_unwanted(items[position]):
-            del items[position]
-
-
-def list_inputs(node: onnx.NodeProto) -> list[str]:
-    """List a node's inputs, and those of its subgraphs."""
-    names = list(node.input)
-    for graph in storage.nested_scopes(*storage.subgraphs(node)):
-        names += [name for inner in graph.node for name in inner.input]
-        names += [output.name for output in graph.output]
-    return names
-
-
-def _list_names(graph: onnx.GraphProto) -> set[str]:
-    """List the names of the tensors and nodes in a graph and its subgraphs."""
-    names = set()
-    for scope in storage.nested_scopes(graph):
-        names |= {item.name for item in (*scope.input, *scope.initializer, *scope.node)}
-        names |= {name for node in scope.node for name in node.output}
-    return names - {""}
 
 
 def _free_names(graph: onnx.GraphProto, wanted: set[str]) -> dict[str, str]:
@@ -198,23 +154,13 @@ def _free_names(graph: onnx.GraphProto, wanted: set[str]) -> dict[str, str]:
         raise UnsupportedModelError(
             f"the new layer needs the names {sorted(inputs)}, which inputs have. Rename those."
         )
-    defined, moved = _list_names(graph), {}
+    defined, moved = list_names(graph), {}
     for name in wanted & defined:
         moved[name] = name
         while moved[name] in defined:
             moved[name] = f"base.{moved[name]}"
-    _rename(graph, moved)
+    rename(graph, moved)
     return moved
-
-
-def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for scope in storage.nested_scopes(graph):
-        for item in (*scope.input, *scope.output, *scope.value_info, *scope.initializer):
-            item.name = names.get(item.name, item.name)
-        for node in scope.node:
-            node.name = names.get(node.name, node.name)
-            node.input[:] = [names.get(name, name) for name in node.input]
-            node.output[:] = [names.get(name, name) for name in node.output]
 
 
 def _settle_opset(model: onnx.ModelProto) -> int:
@@ -239,4 +185,4 @@ def _axes_as_attributes(graph: onnx.GraphProto) -> None:
             moved.add(name := node.input.pop())
             axes = numpy_helper.to_array(stored[name]).tolist()
             node.attribute.append(helper.make_attribute("axes", axes))
-    _remove(graph.initializer, lambda tensor: tensor.name in moved)
+    remove(graph.initializer, lambda tensor: tensor.name in moved)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import onnx
 
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.protos import list_inputs
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.traits import BINARY_ARITHMETIC
 from onnxcustom.messages import few
-from onnxcustom.models.graph_surgery import list_inputs
 
 LOOKUPS = ("ArrayFeatureExtractor", "Gather")
 _LAYERS = ("Conv", "Gemm", "LinearClassifier", "MatMul")

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.protos import list_inputs
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.compiler.program import Program
 from onnxcustom.exceptions import UnsupportedModelError
@@ -24,7 +25,6 @@ from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.rewriting import dependents, substitute
 from onnxcustom.graph.traits import MATRIX_PRODUCTS
 from onnxcustom.messages import few
-from onnxcustom.models.graph_surgery import list_inputs
 from onnxcustom.models.images import Slot
 from onnxcustom.models.last_layer import describe_node
 from onnxcustom.tasks.detection import formats

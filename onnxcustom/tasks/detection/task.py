@@ -15,7 +15,7 @@ from onnxcustom.compiler.pipeline import Target
 from onnxcustom.compiler.program import Program
 from onnxcustom.data.batches import Batches
 from onnxcustom.data.boxes import Boxes, clipped, read_boxes
-from onnxcustom.data.columns import Column, Picks
+from onnxcustom.data.columns import Padded
 from onnxcustom.data.rows import Arrays, Rows, target_key
 from onnxcustom.frontend.pictures import MOVES, resizing_of
 from onnxcustom.graph import Function, Value, placeholder
@@ -44,8 +44,6 @@ SCORED_CONFIDENCE = 0.001
 DETECTIONS = "detections"
 _CHUNK = 16
 """Pictures whose scores for every cell are held at once."""
-_ROUNDED_TO = 8
-"""Boxes in a batch's rows, so that few shapes occur."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,8 +120,10 @@ class Detection(Task):
                 )
             scale, offset = (np.tile(pair[::-1], 2) for pair in resizing.locate(*size))
             own = [columns[label] for label in row.labels.tolist()]
-            encoded.append(np.column_stack([row.boxes * scale + offset, own, row.crowd]))
-        return {target_key(): _Padded(encoded)}
+            encoded.append(
+                np.column_stack([row.boxes * scale + offset, own, row.crowd]).astype(np.float32)
+            )
+        return {target_key(): Padded(encoded, "boxes", multiple=8)}  # the padding has no area
 
     def has_loss(self, rows: Rows) -> bool:
         return target_key() in rows.columns
@@ -216,26 +216,3 @@ def _usual_preprocessing(bundle: Bundle) -> Preprocessor:
     if Layout.of(bundle.config.detector).kind == CENTRES:
         return Preprocessor(pad(placement="corner", rounding="max_height"), 0, 1 / 255, is_bgr=True)
     return Preprocessor(pad(rounding="ultralytics"), 0, 1)
-
-
-class _Padded(Column):
-    """Each picture's x1, y1, x2, y2, column and crowd. The boxes that pad a batch have no area."""
-
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, rows: Sequence[np.ndarray]) -> None:
-        self._rows, self._counts = rows, np.array([len(row) for row in rows])
-        self.shape = self._shape_of(self._counts)
-
-    @staticmethod
-    def _shape_of(counts: np.ndarray) -> tuple[int, int, int]:
-        return len(counts), -(-int(counts.max(initial=1)) // _ROUNDED_TO) * _ROUNDED_TO, 6
-
-    def row_shape(self) -> tuple[int | str, ...]:
-        return "boxes", self.shape[2]
-
-    def take(self, picks: Picks) -> np.ndarray:
-        batch = np.zeros(self._shape_of(self._counts[picks]), self.dtype)
-        for place, row in zip(batch, np.arange(len(self))[picks]):
-            place[: self._counts[row]] = self._rows[row]
-        return batch

@@ -1,0 +1,180 @@
+"""Training an encoder and a decoder to write a text for each row, and having them write it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.compiler.pipeline import Target
+from onnxcustom.data.batches import Batches
+from onnxcustom.data.columns import Padded
+from onnxcustom.data.labels import IGNORED
+from onnxcustom.data.rows import Arrays, Rows, input_key, target_key
+from onnxcustom.data.transcripts import read_transcripts
+from onnxcustom.fitting.generation import MOST_ROWS, Draft, Generator
+from onnxcustom.fitting.run import Run
+from onnxcustom.fitting.sessions import SessionCache
+from onnxcustom.frontend.pictures import resizing_of
+from onnxcustom.frontend.tracing import declared_inputs
+from onnxcustom.graph import Value
+from onnxcustom.models import encoder_decoder
+from onnxcustom.models.encoder_decoder import CONTEXT, LOGITS, TOKENS, Joined
+from onnxcustom.models.images import Images
+from onnxcustom.models.recipe import Built, Problem, bundle_of, with_innermost
+from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.text.tokenizing import with_tokenizer
+from onnxcustom.step.network import Network
+from onnxcustom.step.objective import Term
+from onnxcustom.stored.pickling import NOT_STORED
+from onnxcustom.tasks.base import Task
+from onnxcustom.tasks.classification import item_term, label_loss
+from onnxcustom.tasks.error_rate import character_accuracy
+from onnxcustom.tasks.targets import Targets
+
+_LENGTH = "targets"
+"""The symbol for the length of a batch's longest target."""
+
+
+@dataclass(frozen=True, eq=False)
+class Seq2Seq(Task):
+    language: str | None = field(default=None, metadata=NOT_STORED)
+    tokenizer: Any = field(default=None, metadata=NOT_STORED)
+
+    default_loss = "log_loss"
+    is_generative = True
+    job = "seq2seq"
+
+    def configured(self, params: Mapping[str, Any]) -> Self:
+        if not isinstance(params["language"], str | None):
+            raise ValueError(f"language must be a code such as 'en', not {params['language']!r}.")
+        if not (task := self.with_loss(params["loss"])).loss.takes_labels:
+            raise ValueError(f"{task.loss!r} is no loss for tokens. Leave loss at 'auto'.")
+        return replace(task, language=params["language"], tokenizer=params["tokenizer"])
+
+    def read_target(self, X: Any, y: Any) -> Any:
+        return None if y is None else read_transcripts(y)
+
+    def build(self, model: Any, problem: Problem, y: Any, classes: Any) -> Bundle:
+        bundle = bundle_of(with_innermost(model, Joined), problem)
+        if "pixel_values" in declared_inputs(bundle.structure()) and not resizing_of(bundle):
+            bundle = Images(Built(bundle)).build(problem)
+        encoder_decoder.check_served(bundle)
+        return Targets(with_tokenizer(bundle, self.tokenizer)).allowing(y, self.language)
+
+    def fitted(self, network: Network, y: Any, classes: Any) -> Self:
+        if self.output not in (None, LOGITS):
+            raise ValueError(f"an encoder-decoder is trained on its {LOGITS!r}. Leave out output.")
+        return replace(self, output=LOGITS)
+
+    def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
+        """Read X, and beside it the decoder's tokens, which are y's one step later."""
+        rows, targets = reader.read(X), reader.get(Targets)
+        if y is not None and len(y) != len(rows):
+            raise ValueError(f"X has {len(rows)} rows, but y has {len(y)}.")
+        languages = [targets.language_token(self.language)] * len(rows)
+        if y is not None and targets.languages and languages[0] is None:
+            languages = [*reader.get(_Listener).detect(rows)]
+        texts = [[targets.rules.ends[0]]] * len(rows) if y is None else targets.encode(y)
+        ids = [np.array(targets.prompt(token) + text) for token, text in zip(languages, texts)]
+        columns = {
+            input_key(TOKENS): Padded(
+                [row[:-1].astype(reader.types[TOKENS].dtype) for row in ids], _LENGTH
+            )
+        }
+        if y is not None:
+            columns[target_key()] = Padded([row[1:] for row in ids], _LENGTH, IGNORED)
+        return rows | columns
+
+    def encode(self, y: Any, rows: Rows) -> dict[str, Any]:
+        return {}  # the targets were read together with X
+
+    def has_loss(self, rows: Rows) -> bool:
+        return target_key() in rows.columns
+
+    def check(self, rows: Rows, batch_size: int) -> None:
+        if not self.has_loss(rows):
+            raise ValueError("fit needs y, with the text to write for each row.")
+
+    def predictions(self, network: Network) -> dict[str, Value]:
+        """Give what the decoder reads of the encoder, by the names of its inputs."""
+        names = [name for name in network.graph.tensors if name.startswith(CONTEXT)]
+        return {k.removeprefix(CONTEXT): network.by_row(network.tensor(k), k) for k in names}
+
+    def terms(self, network: Network, data: Mapping[str, Value]) -> dict[str, Term]:
+        z = network.by_row(network.tensor(LOGITS), LOGITS)
+        target = network.fitting(data[target_key()], z, z.shape[:-1], LOGITS)
+        return {LOGITS: item_term(partial(label_loss, self.loss), z, target)}
+
+    def write(self, model: Any, X: Any) -> list[str]:
+        """Write a text for each row of X. `model` is the call's ``Predictor``."""
+        targets, sessions, target = model.reader.get(Targets), model.trainer.sessions, model.target
+        language = targets.language_token(model.params["language"])
+        start, limit = len(targets.prompt(language)), targets.limit
+        choose = partial(targets.rules.choose, start=start, limit=limit)
+        rows, texts = self.read(model.reader, X), dict[int, str]()
+        generator = _generator_of(model.run, sessions, target)
+        for part, context in _encoded(model.run, rows, sessions, target, generator):
+            tokens = [language] * len(part)
+            if targets.languages and language is None:
+                tokens = [*_detect(generator, targets, context)]
+            drafts = [Draft(targets.prompt(token), choose, limit) for token in tokens]
+            generator.write(drafts, {}, context)
+            texts |= {
+                i: targets.tokenizer.text(x.ids[start:]).strip() for i, x in zip(part, drafts)
+            }
+        return [texts[row] for row in range(len(rows))]
+
+    def score(self, model: Any, batches: Batches[Any]) -> float:
+        return character_accuracy(partial(self.write, model), batches)
+
+
+def _generator_of(run: Run, sessions: SessionCache, target: Target) -> Generator:
+    def build() -> Generator:
+        paths = encoder_decoder.list_decoders(run.bundle)
+        models = encoder_decoder.make_served(run.bundle, run.learned, paths)
+        return Generator(list(models.values()), LOGITS, 0, target)
+
+    return sessions.generator(run, target, build)
+
+
+def _encoded(
+    run: Run, rows: Rows, sessions: SessionCache, target: Target, generator: Generator
+) -> Iterator[tuple[np.ndarray, Arrays]]:
+    """Yield some rows of like length at a time, by their numbers, with the encoder's results."""
+    lengths, count = rows.lengths(), 1 if generator.takes_one_row else MOST_ROWS
+    order = np.arange(len(rows)) if lengths is None else np.argsort(lengths, kind="stable")
+    for part in np.split(order, range(count, len(rows), count)):
+        yield part, sessions.predict(run, rows.select(part), None, target)
+
+
+def _detect(generator: Generator, targets: Targets, context: Arrays) -> Iterator[int]:
+    """Yield the token of the language that Whisper finds likeliest for each row."""
+    tokens = np.array(list(targets.languages.values()))
+    drafts = [
+        Draft(targets.prompt(None)[:1], lambda _, logits: int(tokens[logits[tokens].argmax()]), 2)
+        for _ in next(iter(context.values()))
+    ]
+    generator.write(drafts, {}, context)
+    return (draft.ids[1] for draft in drafts)
+
+
+class _Listener(Targets):
+    """Detects the languages of the rows to train on, with the model as it came."""
+
+    @cached_property
+    def _sessions(self) -> SessionCache:
+        return SessionCache()
+
+    @cached_property
+    def _run(self) -> Run:
+        return Run(self.bundle, Seq2Seq(LOGITS), 0, {})
+
+    def detect(self, rows: Rows) -> Iterator[int]:
+        generator = _generator_of(self._run, self._sessions, Target())
+        for _, context in _encoded(self._run, rows, self._sessions, Target(), generator):
+            yield from _detect(generator, self, context)
