@@ -80,7 +80,9 @@ def theirs(start: str, data: str, folder: str, epochs: str) -> None:
     """Train with its defaults, but with no validation and no plots, which we do not time either."""
     yolo = import_ultralytics()(f"{folder}/start.pt")
     from ultralytics.models.yolo.detect import DetectionTrainer
+    from ultralytics.utils import torch_utils
 
+    torch_utils.NUM_THREADS = os.cpu_count()  # it would leave one core idle
     DetectionTrainer.validate = lambda self: ({}, 0.0)
     DetectionTrainer.final_eval = lambda self: None
     quiet = {"val": False, "plots": False, "project": folder, "device": "cpu"}
