@@ -34,6 +34,14 @@ def test_the_trunk_is_kept_within_its_bound(monkeypatch, cache, passes):
     close(fitted.history_[-1]["val_loss"], log_loss(Y_VAL, fitted.predict_proba(X_val)))
 
 
+def test_the_guard_sees_every_row_behind_a_trunk_that_is_too_large_to_keep(monkeypatch):
+    monkeypatch.setattr(trunk, "MAX_CACHE", 0)
+    learner, X_val = classifier(MODEL, frozen="a", early_stopping="guard"), normal(50, 6)
+    learner.set_params(max_iter=1).fit(X, Y, X_val=X_val, y_val=Y_VAL)
+    last = classifier(MODEL, frozen="a", max_iter=1).fit(X, Y)
+    close(learner.history_[-1]["val_loss"], log_loss(Y_VAL, last.predict_proba(X_val)))
+
+
 def test_validation_rows_that_change_between_calls_are_judged_anew():
     learner, X_val = classifier(MODEL, frozen="a", warm_start=True), normal(50, 6)
     for _ in range(2):

@@ -71,15 +71,16 @@ def whisper():
     ids = {f"{role}_token_id": 27 for role in ("bos", "pad", "eos")} | {
         "decoder_start_token_id": 28
     }
-    sizes = {"max_target_positions": 32, "max_source_positions": 50, "begin_suppress_tokens": None}
+    sizes = {"max_target_positions": 32, "begin_suppress_tokens": None}
     model = transformers.WhisperForConditionalGeneration(
         transformers.WhisperConfig(35, **STACKS | ids | sizes)
     )
     settings = {"lang_to_id": {text: 29 + i for i, text in enumerate(LANGUAGES)}}
     settings |= {"task_to_id": {"translate": 32, "transcribe": 33}, "no_timestamps_token_id": 34}
     settings |= {"suppress_tokens": [2, 26, *range(28, 35)], "begin_suppress_tokens": [0, 27]}
+    settings |= {"forced_decoder_ids": [[1, None], [2, 33]]}
     model.generation_config = transformers.GenerationConfig(is_multilingual=True, **ids | settings)
-    features = transformers.WhisperFeatureExtractor(chunk_length=1)
+    features = transformers.WhisperFeatureExtractor()
     return model, [tokenizer, features], "automatic-speech-recognition"
 
 

@@ -34,7 +34,9 @@ class Greedy:
     no_repeat_ngram_size: int = 0
     repetition_penalty: float = 1
     language: str | None = None
-    task: str = "transcribe"
+    task: str | None = None
+    forced_decoder_ids: Sequence[Sequence[int]] = ()
+    """An older way to state Whisper's language and task: their tokens, by position."""
     is_multilingual: bool | None = None
 
     @classmethod

@@ -32,21 +32,23 @@ _NAME = re.compile(
 
 def load_files(given: str | os.PathLike[str]) -> Iterator[Bundle]:
     """Load each flat graph of the encoder-decoder in a folder, or of the one that a file is of."""
+    for file in find_files(given):
+        yield from _halves(Bundle.load(file))
+
+
+def find_files(given: str | os.PathLike[str]) -> list[Path]:
+    """Find an encoder-decoder's files on the disk, after downloading them from a hub."""
     if hub.is_address(given):
         address = hub.Address.parse(given)
         start = address.path
         folder = posixpath.dirname(start) if start.lower().endswith(".onnx") else start
         names = [k for k in address.list_files() if k.startswith(posixpath.join(folder, ""))]
         chosen = choose_files(names, start, str(given))
-        files = [locate(str(replace(address, path=name)))[0] for name in chosen]
-    else:
-        if not (path := Path(given).expanduser()).exists():
-            raise FileNotFoundError(f"there is no folder '{path}'.")
-        found = folders.list_models(path) if path.is_dir() else folders.list_models(path.parent, 1)
-        chosen = choose_files(map(Path.as_posix, found), path.as_posix(), str(path))
-        files = list(map(Path, chosen))
-    for file in files:
-        yield from _halves(Bundle.load(file))
+        return [locate(str(replace(address, path=name)))[0] for name in chosen]
+    if not (path := Path(given).expanduser()).exists():
+        raise FileNotFoundError(f"there is no folder '{path}'.")
+    found = folders.list_models(path) if path.is_dir() else folders.list_models(path.parent, 1)
+    return list(map(Path, choose_files(map(Path.as_posix, found), path.as_posix(), str(path))))
 
 
 def choose_files(names: Iterable[str], given: str, shown: str) -> list[str]:

@@ -6,6 +6,7 @@ runtime cannot bind them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -14,15 +15,18 @@ import numpy as np
 from onnxcustom.analysis.rows import Along, RowAnalysis
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Target
-from onnxcustom.data.rows import BATCH, Arrays, Rows, fields_of
+from onnxcustom.data.columns import TOKENS, Padded
+from onnxcustom.data.rows import BATCH, Arrays, Rows, fields_of, input_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Function, Node, Value
 from onnxcustom.graph.builder import nodes_of, values_of
+from onnxcustom.graph.cost import elements
 from onnxcustom.graph.rewriting import dependents
 from onnxcustom.graph.traits import PRODUCTS, may_be_random
 
 MAX_CACHE = 1 << 29
 """Bytes. Beyond this the trunk's results are not kept, and it is run again in each epoch."""
+_AT_ONCE = 64
 
 
 class Trunk:
@@ -34,19 +38,34 @@ class Trunk:
 
     def __call__(self, rows: Rows) -> Rows:
         """The rows as the step reads them."""
-        kept = replace(rows, fields={k: f for k, f in rows.fields.items() if k in self._passed})
+        whole = replace(rows, subset=None)
+        kept = replace(whole, fields={k: f for k, f in rows.fields.items() if k in self._passed})
+        if any(map(_is_by_token, self._function.outputs.values())):
+            return self._by_token(rows, kept)
         first = self._evaluator.concatenated(rows.select(np.arange(1)), {})
         fields = {**kept.fields, **fields_of(first)}
 
         def compute(picks: slice | np.ndarray) -> Arrays:
-            numbers = np.arange(*picks.indices(len(rows))) if isinstance(picks, slice) else picks
-            chosen = rows.select(numbers)
-            return kept.take(picks) | self._evaluator.concatenated(chosen, {})
+            numbers = np.arange(*picks.indices(len(whole))) if isinstance(picks, slice) else picks
+            return kept.take(picks) | self._evaluator.concatenated(whole.select(numbers), {})
 
         derived = Rows(rows.columns, fields, rows.subset, compute)
         if len(rows) * derived.row_bytes > MAX_CACHE:
             return derived
-        return Rows(compute(slice(None)), fields)
+        return Rows(derived.take(slice(None)), fields)
+
+    def _by_token(self, rows: Rows, kept: Rows) -> Rows:
+        """Keep each row's results without their padding."""
+        numbers = np.arange(len(rows)) if rows.subset is None else rows.subset
+        lengths, found = rows.lengths(), dict[str, list[np.ndarray]]()
+        assert lengths is not None
+        for part in np.split(np.argsort(lengths), range(_AT_ONCE, len(rows), _AT_ONCE)):
+            for key, array in self._evaluator.concatenated(rows.select(part), {}).items():
+                own = found.setdefault(key, [array[0, :0].copy()] * len(kept))
+                for row, results in zip(part, array):
+                    own[numbers[row]] = results[: lengths[row]].copy()
+        columns = {key: Padded(own, TOKENS) for key, own in found.items()}
+        return Rows({**kept.columns, **columns}, {**kept.fields, **fields_of(columns)}, rows.subset)
 
     def cut(self, whole: Function) -> Function:
         """The rest of the function that this is the trunk of."""
@@ -73,7 +92,10 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
     worthwhile = dependents(results, [*text, *fixed.intersection(heavy)]) & fixed
     analysis = RowAnalysis(columns)
     cuts = {v for v in worthwhile if _is_column(v) and analysis[v] == Along()}
-    if rows.ragged:  # what is kept for all batches cannot have the length of one
+    is_by_token = _feeds_a_decoder(rows)
+    if is_by_token:
+        cuts = set(filter(_is_by_token, cuts))
+    elif rows.ragged:  # what is kept for all batches cannot have the length of one
         cuts = {v for v in cuts if all(isinstance(d, int) for d in v.shape[1:])}
     read = set(values_of(results, stop=cuts))
     if not read.isdisjoint(text):
@@ -84,11 +106,29 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
         return None
     outputs = {f"trunk.{i}": v for i, v in enumerate(v for v in values if v in read & cuts)}
     passed = [key for key, value in data.items() if value in read]
-    if any(
-        isinstance(d, str) for key in rows.ragged.keys() & passed for d in rows.fields[key].shape
-    ):
+    if is_by_token and (lengths := rows.lengths()) is not None:
+        sizes = {str(BATCH): 1, TOKENS: int(lengths.sum())}
+        if sum(elements(v, sizes) * v.dtype.itemsize for v in outputs.values()) > MAX_CACHE:
+            return None
+    elif not rows.ragged.keys().isdisjoint({*passed} & {*rows.varying}):
         return None
     return Trunk(Function(data, outputs), passed, target)
+
+
+def _feeds_a_decoder(rows: Rows) -> bool:
+    """Tell whether X's tokens are only attended to, by tokens that have a length of their own.
+
+    Such attention is masked, so it does not matter what stands at the padding.
+    """
+    ragged = rows.ragged
+    has_own_length = any(k.startswith(input_key("")) and k not in ragged for k in rows.varying)
+    is_plain = all(c.width is None and not c.pads_left for c in ragged.values())
+    return bool(ragged) and has_own_length and is_plain
+
+
+def _is_by_token(value: Value) -> bool:
+    _, *sizes = value.shape
+    return len(sizes) > 1 and str(sizes[0]) == TOKENS and all(type(n) is int for n in sizes[1:])
 
 
 def _is_heavy(node: Node) -> bool:

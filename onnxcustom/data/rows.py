@@ -64,7 +64,7 @@ class Rows:
     subset: np.ndarray | None = None
     """The rows of the columns that are meant, if not all."""
     compute: Callable[[Picks], Arrays] | None = None
-    """Gives the fields of some rows, where they are derived from the columns."""
+    """Gives the fields of some of the columns' rows, where they are derived from the columns."""
     packings: Mapping[str, Packing] | None = None
     """The fields that are given by their non-zeros, as several arrays."""
     constants: Constants = field(default_factory=Constants)
@@ -93,11 +93,11 @@ class Rows:
     def row_bytes(self) -> int:
         """The most that a row takes."""
         fields: Any = self.fields.items()
-        padded = {key: self.columns[key].shape[1:] for key in self._varying}
+        padded = {key: self.columns[key].shape[1:] for key in self.varying}
         return sum(np.dtype(t).itemsize * math.prod(padded.get(k, s)) for k, (t, s) in fields)
 
     @property
-    def _varying(self) -> list[str]:
+    def varying(self) -> list[str]:
         """The fields with a size that differs from batch to batch."""
         return [k for k, field in self.fields.items() if any(type(n) is str for n in field.shape)]
 
@@ -145,10 +145,10 @@ class Rows:
 
     def take(self, rows: Picks) -> Arrays:
         """Take some rows as C-ordered arrays, which are views of the columns where they can be."""
-        if self.compute is not None:
-            return self.compute(rows)
         if self.subset is not None:
             rows = self.subset[rows]
+        if self.compute is not None:
+            return self.compute(rows)
         taken: Arrays = {}
         for key, (dtype, shape) in self.fields.items():
             column = self.columns[key]
@@ -175,7 +175,7 @@ class Rows:
 
     def batches(self, size: int, at_once: int, order: np.ndarray | None) -> Iterator[Arrays]:
         """Yield stacks of up to `at_once` batches. A short last batch is a stack of its own."""
-        at_once = 1 if self.packings or self.ragged or self._varying else at_once
+        at_once = 1 if self.packings or self.ragged or self.varying else at_once
         whole = len(self) - len(self) % size
         edges = [*range(0, whole, size * at_once), whole, len(self)]
         for start, stop in pairwise(edges):

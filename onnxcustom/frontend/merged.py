@@ -19,6 +19,8 @@ from onnxcustom.graph.traits import FLOAT_PRODUCTS
 
 _FX_NODE = "pkg.torch.onnx.fx_node"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_KEEPING_ALIASES = ("optimum-onnx", "onnx.quantize")
+"""Tools that leave the marks of PyTorch's older exporter as they find them."""
 _ANONYMOUS = re.compile(r"onnx::.*|\d+")
 
 
@@ -28,7 +30,9 @@ def unmerged(bundle: Bundle) -> Bundle:
     graph = _Graph(model, bundle.arrays)
     if any(entry.key == _SIGNATURE for entry in model.graph.metadata_props):
         graph.share_out(_owners_by_dynamo(graph))
-    elif model.producer_name == "pytorch" and _is_from_torchscript(graph):
+    elif (model.producer_name == "pytorch" and _is_from_torchscript(graph)) or (
+        model.producer_name in _KEEPING_ALIASES and _aliases(graph)
+    ):
         graph.store_aliases(list(_aliases_that_differ(graph)))
     elif model.producer_name not in ("", "onnxcustom", "skl2onnx"):
         graph.share_out(_owners_by_layer(graph))

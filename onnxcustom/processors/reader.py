@@ -47,6 +47,8 @@ class Reader:
     """Those of training, which a loaded checkpoint does not know."""
     with_nan: list[Rows] = field(default_factory=list)
     """The rows that it has read with a NaN in them, for the caller to see that it is imputed."""
+    supplied: tuple[str, ...] = ()
+    """The inputs that the task fills, and X does not."""
 
     @classmethod
     def of(
@@ -71,6 +73,7 @@ class Reader:
     def get(self, kind: type[Kind]) -> Kind:
         """Return the model's processor of this kind."""
         fixed = tuple(self.constants) if isinstance(self.constants, Mapping) else ()
+        fixed += self.supplied
         made, key = self.processors.made, (kind, repr(self.max_length), fixed)
         if key not in made:
             made[key] = kind(self.processors.bundle, self.max_length, fixed)

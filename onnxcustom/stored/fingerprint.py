@@ -12,6 +12,7 @@ import json
 import math
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from google.protobuf.message import Message
 from scipy import sparse
 
 from onnxcustom.adapters import peft
-from onnxcustom.bundle import storage
+from onnxcustom.bundle import storage, variants
 from onnxcustom.bundle.loading import load
 from onnxcustom.configurable import MODELS, Defaults, defaults_of, is_learner
 from onnxcustom.data.containers import DatasetImage, dataset_kind, unwrapped
@@ -132,6 +133,15 @@ def _of_array(array: Any) -> str:
     return digest.hexdigest()
 
 
+def _of_model(model: Any) -> Any:
+    try:
+        return _of_message(*load(model))
+    except ValueError as error:
+        with suppress(ValueError, TypeError):  # the folder of an encoder and its decoders
+            return [_of_message(*load(file)) for file in variants.find_files(model)]
+        raise error
+
+
 def _plain(value: Any, name: str, changed: Defaults) -> Any:
     """Write the value of the parameter with this name as JSON."""
     if name == "tokenizer" and value is not None:
@@ -142,7 +152,7 @@ def _plain(value: Any, name: str, changed: Defaults) -> Any:
     if isinstance(value, onnx.ModelProto | bytes | os.PathLike) or (
         isinstance(value, str) and name in MODELS
     ):
-        return _of_message(*load(value))
+        return _of_model(value)
     if name == "model" and is_learner(value):
         return _of_message(value._as_bundle().to_onnx({}), None)
     if value is None or isinstance(value, str):

@@ -64,6 +64,10 @@ class Seq2Seq(Task):
         if "pixel_values" in declared_inputs(bundle.structure()) and not resizing_of(bundle):
             bundle = Images(Built(bundle)).build(problem)
         encoder_decoder.check_served(bundle)
+        # BART adds a matrix of one row to its logits, which is no parameter.
+        last = next(node for node in bundle.structure().graph.node if LOGITS in node.output)
+        buffers = [k for k in last.input if np.shape(bundle.arrays.get(k))[:-1] == (1,)]
+        bundle = replace(bundle, frozen=(*bundle.frozen, *buffers))
         return Targets(with_tokenizer(bundle, self.tokenizer)).allowing(y, self.language)
 
     def fitted(self, network: Network, y: Any, classes: Any) -> Self:
@@ -73,6 +77,7 @@ class Seq2Seq(Task):
 
     def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
         """Read X, and beside it the decoder's tokens, which are y's one step later."""
+        reader.supplied = (TOKENS,)
         rows, targets = reader.read(X), reader.get(Targets)
         if y is not None and len(y) != len(rows):
             raise ValueError(f"X has {len(rows)} rows, but y has {len(y)}.")
@@ -116,6 +121,8 @@ class Seq2Seq(Task):
         language = targets.language_token(model.params["language"])
         start, limit = len(targets.prompt(language)), targets.limit
         choose = partial(targets.rules.choose, start=start, limit=limit)
+        model.reader.supplied = (TOKENS,)
+        X, origins = model.reader.get(SoundProcessor).split(X) or (X, None)
         rows, texts = self.read(model.reader, X), dict[int, str]()
         generator = _generator_of(model.run, sessions, target)
         for part, context in _encoded(model.run, rows, sessions, target, generator):
@@ -127,7 +134,10 @@ class Seq2Seq(Task):
             texts |= {
                 i: targets.tokenizer.text(x.ids[start:]).strip() for i, x in zip(part, drafts)
             }
-        return [texts[row] for row in range(len(rows))]
+        pieces: dict[int, list[str]] = {}
+        for row, origin in enumerate(range(len(rows)) if origins is None else origins):
+            pieces.setdefault(origin, []).append(texts[row])
+        return [" ".join(filter(None, own)) for own in pieces.values()]
 
     def score(self, model: Any, batches: Batches[Any]) -> float:
         return character_accuracy(partial(self.write, model), batches)

@@ -73,7 +73,7 @@ class Targets(Processor):
     def language_token(self, language: str | None) -> int | None:
         """Look up a language, by default the configuration's. None if it is to be detected."""
         if (given := language or self.rules.language) is None:
-            return None
+            return next((x for x in self._forced if x in self.languages.values()), None)
         code = str(given).lower().strip("<|>")
         if not self.languages and (language is None or (code == "en" and self._whisper_start)):
             return None
@@ -84,9 +84,18 @@ class Targets(Processor):
             )
         return self.languages[code]
 
+    @property
+    def _forced(self) -> list[int]:
+        return [token for _, token in self.rules.forced_decoder_ids]
+
+    @cached_property
+    def _task(self) -> str:
+        translates = self.tokenizer.id_of("<|translate|>") in self._forced
+        return self.rules.task or ("translate" if translates else "transcribe")
+
     @cached_property
     def _after_language(self) -> list[int]:
-        texts = [f"<|{self.rules.task}|>"] * bool(self.languages) + ["<|notimestamps|>"]
+        texts = [f"<|{self._task}|>"] * bool(self.languages) + ["<|notimestamps|>"]
         tokens = map(self.tokenizer.id_of, texts) if self._whisper_start is not None else ()
         return [token for token in tokens if token is not None]
 
@@ -100,8 +109,7 @@ class Targets(Processor):
     def limit(self) -> int:
         """The most tokens that are written, with those of the prompt."""
         rules, start = self.rules, len(self.prompt(None))
-        # transformers gives Whisper its max_length on top of the prompt.
-        whole = (rules.max_length or USUAL_LENGTH) + start * (self._whisper_start is not None)
+        whole = rules.max_length or USUAL_LENGTH
         wanted = whole if rules.max_new_tokens is None else start + rules.max_new_tokens
         return int(min(wanted, self.positions or wanted))
 
@@ -153,8 +161,10 @@ class Targets(Processor):
             if tokens.intersection(old := getattr(rules, key)):
                 new[key] = [token for token in old if token not in tokens] or None
         if language is not None and self.language_token(language) is not None:
-            new |= {"language": language.lower().strip("<|>"), "task": rules.task}
+            new |= {"language": language.lower().strip("<|>"), "task": self._task}
             new |= {"forced_decoder_ids": None}
+        elif self.languages and not (rules.task or self._forced):
+            new |= {"task": self._task}  # or else transformers would leave its token out
         return self._with_settings(new) if new else self.bundle
 
     def _with_settings(self, new: dict[str, Any]) -> Bundle:
