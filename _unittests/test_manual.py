@@ -34,6 +34,10 @@ def test_code_blocks(page, tmp_path, monkeypatch):
 
         (tmp_path / "yolo.onnx").write_bytes(detectors.export("v8").SerializeToString())
         detectors.save_data_set(tmp_path, (24, 8))
+    if page.name == "sound.md":  # and a tiny wav2vec2, with hums and whistles
+        from support import sounds
+
+        sounds.save_example(tmp_path)
     (script := tmp_path / "page.py").write_text("\n".join(CODE.findall(page.read_text())))
     with untraced():
         runpy.run_path(str(script), run_name="__main__")

@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -108,6 +108,37 @@ def _read_template(template: Any, name: str = "default") -> str | None:
 
 def _read_settings(settings: Any) -> dict[str, Any] | None:
     return None if settings is None else {**settings}
+
+
+def _is_for_sound(settings: Mapping[str, Any]) -> bool:
+    """Tell sound's settings from pictures', whose classes were feature extractors too."""
+    kind = str(settings.get("feature_extractor_type"))
+    return "sampling_rate" in settings or kind.startswith(("AST", "Wav2Vec2", "Whisper"))
+
+
+def _read_sound_settings(settings: Any) -> dict[str, Any] | None:
+    return {**settings} if settings is not None and _is_for_sound(settings) else None
+
+
+def _read_image_settings(settings: Any) -> dict[str, Any] | None:
+    is_other = _read_sound_settings(settings) and "image_processor_type" not in settings
+    return None if is_other else _read_settings(settings)
+
+
+class Frames(NamedTuple):
+    """The samples of a waveform that each frame is made of, and those from one to the next."""
+
+    span: int
+    hop: int
+
+
+def _read_frames(file: Mapping[str, Any] | None) -> Frames | None:
+    if not file or "conv_kernel" not in file:
+        return None
+    span = hop = 1
+    for kernel, stride in zip(file["conv_kernel"], file["conv_stride"], strict=True):
+        span, hop = span + (int(kernel) - 1) * hop, hop * int(stride)
+    return None if file.get("add_adapter") else Frames(span, hop)
 
 
 def _read_tokenizer_settings(file: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -323,7 +354,7 @@ class Config(Files):
 
     # Pictures: how they are prepared for the model, and how its own nodes resize them
     image_processor = Fact(
-        _read_settings,
+        _read_image_settings,
         "processor_config.json:image_processor",
         "preprocessor_config.json",
         write=image_processors.write_settings,
@@ -339,6 +370,16 @@ class Config(Files):
         pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: x and asdict(x)
     )
     detector = Fact(_read_settings, "metadata:onnxcustom.detector")
+
+    # Sound: how it becomes features, and how the model's convolutions turn a waveform into frames
+    feature_extractor = Fact(
+        _read_sound_settings,
+        "processor_config.json:feature_extractor",
+        "processor_config.json:audio_processor",
+        "preprocessor_config.json",
+        mend="pass the features as an array",
+    )
+    frames = Fact(_read_frames, "config.json")
 
     # Masks: the label that transformers ignores, and whether it drops 0 and moves the others down
     ignored_label = Fact(_read_id, "config.json:semantic_loss_ignore_index")

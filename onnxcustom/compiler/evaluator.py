@@ -57,10 +57,14 @@ class Evaluator:
     """Runs a function of the columns and of other tensors, such as weights. Threads may share it.
 
     A chunk holds whole groups of `group` rows. With None, any rows may meet, so all are one chunk.
-    Sparse rows get a session of their own.
+    Sparse rows get a session of their own. Waveforms are never padded, unless the function
+    `compares_rows`, and so needs them together.
     """
 
-    def __init__(self, function: Function, target: Target, group: int | None = 1) -> None:
+    def __init__(
+        self, function: Function, target: Target, group: int | None = 1, compares_rows: bool = False
+    ) -> None:
+        self._compares_rows = compares_rows
         self._function, self._target, self._group = function.pruned(), target, group
         self._programs: dict[tuple[str, ...], _ChunkProgram] = {}
         self._shared: tuple[object, dict[Any, OrtValue]] = None, {}
@@ -129,6 +133,8 @@ class Evaluator:
         if unread := {*sparse_keys} - {*compiled.program.inputs, *compiled.packings}:
             # They would be made dense for nothing, in chunks that were sized without them.
             rows = replace(rows, fields={k: f for k, f in rows.fields.items() if k not in unread})
+        is_unpadded = rows.has_signals and not self._compares_rows
+        alone |= is_unpadded and self._group is None
         if self._group is None and len(rows) > compiled.chunk and not alone:
             warnings.warn(
                 f"The model's result for a row may depend on the rows beside it. These "
@@ -137,7 +143,8 @@ class Evaluator:
                 stacklevel=2,
             )
         size = 1 if alone else compiled.chunk
-        for part in rows.chunks(size, CHUNK_ELEMENTS if self._group == 1 else None):
+        most = CHUNK_ELEMENTS if self._group == 1 else None
+        for part in rows.unpadded_chunks(size) if is_unpadded else rows.chunks(size, most):
             yield part, compiled.program(rows.take(part) | shared)
 
     def _on_device(self, tensors: Mapping[Any, np.ndarray]) -> dict[Any, OrtValue]:

@@ -201,3 +201,25 @@ class Ragged(Column):
 
     def unpadded(self) -> list[np.ndarray]:
         return [self.values[start : start + n] for start, n in zip(self.starts, self.lengths)]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Signals(Ragged):
+    """Waveforms, which `load` gives by their numbers. Of `values`, only the type counts.
+
+    A model may hear their padding, so only rows of one length are evaluated together.
+    """
+
+    load: Callable[[int], np.ndarray]
+    files: Sequence[Path] = ()
+
+    def take(self, picks: Picks) -> np.ndarray:
+        numbers = np.arange(len(self))[picks]
+        width = self.width or self.lengths[numbers].max(initial=1)
+        padded = np.full((len(numbers), width), self.fill, self.dtype)
+        for place, number in zip(padded, numbers):
+            place[: self.lengths[number]] = self.load(number)
+        return padded
+
+    def unpadded(self) -> list[np.ndarray]:
+        return [self.load(number) for number in range(len(self))]

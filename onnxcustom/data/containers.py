@@ -45,6 +45,26 @@ class DatasetImage:
         return f"row {self.row} of the column {self.column.column_name}"
 
 
+@dataclass(frozen=True)
+class DatasetSound:
+    """A clip in a dataset's audio column, whose `table` has the format "arrow"."""
+
+    table: Any
+    row: int
+
+    def open(self) -> dict[str, Any] | None:
+        """Read the ``bytes`` and the ``path`` that are stored, without decoding them."""
+        entry: dict[str, Any] | None = self.table[self.row].column(0)[0].as_py()
+        return entry
+
+
+def is_clip(item: Any) -> bool:
+    """Tell whether a row is a clip of sound, in one of the forms that datasets have."""
+    if isinstance(item, Mapping):
+        return item.keys() >= {"array", "sampling_rate"} or item.keys() == {"bytes", "path"}
+    return isinstance(item, DatasetSound)
+
+
 def unwrapped(data: Any) -> Any:
     """Convert a dataset to a frame, and its column or a nested one to a list or an array.
 
@@ -151,6 +171,9 @@ def _of_dataset_column(column: Any) -> Any:
     if type(feature).__name__ == "Image" and feature.decode:
         images = own.with_format(None)[name]
         return [DatasetImage(images, row) for row in range(len(own))]
+    if type(feature).__name__ == "Audio":
+        table = own.with_format("arrow")
+        return [DatasetSound(table, row) for row in range(len(own))]
     if not _is_of_numbers(feature):
         return own.with_format(None)[:][name]
     stored = own.with_format("arrow")[:][name]

@@ -35,6 +35,13 @@ def _is_column(X: Any) -> bool:
     return len(X.shape) == 1 if hasattr(X, "shape") else hasattr(X, "to_pylist")
 
 
+def first_row(X: Any) -> Any:
+    """Return the first row of a list or a column of objects; None for other data."""
+    if not _is_of_objects(X) or column_names(X) is not None:
+        return None
+    return next(iter(as_rows(X.iloc[:1] if hasattr(X, "iloc") else X[:1])), None)
+
+
 def holds_text(X: Any) -> bool:
     """Tell whether the first thing in X that is neither missing nor empty is a string."""
     for row in as_rows(X) if _is_of_objects(X) else ():

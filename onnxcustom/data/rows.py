@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxcustom.analysis.rows import BATCH
-from onnxcustom.data.columns import Picks, Ragged, Sparse, as_column
+from onnxcustom.data.columns import Picks, Ragged, Signals, Sparse, as_column
 from onnxcustom.data.constants import Constants
 from onnxcustom.data.sparse import MIN_COLUMNS, Packing
 from onnxcustom.graph import Value, placeholder
@@ -27,6 +27,9 @@ WORDS = "words"
 ORIGINS = "origins"
 """The column of the row of X that each row comes from, if some gave several. It has no field."""
 Arrays = dict[str, np.ndarray]
+_CHUNK_SAMPLES = 1 << 18
+_LIKE_LENGTH = 1.25
+"""Waveforms whose lengths are within this ratio are mixed freely in training."""
 
 
 class Field(NamedTuple):
@@ -113,6 +116,11 @@ class Rows:
         return None
 
     @property
+    def has_signals(self) -> bool:
+        """Whether the rows are waveforms, whose padding depends on the batch."""
+        return any(isinstance(c, Signals) and c.width is None for c in self.ragged.values())
+
+    @property
     def sparse_keys(self) -> tuple[str, ...]:
         """The fields that are worth giving by their non-zeros, to a graph that can take those."""
         if self.compute is not None:
@@ -142,6 +150,23 @@ class Rows:
         numbers = order if self.subset is None else self.subset[order]
         turns = rng.permutation(len(edges))[np.searchsorted(edges, numbers, side="right")]
         return order[np.argsort(turns, kind="stable")]
+
+    def grouped(self, order: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Redraw an order of waveforms, so that each batch has rows of like length."""
+        if not self.has_signals or (lengths := self.lengths()) is None:
+            return order
+        order = np.argsort(lengths * _LIKE_LENGTH ** rng.random(len(self)))
+        whole, left = divmod(len(self), size)
+        last = size * rng.integers(whole + 1) + np.arange(left)  # the short batch, of any length
+        batches = np.delete(order, last).reshape(whole, size)
+        return np.concatenate([rng.permutation(batches).ravel(), order[last]])
+
+    def unpadded_chunks(self, size: int) -> Iterator[slice]:
+        """Yield up to `size` successive waveforms at a time, which have one length."""
+        lengths: Any = self.lengths()
+        for first, end in pairwise([*np.flatnonzero(np.diff(lengths, prepend=-1)), len(self)]):
+            step = min(size, max(1, _CHUNK_SAMPLES // lengths[first]))
+            yield from (slice(start, min(start + step, end)) for start in range(first, end, step))
 
     def take(self, rows: Picks) -> Arrays:
         """Take some rows as C-ordered arrays, which are views of the columns where they can be."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.data.batches import Prefetcher, Stream
-from onnxcustom.data.containers import dataset_kind, unwrapped
+from onnxcustom.data.containers import dataset_kind, is_clip, unwrapped
 
 Batch = tuple[Any, Any, Any]
 """X, y and sample_weight."""
@@ -52,9 +52,9 @@ def _has_rows(X: Any, batch: Any) -> bool:
     """Tell whether a batch's first item is its X. Nested lists are that only in a tuple."""
     if isinstance(X, list):
         return isinstance(batch, tuple)
-    if isinstance(X, Mapping):  # the inputs by name, unless it is a message of a conversation
+    if isinstance(X, Mapping):  # the inputs by name, unless it is a message or a clip of sound
         has_speaker = any(isinstance(X.get(key), str) for key in ("role", "from"))
-        return not has_speaker and not all(isinstance(x, str) for x in X.values())
+        return not (has_speaker or is_clip(X) or all(isinstance(x, str) for x in X.values()))
     return len(getattr(X, "shape", ())) > 0 or hasattr(X, "to_pylist") or bool(dataset_kind(X))
 
 

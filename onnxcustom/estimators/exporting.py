@@ -111,7 +111,9 @@ def _export_graphs(
 def _in_folder(run: Run, params: Mapping[str, Any], in_full: bool) -> Bundle:
     """Return the model with the configuration that a folder gets."""
     bundle = described(run, params, in_full=in_full).bundle
-    if resizing_of(bundle) is not None and bundle.config.states("image_processor"):
+    config = bundle.config
+    is_for_sound = config.get("feature_extractor") and not config.get("image_processor")
+    if resizing_of(bundle) is not None and config.states("image_processor") and not is_for_sound:
         bundle = bundle.with_config(image_processor=None)  # the model has taken its steps over
     length = None if run.task.plain.is_generative else params["max_length"]
     if length and bundle.companion("tokenizer.json") is None:

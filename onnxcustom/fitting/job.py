@@ -12,12 +12,13 @@ import numpy as np
 from onnxcustom.analysis.choice import Choice
 from onnxcustom.analysis.constants import X_STD
 from onnxcustom.bundle.bundle import Bundle, factors
-from onnxcustom.data.rows import BATCH, Rows
+from onnxcustom.data.rows import BATCH, Field, Rows
 from onnxcustom.fitting.run import Run
 from onnxcustom.graph.builder import Node, nodes_of
 from onnxcustom.graph.cost import elements
 from onnxcustom.graph.traits import CARRIERS, MATRIX_PRODUCTS, PRODUCTS
 from onnxcustom.graph.types import Symbol
+from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Objective
 from onnxcustom.step.preconditioning import sampled
 from onnxcustom.step.reducer import Reducer
@@ -163,7 +164,12 @@ def _row_bytes(objective: Objective, rows: Rows) -> int:
     """Add up the forward pass, taking every size that varies for the length of the longest row."""
     lengths = rows.lengths()
     longest = 1 if lengths is None else int(lengths.max())
-    nodes = nodes_of(objective.function.outputs.values())
+    results = objective.function.outputs
+    if rows.has_signals:  # frames are far fewer than samples, so their number has to be inferred
+        fixed = {k: Field(rows.fields[k].dtype, c.shape[1:]) for k, c in rows.ragged.items()}
+        results = Network(objective.network.bundle, {**rows.fields, **fixed}, rows).graph.outputs
+        longest = 1
+    nodes = nodes_of(results.values())
     values = [y for node in nodes if node.kind not in CARRIERS for y in node.outputs]
     values = [y for y in values if y.type.is_float and y.type.shape is not None]
     symbols = {name for y in values for n in y.shape if isinstance(n, Symbol) for name in n.factors}

@@ -170,7 +170,8 @@ class Loop:
                 self._stepper = part.stepper
             size, order = min(parts.size or ALL_ROWS, len(part.given)), None
             if parts.size and self._settings.shuffle:
-                order = part.given.shuffled(np.random.default_rng([self.run.seed, self._epoch - 1]))
+                rng = np.random.default_rng([self.run.seed, self._epoch - 1])
+                order = part.prepared.grouped(part.given.shuffled(rng), size, rng)
             at_once = 1 if singly or not parts.size else part.stepper.steps_per_run(part.prepared)
             left = math.ceil(len(part.given) / size)
             stacks = part.prepared.batches(size, at_once, order)

@@ -63,7 +63,7 @@ class Validator:
         self._trunk = None if recurring is None else find_trunk(function, recurring, target)
         function = self._trunk.cut(function) if self._trunk else function
         group = None if objective.compares_rows else objective.group_size
-        self._evaluator = Evaluator(function, target, group)
+        self._evaluator = Evaluator(function, target, group, objective.compares_rows)
         self._seen: tuple[weakref.ref[Rows], Rows] | None = None
 
     def __call__(self, rows: Rows, learned: Mapping[Key, np.ndarray]) -> Iterator[Arrays]:

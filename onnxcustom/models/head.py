@@ -22,7 +22,7 @@ from onnxcustom.frontend.tracing import Graph, trace
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.builder import nodes_of
 from onnxcustom.graph.export import to_model
-from onnxcustom.graph.tensors import cast, mean, transpose
+from onnxcustom.graph.tensors import assume, cast, mean, transpose
 from onnxcustom.graph.types import Type, widened
 from onnxcustom.messages import few, hint
 from onnxcustom.models.add_classes import add_classes
@@ -135,10 +135,11 @@ class Head(Recipe):
             is_image = has_channels and not self.mask
             self.pooling = None if is_needless else "average" if is_image else usual_pooling(bundle)
         self._check_shape(x, joints["features"], inputs["features"].type)
+        is_real = None
         if (mask := self._mask(graph, x)) is not None:
             joints["mask"] = mask
-            inputs["mask"] = Value(graph.inputs[mask].type.with_shape(x.shape[:-1]))
-        x = self._pooled(x, inputs.get("mask"))
+            inputs["mask"], is_real = _read_mask(bundle, graph, mask, x)
+        x = self._pooled(x, is_real)
         last, width = problem.last_layer(x.rank), x.shape[-1]
         assert isinstance(width, int)
         weight, bias = map(constant, glorot(problem.rng, width, last.width, x.dtype))
@@ -210,7 +211,7 @@ class Head(Recipe):
             )
         if name not in graph.inputs:
             raise ValueError(f"Head: the model has no input {name!r}. {hint(name, graph.inputs)}")
-        if not _covers(graph.inputs[name], x):
+        if not (_covers(graph.inputs[name], x) or _is_of_samples(graph, name)):
             raise ValueError(
                 f"Head: the mask {name!r} is {graph.inputs[name].type}, but it needs one value for "
                 f"each position, in the shape {x.shape[:-1]}."
@@ -254,6 +255,28 @@ def _is_mask(name: str, value: Value, x: Value) -> bool:
     """Tell whether an input looks like a mask of padding, for a tensor of this rank."""
     shape = value.type.shape
     return "mask" in name.lower() and (shape is None or len(shape) >= x.rank - 1)
+
+
+def _read_mask(bundle: Bundle, graph: Graph, name: str, x: Value) -> tuple[Value, Value]:
+    """Make the layer's input for a mask, and from that one value for each position of `x`."""
+    known = graph.inputs[name].type
+    if not _is_of_samples(graph, name):
+        return (mask := Value(known.with_shape(x.shape[:-1]))), mask
+    if (frames := bundle.config.frames) is None:
+        raise ValueError(
+            "Head: config.json does not tell which frames of a waveform are padding, by "
+            "conv_kernel and conv_stride with no add_adapter. Pass mask=False, and train with "
+            "batch_size=1."
+        )
+    mask = Value(known.with_shape([x.shape[0], *(known.shape or ())[1:]]))
+    ends = op.Slice(mask, [frames.span - 1], [np.iinfo(np.int64).max], [1], [frames.hop])
+    return mask, assume(ends, x.shape[:-1])  # a frame is real if its last sample is
+
+
+def _is_of_samples(graph: Graph, name: str) -> bool:
+    """Tell whether an input is the mask of a waveform, as wav2vec2 has."""
+    samples = graph.inputs.get("input_values")
+    return name == "attention_mask" and samples is not None and len(samples.type.shape or ()) == 2
 
 
 def _covers(mask: Value, x: Value) -> bool:

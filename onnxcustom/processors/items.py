@@ -19,6 +19,7 @@ from onnxcustom.data.rows import Field, Rows, input_key, target_key
 from onnxcustom.frontend.defaults import has_default
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief
+from onnxcustom.processors.sound.reader import clips_of
 
 IDENTITIES = target_key("identities")
 """The column with a number for each item of a row, which is the same for equal items."""
@@ -146,9 +147,12 @@ def _check_even(rows: Any, name: str) -> None:
 
 def _identities(rows: Rows, X: Any) -> np.ndarray:
     """Digest each item, so that several batches agree. Texts with the same tokens are equal."""
-    parts = [column.unpadded() for column in rows.columns.values() if isinstance(column, Ragged)]
+    others = [column for column in rows.columns.values() if not clips_of(column)]
+    sounds = filter(None, map(clips_of, rows.columns.values()))
+    parts: list[Any] = [[clip.identity() for clip in clips] for clips in sounds]
+    parts += [column.unpadded() for column in others if isinstance(column, Ragged)]
     if is_by_name(X):
-        parts += [column for column in rows.columns.values() if not isinstance(column, Ragged)]
+        parts += [column for column in others if not isinstance(column, Ragged)]
     digests = (
         blake2b(b"".join(item), digest_size=8).digest()
         for item in zip(*map(_contents, parts or [X]))

@@ -18,6 +18,7 @@ from onnxcustom.data.rows import Field, Rows, input_key
 from onnxcustom.processors.base import REGISTERED, Processor
 from onnxcustom.processors.images import ImageProcessor
 from onnxcustom.processors.inputs import Inputs
+from onnxcustom.processors.sound.reader import SoundProcessor
 from onnxcustom.processors.table import TableProcessor
 from onnxcustom.processors.text.reader import TextProcessor, Tokens
 
@@ -82,6 +83,7 @@ class Reader:
         given = X = nested_inputs(X, self.types)
         for kind in reversed(REGISTERED):
             X = self.get(kind).read(X) or X
+        X = self.get(SoundProcessor).read(X) or X
         X = self.get(text).read(X, y) or X
         images = self.get(ImageProcessor)
         if self.estimator is not None:

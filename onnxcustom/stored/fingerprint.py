@@ -26,7 +26,7 @@ from onnxcustom.adapters import peft
 from onnxcustom.bundle import storage
 from onnxcustom.bundle.loading import load
 from onnxcustom.configurable import MODELS, Defaults, defaults_of, is_learner
-from onnxcustom.data.containers import DatasetImage, dataset_kind, unwrapped
+from onnxcustom.data.containers import DatasetImage, DatasetSound, dataset_kind, is_clip, unwrapped
 from onnxcustom.data.deferred import deferred
 from onnxcustom.data.frames import column_names, to_array
 from onnxcustom.data.nested import as_rows, is_nested, is_uneven
@@ -61,6 +61,9 @@ def of_parameters(
 def of_data(data: Any) -> str:
     """Digest an array, sparse matrix, DataFrame or dict of those, whatever its layout."""
     data = unwrapped(data) if dataset_kind(data) else data
+    data = data.open() if isinstance(data, DatasetSound) else data
+    if is_clip(data) and isinstance(data.get("bytes"), bytes):
+        return hashlib.sha256(data["bytes"]).hexdigest()
     if isinstance(data, Mapping):
         return _digest({str(key): of_data(item) for key, item in data.items()})
     if sparse.issparse(data):
@@ -93,10 +96,16 @@ def _of_column(column: Any) -> str:
 
 
 def _has_no_text_form(data: Any) -> bool:
-    """Tell whether the rows are sets or a dataset's images, which ``str`` does not identify."""
+    """Tell whether the rows are sets, clips or a dataset's images, which ``str`` confuses."""
     is_column = isinstance(data, list | tuple) or len(getattr(data, "shape", ())) == 1
     rows = data.iloc[:1] if is_column and hasattr(data, "iloc") else data[:1] if is_column else ()
-    return any(isinstance(row, set | frozenset | DatasetImage) for row in rows)
+    if any(isinstance(row, set | frozenset | DatasetImage) for row in rows):
+        return True
+    firsts = [row[0] if isinstance(row, list | tuple) and row else row for row in rows]
+    if not any(isinstance(x, str | os.PathLike) or is_clip(x) for x in firsts):
+        return False
+    rows = as_rows(data)  # clips may follow paths, and may come in pairs
+    return any(is_clip(x) for row in rows for x in (row if type(row) in (list, tuple) else [row]))
 
 
 def _differ_in_shape(data: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Sound as X: clips, and the features that a model takes of them."""
