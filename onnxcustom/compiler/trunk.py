@@ -6,7 +6,6 @@ runtime cannot bind them.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 

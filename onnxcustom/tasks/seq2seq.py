@@ -27,6 +27,7 @@ from onnxcustom.models.encoder_decoder import CONTEXT, LOGITS, TOKENS, Joined
 from onnxcustom.models.images import Images
 from onnxcustom.models.recipe import Built, Problem, bundle_of, with_innermost
 from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.sound.reader import SoundProcessor
 from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
