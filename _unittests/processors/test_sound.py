@@ -16,7 +16,7 @@ import transformers
 from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
-from onnxcustom import Head, LoRA, OnnxClassifier, OnnxEmbedder, OnnxRegressor
+from onnxcustom import DistilledClassifier, Head, LoRA, OnnxClassifier, OnnxEmbedder, OnnxRegressor
 from onnxcustom.bundle.preprocessing import find_preprocessing
 from onnxcustom.data.containers import unwrapped
 from onnxcustom.exceptions import CheckpointError
@@ -265,7 +265,7 @@ def test_a_head_leaves_out_the_padding_that_a_mask_shows(tmp_path, data):
 
 
 def test_other_jobs_take_sound(tmp_path, data):
-    (paths, labels), folder = data, save_wav2vec2(tmp_path, "Wav2Vec2Model")
+    (paths, labels), folder = data, save_wav2vec2(tmp_path / "model", "Wav2Vec2Model")
     clips = [clip(soundfile.read(path)[0]) for path in paths]
     with torch.no_grad():
         twin = wav2vec2("Wav2Vec2Model")
@@ -283,7 +283,8 @@ def test_other_jobs_take_sound(tmp_path, data):
     learner = OnnxClassifier(Head(folder), trainable="head.*", random_state=0)
     assert cross_val_score(learner, paths, labels, cv=2, error_score="raise").min() == 1
     teacher = clone(learner).fit([(paths[:6], labels[:6]), (clips[6:], labels[6:])])
-    student = clone(learner).set_params(teacher=teacher).fit(clips, labels)
+    teacher.export(tmp_path / "teacher")
+    student = DistilledClassifier(learner, [teacher, tmp_path / "teacher"]).fit(clips, labels)
     assert student.predict(paths).tolist() == labels
 
 
@@ -295,3 +296,22 @@ def test_a_checkpoint_knows_files_by_their_contents(tmp_path):
     soundfile.write(paths[0], tone(500, 900), RATE, "FLOAT")
     with pytest.raises(CheckpointError):
         clone(learner).fit(paths, labels)
+
+
+@pytest.mark.parametrize("shape", ["N, 1000", "N, 80, 300"])
+def test_an_input_of_a_fixed_size_trains_on_sound(tmp_path, shape):
+    reader_of(tmp_path, SHORT if "80" in shape else RAW, shape, "sound")
+    X, y = [clip(tone((200, 3000)[i % 2], 700 + i)) for i in range(4)], [0, 1] * 2
+    learner = OnnxClassifier(Head(tmp_path), **QUICK).fit(X, y)
+    np.testing.assert_allclose(learner.predict_proba(X)[:1], learner.predict_proba(X[:1]), 1e-5)
+    with pytest.raises(ValueError, match=r"row 1 of X lasts 4 s"):
+        learner.predict([X[0], clip(np.zeros(4 * RATE))])
+
+
+def test_the_default_batch_goes_by_the_frames_of_the_longest_clip(tmp_path):
+    learner = OnnxClassifier(save_wav2vec2(tmp_path), max_iter=0)
+    sizes = [
+        learner.fit([clip(tone(200, 900)), clip(tone(200, n))], [0, 1]).settings_["batch_size"]
+        for n in (8000, 160000)  # attention has 400 x 400 scores for each head, or 8,000 x 8,000
+    ]
+    assert sizes[0] >= 16 > 2 >= sizes[1]

@@ -154,7 +154,7 @@ def _scaled(samples: np.ndarray) -> np.ndarray:
 
 
 def _stored(source: Any) -> Any:
-    return source.open()["bytes"] if isinstance(source, DatasetSound) else source
+    return (source.open() or {})["bytes"] if isinstance(source, DatasetSound) else source
 
 
 @contextmanager

@@ -126,7 +126,7 @@ class SoundProcessor(Processor):
             return None
         is_named = is_by_name(X) and not is_clip(X)
         data, label = (X.get(self.input), f"X[{self.input!r}]") if is_named else (X, "X")
-        if len(names := column_names(data) or ()) == 1:
+        if (names := column_names(data)) and len(names) == 1:
             data = data[names[0]]
         if is_sound(data):
             raise ValueError(f"{label} must be a list of clips or paths. Pass [clip] for one.")
@@ -157,7 +157,7 @@ class SoundProcessor(Processor):
         rate, window = self.extractor.sampling_rate, self.window
         frames = None if window else self.bundle.config.get("frames")
         shortest = frames.span if frames else self.extractor.shortest
-        for row in np.flatnonzero(lengths < shortest):
+        for row in np.flatnonzero(lengths < shortest).tolist():
             raise ValueError(
                 f"{clips[row]} lasts {clips[row].seconds:.3g} s, but the model needs at least "
                 f"{shortest / rate:.3g} s. Leave it out."
