@@ -7,7 +7,6 @@ lie between the same distinctive weights.
 
 from __future__ import annotations
 
-import hashlib
 import posixpath
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +23,7 @@ from onnxcustom.graph.types import Type
 
 Aliases = dict[str, tuple[str, bool]]
 Names = frozenset[str]
+_SAMPLE = 16
 
 
 def load_graphs(folder: Path, paths: Sequence[str] = ()) -> Iterator[Bundle]:
@@ -60,6 +60,16 @@ class _Pool:
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self._names: dict[Hashable, str] = {}
+        self._seen: dict[Hashable, list[np.ndarray]] = {}
+
+    def _identify(self, array: np.ndarray) -> Hashable:
+        """Make a key that only equal arrays share. Comparing is far quicker than hashing."""
+        sample = array.flat[:: max(array.size // _SAMPLE, 1)].tolist()
+        alike = self._seen.setdefault(key := (array.dtype, array.shape, *sample), [])
+        equal = (i for i, other in enumerate(alike) if other is array or (other == array).all())
+        if (number := next(equal, len(alike))) == len(alike):
+            alike.append(array)
+        return key, number
 
     def add(self, bundle: Bundle) -> Aliases:
         """Take in a graph's arrays, and return those that are not known by their own names."""
@@ -68,13 +78,13 @@ class _Pool:
 
         def match(name: str, surroundings: Hashable) -> None:
             array = bundle.arrays[name]
-            key = _digest(array), surroundings
+            key = self._identify(array), surroundings
             # Equal tensors of one graph stay apart, and are matched with another's in order.
             counts[scopes[name], key] += 1
             number = counts[scopes[name], key]
             known, is_transposed = self._names.get((*key, number)), False
             if known is None and array.ndim == 2 and surroundings is None:
-                known = self._names.get((_digest(array.T), None, number))
+                known = self._names.get((self._identify(array.T), None, number))
                 is_transposed = known is not None
             if known is None:
                 known = f"{bundle.path}:{name}" if name in self.arrays else name
@@ -96,11 +106,8 @@ def is_distinctive(array: np.ndarray) -> bool:
     is_weight = Type(array.dtype).is_float or (array.ndim > 1 and array.itemsize <= 2)
     if not is_weight or array.size < 3:
         return False
-    return bool(((array != array.min()) & (array != array.max())).any())
-
-
-def _digest(array: np.ndarray) -> Hashable:
-    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+    views = (array.flat[:: max(array.size // _SAMPLE, 1)], array)  # a sample mostly tells
+    return any(((x != x.min()) & (x != x.max())).any() for x in views)
 
 
 def _find_weights_in_use(

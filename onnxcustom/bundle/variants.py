@@ -16,7 +16,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from onnxcustom.bundle import folders, hub
+from onnxcustom.bundle import folders, hub, storage
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import locate
 from onnxcustom.bundle.protos import drop_unneeded, rename
@@ -101,8 +101,11 @@ def _halves(bundle: Bundle) -> Iterator[Bundle]:
         yield bundle
         return
     for end, branch in HALVES.items():
-        model = bundle.to_onnx({})
-        graph = model.graph
+        model = bundle.structure()
+        graph, outer = model.graph, {tensor.name for tensor in model.graph.initializer}
+        for name, holder in storage.holders(model).items():
+            if name not in outer:  # it may get another name
+                storage.write(holder, bundle.arrays[name])
         position, switch = next(pair for pair in enumerate(graph.node) if _is_switch(pair[1]))
         body = next(attribute.g for attribute in switch.attribute if attribute.name == branch)
         rename(body, {x.name: y for x, y in zip(body.output, switch.output)})
@@ -112,8 +115,13 @@ def _halves(bundle: Bundle) -> Iterator[Bundle]:
         graph.node.extend(nodes)
         del graph.node[:count]
         drop_unneeded(model, [info.name for info in graph.output])
-        beside = {"data_path": bundle.data_path, "companions": bundle.companions}
-        yield replace(Bundle.load(model), path=bundle.path + end, **beside)  # type: ignore[arg-type]
+        arrays = {
+            name: bundle.arrays[name] if name in outer else storage.read(name, holder, None)
+            for name, holder in storage.holders(model).items()
+        }
+        yield replace(
+            bundle, skeleton=model.SerializeToString(), arrays=arrays, path=bundle.path + end
+        )
 
 
 def as_files(models: Mapping[str, onnx.ModelProto]) -> dict[str, onnx.ModelProto]:

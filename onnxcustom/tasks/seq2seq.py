@@ -65,10 +65,7 @@ class Seq2Seq(Task):
         if "pixel_values" in declared_inputs(bundle.structure()) and not resizing_of(bundle):
             bundle = Images(Built(bundle)).build(problem)
         encoder_decoder.check_served(bundle)
-        # BART adds a matrix of one row to its logits, which is no parameter.
-        last = next(node for node in bundle.structure().graph.node if LOGITS in node.output)
-        buffers = [k for k in last.input if np.shape(bundle.arrays.get(k))[:-1] == (1,)]
-        bundle = replace(bundle, frozen=(*bundle.frozen, *buffers))
+        bundle = replace(bundle, frozen=(*bundle.frozen, *_list_buffers(bundle)))
         return Targets(with_tokenizer(bundle, self.tokenizer)).allowing(y, self.language)
 
     def fitted(self, network: Network, y: Any, classes: Any) -> Self:
@@ -142,6 +139,15 @@ class Seq2Seq(Task):
 
     def score(self, model: Any, batches: Batches[Any]) -> float:
         return character_accuracy(partial(self.write, model), batches)
+
+
+def _list_buffers(bundle: Bundle) -> list[str]:
+    """Name what only looks like a weight: BART's bias of one row, and Whisper's sinusoids."""
+    last = next(node for node in bundle.structure().graph.node if LOGITS in node.output)
+    names = [k for k in last.input if k in bundle.arrays and bundle.arrays[k].shape[:-1] == (1,)]
+    if "whisper" in (bundle.config.model_type, bundle.config.genai_type):
+        names += bundle.arrays.keys() & {"encoder.embed_positions.weight"}
+    return names
 
 
 def _generator_of(run: Run, sessions: SessionCache, target: Target) -> Generator:

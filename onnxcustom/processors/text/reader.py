@@ -8,7 +8,7 @@ import warnings
 from collections import UserDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain, islice, repeat
 from numbers import Integral
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.config import Config
 from onnxcustom.data.columns import Ragged
 from onnxcustom.data.frames import column_names, is_by_name
 from onnxcustom.data.nested import (
@@ -39,6 +40,7 @@ logger = logging.getLogger("onnxcustom")
 _IDS = ("input_ids", "input_word_ids")
 _MASKS = ("attention_mask", "input_mask")
 _SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
+_TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "config.json")
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,12 +94,12 @@ class TextProcessor(Processor):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        if (file := self.bundle.companion(TOKENIZER)) is None:
+        if self.bundle.companion(TOKENIZER) is None:
             raise ValueError(
                 "X is text, but no tokenizer.json came with the model. Pass tokenizer= with the "
                 "path of that file, or with a tokenizers.Tokenizer."
             )
-        return Tokenizer(file, self.bundle.config)
+        return _load_tokenizer(*map(self.bundle.companion, _TOKENIZER_FILES))
 
     @cached_property
     def _ending(self) -> tuple[bool, bool]:
@@ -311,6 +313,13 @@ class PromptProcessor(TextProcessor):
 
 def _beside(ids: Ragged, rows: Sequence[Any], for_empty: int) -> Ragged:
     return ids.like(Ragged.of([row if len(row) else [for_empty] for row in rows], np.int32).values)
+
+
+@lru_cache(maxsize=2)
+def _load_tokenizer(*files: bytes) -> Tokenizer:
+    """Load a tokenizer once for all that read the same files, which takes up to a second."""
+    found = {name: file for name, file in zip(_TOKENIZER_FILES, files) if file is not None}
+    return Tokenizer(files[0], Config(found, "", b""))
 
 
 def _named(types: Mapping[str, Type], names: Sequence[str]) -> str | None:
