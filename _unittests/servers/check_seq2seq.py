@@ -13,13 +13,13 @@ import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from optimum import onnxruntime as optimum
 from PIL import Image
-from servers import encoder_decoders
 
 from onnxcustom import Head, LoRA, OnnxSeq2Seq
 from onnxcustom.compiler import trunk
 from onnxcustom.compiler.trunk import Trunk
 from onnxcustom.exceptions import UnsupportedModelError
 
+from support import encoder_decoders
 from support.fitting import PLAIN, same_weights
 
 RNG = np.random.default_rng(0)
@@ -41,7 +41,7 @@ def made(tmp_path_factory):
 
     def get(kind):
         if kind not in known:
-            known[kind] = root / kind, *encoder_decoders.make(kind, root / kind)
+            known[kind] = root / kind, *encoder_decoders.by_optimum(kind, root / kind)
         return known[kind]
 
     return get

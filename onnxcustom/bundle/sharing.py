@@ -83,7 +83,9 @@ class _Pool:
             counts[scopes[name], key] += 1
             number = counts[scopes[name], key]
             known, is_transposed = self._names.get((*key, number)), False
-            if known is None and array.ndim == 2 and surroundings is None:
+            # Quantized copies have grids of their own, so they are no longer one weight.
+            is_matrix = array.ndim == 2 and not bundle.is_quantized(name)
+            if known is None and is_matrix and surroundings is None:
                 known = self._names.get((self._identify(array.T), None, number))
                 is_transposed = known is not None
             if known is None:
@@ -136,7 +138,9 @@ def _find_neighbours(
     def sweep(is_forward: bool) -> dict[str, Names]:
         reached, nearest, empty = dict[str, Names](), dict[str, Names](), Names()
         for node, names in used if is_forward else reversed(used):
-            reads, writes = (node.input, node.output) if is_forward else (node.output, node.input)
+            # The scale of a quantized input goes round the layer that reads its codes.
+            outputs = node.output[:1] if node.op_type == "DynamicQuantizeLinear" else node.output
+            reads, writes = (node.input, outputs) if is_forward else (outputs, node.input)
             own = Names(distinctive[name] for name in names if name in distinctive)
             own = own or empty.union(*(reached.get(x, ()) for x in reads if x))
             reached |= {x: reached.get(x, empty) | own for x in writes}

@@ -251,12 +251,10 @@ def make_served(
 
 def check_served(bundle: Bundle, trained: Iterable[str] = ()) -> None:
     """Raise if a trained tensor or an adapter has no place in the graphs that serve."""
-    uses = {use for aliases in bundle.aliases.values() for use in aliases.values()}
+    served = {key for aliases in bundle.aliases.values() for key, _ in aliases.values()}
     matrices = {bundle.place_of(name)[0] for name in bundle.adapted}
     own = {*trained, *matrices} - {key for name in bundle.adapted for key in factors(name)}
-    lost = own - {key for key, _ in uses}
-    lost |= {name for name in matrices if bundle.is_quantized(name) and (name, True) in uses}
-    if lost:
+    if lost := own - served:
         raise UnsupportedModelError(
             f"{few(sorted(lost))} would be trained apart from the tied embedding and output layer, "
             "or are no part of the files that serve. Leave them out of the targets, or freeze them."

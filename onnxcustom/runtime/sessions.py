@@ -130,7 +130,10 @@ class Session:
             if is_webgpu := self.device.provider == WEBGPU:
                 _free_dead_constants(self.device)
             # WebGPU's Conv may overlook padding, so the compiler keeps some in a Pad.
-            native = _load(self.model, options, providers, *["Pad_Fusion"] * is_webgpu)
+            unwanted = ["Pad_Fusion"] * is_webgpu
+            # This one may abort the process on a step's Scan, and no product there could use it.
+            unwanted += ["QDQPropagationTransformer"] * self.float_products
+            native = _load(self.model, options, providers, *unwanted)
         except RUNTIME_ERRORS as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 raise failure(error) from error

@@ -40,7 +40,10 @@ logger = logging.getLogger("onnxcustom")
 _IDS = ("input_ids", "input_word_ids")
 _MASKS = ("attention_mask", "input_mask")
 _SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
-_TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "config.json")
+_TOKENIZER_FILES = (
+    TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "config.json",
+    "sentence_bert_config.json",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,15 @@
-"""Tiny encoder-decoders with random weights, in the folders that optimum writes."""
+"""Tiny encoder-decoders with random weights, in the folders that their exporters write."""
 
+import runpy
 import string
+import sys
+import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import tokenizers
 import torch
 import transformers
-from optimum.exporters.onnx import main_export
 
 LETTERS = ["Ġ", *string.ascii_lowercase]
 LANGUAGES = ["<|en|>", "<|fr|>", "<|de|>"]
@@ -50,7 +53,7 @@ def t5():
     roles = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     tokenizer = by_letter(list(roles.values()), "$A </s>", **roles)
     ids = {"pad_token_id": 27, "eos_token_id": 28, "decoder_start_token_id": 27, "dropout_rate": 0}
-    config = transformers.T5Config(30, 16, 8, 24, 2, num_heads=2, **ids)
+    config = transformers.T5Config(vocab_size=30, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, **ids)
     return transformers.T5ForConditionalGeneration(config), [tokenizer], "text2text-generation"
 
 
@@ -73,7 +76,7 @@ def whisper():
     }
     sizes = {"max_target_positions": 32, "begin_suppress_tokens": None}
     model = transformers.WhisperForConditionalGeneration(
-        transformers.WhisperConfig(35, **STACKS | ids | sizes)
+        transformers.WhisperConfig(vocab_size=35, **STACKS | ids | sizes)
     )
     settings = {"lang_to_id": {text: 29 + i for i, text in enumerate(LANGUAGES)}}
     settings |= {"task_to_id": {"translate": 32, "transcribe": 33}, "no_timestamps_token_id": 34}
@@ -97,14 +100,63 @@ def trocr():
     return model, [tokenizer, transformers.ViTImageProcessor(size=16)], "image-to-text"
 
 
-def make(kind, folder):
-    """Write `folder`, and return the PyTorch model. Its biases are all zeros."""
+def _saved(kind, folder):
+    """Write the PyTorch model beside `folder`. Its biases are all zeros."""
     torch.manual_seed(0)
     model, parts, task = globals()[kind]()
     model.generation_config.update(max_length=14, _from_model_config=False)
     for part in (model, *parts):
-        part.save_pretrained(source := Path(f"{folder}.torch"))
-    main_export(str(source), folder, f"{task}-with-past", do_validation=False)
+        part.save_pretrained(f"{folder}.torch")
+    return model.eval(), parts, task
+
+
+def by_optimum(kind, folder):
+    from optimum.exporters.onnx import main_export
+
+    model, parts, task = _saved(kind, folder)
+    main_export(f"{folder}.torch", folder, f"{task}-with-past", do_validation=False)
     for part in parts:
         part.save_pretrained(folder)
-    return model.eval(), parts
+    return model, parts
+
+
+def by_genai(folder):
+    """Whisper, whose encoder then gives the keys and values of the cross-attention."""
+    model, parts, _ = _saved("whisper", folder)
+    arguments = ["-i", f"{folder}.torch", "-o", str(folder), "-c", f"{folder}.cache"]
+    with patch.object(sys, "argv", ["", *arguments, "-p", "fp32", "-e", "cpu"]):
+        runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+    return model, parts
+
+
+class _Half(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask, memory=None):
+        if memory is None:
+            return self.model.get_encoder()(ids, mask)[0]
+        return self.model(None, mask, ids, encoder_outputs=(memory,), use_cache=False).logits
+
+
+def by_torch(folder):
+    """T5 with optimum's names but no cache, for where optimum cannot be installed."""
+    model, parts, _ = _saved("t5", folder)
+    for part in (model.config, model.generation_config, *parts):
+        part.save_pretrained(folder)
+    ids, mask = torch.ones(2, 3, dtype=int), torch.tensor([[1] * 5, [1] * 4 + [0]])
+    memory = {"encoder_attention_mask": mask, "encoder_hidden_states": torch.ones(2, 5, 16)}
+    halves = {
+        "encoder": ({"input_ids": mask, "attention_mask": mask.clone()}, "last_hidden_state"),
+        "decoder": ({"input_ids": ids, **memory}, "logits"),
+    }
+    for name, (inputs, output) in halves.items():
+        axes = {k: {0: "batch", 1: f"length{x.shape[1]}"} for k, x in inputs.items()}
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                *(_Half(model).eval(), (*inputs.values(),), Path(folder, f"{name}_model.onnx")),
+                **{"input_names": [*inputs], "output_names": [output], "dynamic_axes": axes},
+                dynamo=False,
+            )
+    return model, parts
