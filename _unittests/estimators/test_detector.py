@@ -343,3 +343,46 @@ def test_a_later_call_cannot_bring_a_class_in_silence():
         fitted.partial_fit(X, PETS)
     with pytest.raises(ValueError, match="not the same as before"):
         fitted.partial_fit(X, Y, classes=["red", "blue", "green"])
+
+
+@pytest.mark.parametrize("classes", [[1, 2], [2, 1, 0], [7, 18]])
+def test_numbered_classes_keep_their_weights_in_a_second_fit(classes, tmp_path):
+    y, x = [{"boxes": [[9, 9, 30, 30]], "labels": classes[:1]}], as_given("v8", X[:1])
+    fitted = detector(export("v8"), max_iter=0).fit(X[:1], y, classes=classes)
+    first = exported(fitted, tmp_path)
+    for start, stated in ((fitted, None), (first, None), (first, classes)):
+        again = detector(start, max_iter=0).fit(X[:1], y, classes=stated)
+        assert again.classes_.tolist() == classes
+        second = exported(again, tmp_path)
+        assert names_in(second) == names_in(first)
+        close(served(second, x)[0], served(first, x)[0])
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "columns"),
+    [
+        (NAMES, ["Owl", " cat "], [2, 0]),
+        (["cat", "Cat", "owl"], ["Cat", "CAT", "cat"], [1, None, 0]),
+    ],
+)
+def test_case_and_spaces_count_only_where_they_tell_names_apart(names, classes, columns, tmp_path):
+    fitted = detector(model := export("v8", names=names), max_iter=0).fit(X, classes=classes)
+    both = model, exported(fitted, tmp_path)
+    old, new = (served(m, as_given("v8", X[:1]))[0][0, 4:] for m in both)
+    assert [next((i for i in range(3) if np.allclose(old[i], x)), None) for x in new] == columns
+
+
+def test_a_file_without_names_says_that_its_classes_start_anew(caplog):
+    detector(export("v8", names=None), max_iter=0).fit(X, PETS, classes=NAMES)
+    assert "classes=" not in caplog.text
+    detector(export("v8", names=None), max_iter=0).fit(X, PETS)
+    assert "list all 3 in its order with classes=" in caplog.text
+
+
+@pytest.mark.parametrize("is_free", [False, True])
+def test_a_rebuilt_table_is_padded_where_there_are_few_cells(is_free, tmp_path):
+    model = export("v26", "padded", is_free=is_free, opset=11 if is_free else 17)
+    fitted = detector(Images(model, size=64), max_iter=0).fit(X, classes=[*NAMES, "yak"])
+    old, new = (served(m, as_given("v26", X[:1]))[0] for m in (model, exported(fitted, tmp_path)))
+    assert old.shape == new.shape == (1, 100, 6)
+    np.testing.assert_allclose(new, old, atol=1e-3)

@@ -491,3 +491,37 @@ def test_a_mask_goes_with_the_upright_picture(tmp_path):
     assert fitted.score([path], [mask]) > 0.95
     with pytest.raises(ValueError, match=r"y0\.png' has the height and width \(48, 32\).*EXIF"):
         fitted.fit([path], saved(tmp_path, [np.rot90(mask)], "y"))
+
+
+def test_scaled_probabilities_are_trained_as_plain_ones():
+    X, y = pictures(4, 8, 8), labels(4, 8, 8, classes=2)
+    scaled = model("p = Sigmoid(z) c = Constant<value_float=255.0>() y = Mul(c, p)", 1)
+    plain = model("y = Sigmoid(z)", 1)
+    same_weights(segmenter(scaled).fit(X, y).weights_, segmenter(plain).fit(X, y).weights_)
+
+
+@pytest.mark.parametrize(
+    ("ending", "width"),
+    [
+        ("p = Sigmoid(z) c = Constant<value_float=1.0>() y = Sub(c, p)", 1),
+        ("p = Sigmoid(z) c = Constant<value_float=-1.0>() y = Mul(p, c)", 3),
+        ("p = Softmax<axis=1>(z) c = Constant<value_int=1>() y = Gather<axis=1>(p, c)", 2),
+        ("p = Tanh(z) c = Constant<value_float=1.0>() y = Add(p, c)", 1),
+    ],
+)
+def test_what_is_made_of_probabilities_is_not_taken_for_logits(ending, width):
+    source = model(ending, width, y="float[N, H, W]" if "Gather" in ending else "float[N, C, H, W]")
+    X, y = pictures(2, 8, 8), labels(2, 8, 8, classes=max(width, 2))
+    with pytest.raises(UnsupportedModelError, match="Name the logits with output="):
+        segmenter(source).fit(X, y)
+    segmenter(source, output="z", max_iter=0).fit(X, y)
+
+
+@pytest.mark.parametrize("classes", [{2: "c", 0: "a", 1: "b"}, {0: "a", 5: "b", 9: "c"}])
+def test_the_source_export_keeps_the_values_of_named_classes(classes, tmp_path):
+    X, y = pictures(2, 8, 8), np.array(sorted(classes))[labels(2, 8, 8)]
+    fitted = segmenter(model(), max_iter=0).fit(X, y, classes=classes)
+    fitted.export(path := tmp_path / "m.onnx", interface="source")
+    for masks, stated in ((y, None), (y.clip(0, sorted(classes)[1]), None), (y, sorted(classes))):
+        again = segmenter(path, max_iter=0).fit(X, masks, classes=stated)
+        assert np.array_equal(again.predict(X), fitted.predict(X))

@@ -218,3 +218,73 @@ def test_coco_keeps_upright_boxes_and_warns_if_it_cannot_tell(tmp_path):
 def test_coco_error_gives_the_file_and_annotation(text, message, tmp_path):
     with pytest.raises(ValueError, match=f"a.json.*{message}"):
         load_coco(write(tmp_path, {"a.json": text, "1.jpg": None}) / "a.json")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"data.yaml": "train: images/a\nval: ../other/images/a" + NAMES},
+        {"data.yaml": "train: t.txt\nval: v.txt" + NAMES, "v.txt": "other/images/a/1.jpg"},
+        {"data.yaml": "train: t.txt\nval: ../other/t.txt" + NAMES},
+    ],
+)
+def test_yolo_never_takes_another_split_for_a_missing_one(files, tmp_path):
+    write(
+        tmp_path,
+        files | {"t.txt": "images/a/1.jpg", "images/a/1.jpg": None, "labels/a/1.txt": LINE},
+    )
+    assert len(load_yolo(tmp_path)[0]) == 1
+    with pytest.raises(ValueError, match=r"not found .* of the split 'train'"):
+        load_yolo(tmp_path, "val")
+
+
+def test_yolo_refuses_labels_of_no_picture_while_pictures_have_none(tmp_path):
+    files = {"data.yaml": "train: t.txt" + NAMES, "t.txt": "images/1.jpg\nimages/a b.jpg"}
+    files |= dict.fromkeys(["images/a b.jpg", "images/of_val.jpg"]) | {"labels/classes.txt": "cat"}
+    write(tmp_path, PLAIN | files | dict.fromkeys(["labels/1.txt", "labels/of_val.txt"], LINE))
+    assert len(load_yolo(tmp_path)[0]) == 2
+    with pytest.raises(ValueError, match=r"a b.jpg' has no label file.*a%20b.txt"):
+        load_yolo(write(tmp_path, {"labels/a%20b.txt": LINE}))
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (".9 1", "track"),
+        (".4 .4 2 .6 .6 0", "with key points"),
+        (f"{LINE} {LINE}", "several boxes"),
+    ],
+)
+def test_yolo_tells_longer_lines_from_polygons(more, message, tmp_path):
+    with pytest.raises(ValueError, match=f"1.txt, line 2: .*{message}"):
+        load_yolo(write(tmp_path, PLAIN | {"labels/1.txt": f"{LINE}\n{LINE} {more}"}))
+    at_the_border = "0 .5 .5 .2 .2 .9 1\n0 .5 .5 .2 .2 .9 .3"
+    assert len(load_yolo(write(tmp_path, {"labels/1.txt": at_the_border}))[1][0]["boxes"]) == 2
+
+
+def test_yolo_classes_keep_their_numbers(tmp_path):
+    files = {"data.yaml": "train: images\nnames: {1: a, 3: b}", "labels/1.txt": LINE}
+    (row,) = load_yolo(write(tmp_path, PLAIN | files))[1]
+    assert row["classes"] == ("unused_0", "a", "unused_2", "b")
+    with pytest.raises(ValueError, match=r"several classes with the names \['a'\]"):
+        load_yolo(write(tmp_path, {"data.yaml": "train: images\nnames: [a, a, b]"}))
+
+
+def test_coco_gives_the_box_round_a_turned_one_or_a_polygon(tmp_path):
+    text = coco(
+        {"bbox": [15, 8, 10, 4], "attributes": {"rotation": 90.0}},
+        {"attributes": {"rotation": 315}},
+        {"bbox": [0, 0, 0, 0], "segmentation": [[15, 5, 25, 5, 25, 15]]},
+        {"bbox": [0, 0, 0, 0], "segmentation": [[]]},
+    )
+    _, (row,) = load_coco(write(tmp_path, {"a.json": text, "1.jpg": None}))
+    diamond = np.add([20, 10, 20, 10], 50**0.5 * np.array([-1, -1, 1, 1]))
+    assert_allclose(row["boxes"], [[18, 5, 22, 15], diamond, BOX])
+    with pytest.raises(ValueError, match=r"has \['a.json', 'b.json'\]. Pass the file"):
+        load_coco(write(tmp_path, {"b.json": text}))
+
+
+def test_coco_refuses_a_file_of_corners(tmp_path):
+    text = coco({"bbox": [20, 8, 30, 16]}, {"bbox": [25, 2, 38, 9]}, {"bbox": [1, 1, 5, 5]})
+    with pytest.raises(ValueError, match=r"annotation 99 .*2 of the 3 .*x1, y1, x2, y2"):
+        load_coco(write(tmp_path, {"a.json": text, "1.jpg": None}))

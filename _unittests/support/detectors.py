@@ -19,7 +19,7 @@ COLOURS = {"red": (230, 30, 30), "blue": (30, 30, 230)}
 
 
 class Detector(nn.Module):
-    """`ending` is "dense", "top", "nms", "raw" (YOLOX's default) or "levels" (old YOLOv5)."""
+    """`ending` is "dense", "top", "nms", "padded" (a table), "raw" (YOLOX) or "levels" (YOLOv5)."""
 
     def __init__(self, family, ending="dense", n_classes=3):
         super().__init__()
@@ -85,6 +85,11 @@ class Detector(nn.Module):
             return torch.cat([boxes, top[..., None], (places % self.n_classes)[..., None]], -1)
         if self.ending == "nms":
             return Suppress.apply(corners, scores[-1].transpose(1, 2))
+        if self.ending == "padded":
+            top, columns = scores[0][0].max(-1, keepdim=True)
+            kept = Suppress.apply(corners, top.T[None])[:, 2]
+            rows = torch.cat([corners[0], top, columns.float()], -1)[kept]
+            return torch.cat([rows, torch.zeros(100, 6)])[None, :100]
         if self.ending == "levels":
             grids = (m.unflatten(1, (2, -1)).permute(0, 1, 3, 4, 2) for (m,) in self.raw(x))
             return dense, *grids
@@ -100,7 +105,7 @@ class Suppress(torch.autograd.Function):
 
     @staticmethod
     def symbolic(g, boxes, scores):
-        limits = (g.op("Constant", value_t=torch.tensor([x])) for x in (10, 0.5, 0.25))
+        limits = (g.op("Constant", value_t=torch.tensor([x])) for x in (100, 0.5, 0.25))
         return g.op("NonMaxSuppression", boxes, scores, *limits)
 
 

@@ -13,12 +13,31 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.pictures import RESIZED
 from onnxcustom.frontend.tracing import Graph
 from onnxcustom.graph.builder import Value, nodes_of
-from onnxcustom.graph.traits import BINARY_ARITHMETIC, CARRIERS, PRODUCTS, SOFTMAXES, UNARY
+from onnxcustom.graph.rewriting import dependents
+from onnxcustom.graph.traits import (
+    BINARY_ARITHMETIC,
+    BROADCASTING,
+    CARRIERS,
+    MOVES,
+    PRODUCTS,
+    REDUCTIONS,
+    SOFTMAXES,
+    UNARY,
+)
 from onnxcustom.messages import few
 
 _MOVING = (*CARRIERS, "Resize")
 _KEEP_CHANNELS = UNARY | BINARY_ARITHMETIC | SOFTMAXES | {"Resize"}
-_BOUNDED = ("Clip", "HardSigmoid", "Relu")
+_NO_LAYERS = (
+    UNARY
+    | BROADCASTING
+    | MOVES
+    | REDUCTIONS
+    | {"AveragePool", "Concat", "MaxPool", "Pad", "Resize"}
+)
+_SQUASHING = frozenset({"HardSigmoid", "Sigmoid", "Softmax"})
+_BOUNDED = _SQUASHING | {"Clip", "Relu", "Tanh"}
+"""Several channels may still compete after these, but a lone one has lost its threshold of 0."""
 _USUAL_NAMES = ("logits", "out")
 _USUAL_STRIDE, _LARGEST_STRIDE = 32, 64
 
@@ -62,12 +81,34 @@ def find_pixel_scores(graph: Graph, names: Container[str], chosen: str | None) -
         )
     z = _choose_main(found)
     output, main = found[z]
-    if main.width == 1 and not main.is_sigmoid and (node := z.made_by(*_BOUNDED)):
+    is_lone = main.width == 1 and not main.is_sigmoid
+    if kind := _find_squashing(z, graph, _BOUNDED if is_lone else _SQUASHING):
         raise UnsupportedModelError(
-            f"the model's {output!r} ends in {node.op_type}, so it is neither a logit nor the "
-            "sigmoid of one. Name the logits with output=."
+            f"the model's {output!r} is computed from a {kind}, and is neither logits nor their "
+            "sigmoid or softmax. Name the logits with output=. They then learn to be high for "
+            "their class, whatever the later nodes make of that."
         )
     return main
+
+
+def _find_squashing(z: Value, graph: Graph, kinds: Container[str]) -> str | None:
+    """Name one of these operators, if every way from the last layers to `z` leads through one."""
+    varying = dependents([z], list(graph.inputs.values()))
+    pending, seen, found = [z], set(), None
+    while pending:
+        if (x := pending.pop()) in seen:
+            continue
+        seen.add(x)
+        if x.node is not None and x.node.kind in kinds:
+            found = x.node.kind
+        elif x.node is None or x.node.kind not in _NO_LAYERS or x.node.kind == "Log":
+            return None
+        else:
+            operands = (
+                x.node.inputs[:1] if x.node.kind in (*MOVES, "Pad", "Resize") else x.node.inputs
+            )
+            pending += [y for y in operands if y in varying]
+    return found
 
 
 def _is_map(x: Value, ranks: Container[int]) -> bool:
@@ -76,12 +117,16 @@ def _is_map(x: Value, ranks: Container[int]) -> bool:
 
 
 def _look_behind(output: Value) -> Scores:
-    """Look back through a decision, and through a softmax or a sigmoid that is resized."""
+    """Look back through a decision, and through a softmax or a sigmoid, resized or scaled."""
     x = output
     while node := x.made_by(*_MOVING):
         x = node.input
     if node := x.made_by("ArgMax", "Greater", "GreaterOrEqual", "Round"):
         return _look_behind(node.input)
+    if (node := x.made_by("Mul", "Div")) is not None:
+        for shares, factor in (node.inputs, node.inputs[::-1])[: 1 + (node.kind == "Mul")]:
+            if (factor.number or 0) > 0 and (inner := _look_behind(shares)).link is not None:
+                return inner
     node = x.made_by("Div")
     if node and node.inputs[1].made_by("ReduceSum") and (power := node.input.made_by("Exp")):
         shift = power.input.made_by("Sub")  # a softmax that is spelt out

@@ -339,6 +339,8 @@ class Config(Files):
         pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: x and asdict(x)
     )
     detector = Fact(_read_settings, "metadata:onnxcustom.detector")
+    # The number that y's boxes or masks had for each class, unless those count up from the first
+    class_numbers = Fact(lambda x: list(map(int, x or ())), "metadata:onnxcustom.class_numbers")
 
     # Masks: the label that transformers ignores, and whether it drops 0 and moves the others down
     ignored_label = Fact(_read_id, "config.json:semantic_loss_ignore_index")

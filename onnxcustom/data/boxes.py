@@ -12,6 +12,8 @@ from onnxcustom.data.containers import python_rows, unwrapped
 from onnxcustom.data.frames import column_names, is_missing
 from onnxcustom.messages import brief, few
 
+MOST_CLASSES = 100_000
+"""A larger number cannot be meant as the place of a class among them all."""
 _ROW = '{"boxes": [[x1, y1, x2, y2], ...], "labels": [...]}'
 _IN_PIXELS = "Give x1, y1, x2, y2 in the picture's own pixels, upright by EXIF."
 _MAX_SHARE = 1.1  # shares may poke out too

@@ -16,6 +16,8 @@ from onnxcustom.messages import brief, few, warn
 from onnxcustom.processors.picture_files import Header, read_header
 
 _FORM = "Give 'bbox' as x, y, width, height in the picture's own pixels."
+_SLACK = 1.05
+"""Up to this share of a side, a box only pokes out."""
 _MIRRORED_X, _MIRRORED_Y, _TRANSPOSED = (2, 3, 7, 8), (3, 4, 6, 7), (5, 6, 7, 8)
 """What each EXIF orientation does to the stored picture, in this order."""
 
@@ -25,14 +27,14 @@ def load_coco(
 ) -> tuple[list[Path], list[dict[str, Any]]]:
     """Read pictures and their boxes in COCO's format. It needs the extra ``images``.
 
-    A polygon with no ``bbox`` becomes the box round it. Boxes are clipped to their picture, and
-    dropped if no area is left. If the stated widths and heights are those before EXIF's rotation,
-    the boxes are turned with the pictures.
+    A polygon with no ``bbox``, or a box with CVAT's ``rotation``, becomes the box round it. Boxes
+    are clipped to their picture, and dropped if no area is left. If the stated widths and heights
+    are those before EXIF's rotation, the boxes are turned with the pictures.
 
     Parameters
     ----------
     json_file : path
-        The annotations.
+        The annotations, or a folder that has only one such file.
     images : path, optional
         The folder of the pictures. By default they are looked for beside the file, and in the
         folders that COCO, CVAT and Label Studio use.
@@ -70,7 +72,7 @@ def load_coco(
     >>> y[0]["boxes"].tolist(), y[0]["labels"].tolist()
     ([[75.0, 25.0, 125.0, 75.0]], ['dog'])
     """
-    source = Path(json_file).expanduser().absolute()
+    source = _find_file(Path(json_file).expanduser().absolute())
     coco = read_json(source)
     entries = _records(coco, "images", ("id", "file_name"), source)
     if not entries:
@@ -82,10 +84,22 @@ def load_coco(
     X = _find_pictures([str(entry["file_name"]) for entry in entries], folders, source)
     headers = list(map(read_header, X))
     classes, y = tuple(dict.fromkeys(names.values())), []
-    for group, header, turn in zip(groups, headers, _find_turns(entries, headers, source)):
-        row = _read_row(group, names, header.size, turn, source)
-        y.append(row._replace(classes=classes)._asdict())
+    turns = _find_turns(entries, headers, source)
+    sizes = [h.size[::-1] if turn in _TRANSPOSED else h.size for h, turn in zip(headers, turns)]
+    _check_not_corners(groups, sizes, source)
+    for group, size, turn in zip(groups, sizes, turns):
+        y.append(_read_row(group, names, size, turn, source)._replace(classes=classes)._asdict())
     return X, y
+
+
+def _find_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    found = sorted([*path.glob("[!.]*.json"), *path.glob("annotations/[!.]*.json")])
+    if len(found) != 1:
+        has = few(str(x.relative_to(path)) for x in found) if found else "no JSON file"
+        raise ValueError(f"'{path}' has {has}. Pass the file with the annotations of one split.")
+    return found[0]
 
 
 def _records(coco: Any, key: str, needed: Sequence[str], source: Path) -> list[dict[str, Any]]:
@@ -189,6 +203,26 @@ def _describe(annotation: Mapping[str, Any], source: Path) -> str:
     return f"{source}: annotation {annotation.get('id')} (of image {annotation['image_id']})"
 
 
+def _check_not_corners(
+    groups: Sequence[Sequence[Any]], sizes: Sequence[tuple[int, int]], source: Path
+) -> None:
+    """Raise if nearly all boxes fit their pictures as x1, y1, x2, y2, and many do not otherwise."""
+    boxed = [(x, size) for group, size in zip(groups, sizes) for x in group if x.get("bbox")]
+    try:
+        boxes = np.array([x["bbox"] for x, _ in boxed], np.float64).reshape(len(boxed), 2, 2)
+    except (TypeError, ValueError):
+        return  # that is refused when it is read
+    low, high = (boxes / np.reshape([size[::-1] for _, size in boxed], (-1, 1, 2))).swapaxes(0, 1)
+    fits = ((low <= high) & (high <= _SLACK)).all(axis=1)
+    overflows = (low + high > _SLACK).any(axis=1)
+    if overflows.sum() >= max(2, len(boxed) / 10) and fits.mean() >= 0.95:
+        raise ValueError(
+            f"{_describe(boxed[overflows.argmax()][0], source)} reaches out of its picture, as "
+            f"{overflows.sum()} of the {len(boxed)} boxes do. They would fit as x1, y1, x2, y2, so "
+            f"they are in other units. {_FORM}"
+        )
+
+
 def _read_row(
     group: Sequence[Any], names: Mapping[str, str], size: tuple[int, int], turn: int, source: Path
 ) -> Boxes:
@@ -203,8 +237,8 @@ def _read_row(
         np.array([names[str(annotation["category_id"])] for annotation in group], str),
         np.array([annotation.get("iscrowd") in (1, "1") for annotation in group], bool),
     )
-    height, width = size[::-1] if turn in _TRANSPOSED else size
-    row = clip_row(row, (height, width), lambda box: _describe(group[box], source), _FORM)
+    height, width = size
+    row = clip_row(row, size, lambda box: _describe(group[box], source), _FORM)
     x1, y1, x2, y2 = row.boxes.T
     if turn in _MIRRORED_X:
         x1, x2 = width - x2, width - x1
@@ -214,11 +248,26 @@ def _read_row(
     return row._replace(boxes=np.stack(turned, axis=1))
 
 
+def _enclose_turned(corners: np.ndarray, degrees: float) -> np.ndarray:
+    """Return the corners of the box round this one, once it is turned about its centre."""
+    angle, half = np.radians(degrees), (corners[1] - corners[0]) / 2
+    reach = abs(np.cos(angle)) * half + abs(np.sin(angle)) * half[::-1]
+    return np.stack([corners[0] + half - reach, corners[0] + half + reach])
+
+
 def _read_corners(annotation: Mapping[str, Any], source: Path) -> np.ndarray:
     """Return the top left and the bottom right corner of the box, or else of the polygons."""
     try:
-        if annotation.get("bbox"):
-            corners = np.array(annotation["bbox"], np.float64).reshape(2, 2).cumsum(axis=0)
+        bbox, outline = annotation.get("bbox"), annotation.get("segmentation")
+        has_outline = (
+            any(outline) if isinstance(outline, list) else outline and annotation.get("area")
+        )
+        if bbox and not (has_outline and 0 in bbox[2:]):
+            corners = np.array(bbox, np.float64).reshape(2, 2).cumsum(axis=0)
+            attributes = annotation.get("attributes")
+            degrees = attributes.get("rotation") if isinstance(attributes, dict) else None
+            if degrees and isinstance(degrees, int | float) and (corners[1] > corners[0]).all():
+                corners = _enclose_turned(corners, degrees)
         else:
             points = np.hstack(annotation["segmentation"]).astype(np.float64).reshape(-1, 2)
             corners = np.stack([points.min(axis=0), points.max(axis=0)])

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxcustom.data.boxes import Boxes, clip_row
+from onnxcustom.data.boxes import MOST_CLASSES, Boxes, clip_row
 from onnxcustom.datasets.annotated import places, read_categories, read_json, read_text
 from onnxcustom.datasets.image_folder import list_images
 from onnxcustom.messages import brief, few
@@ -26,6 +28,12 @@ _FORM = (
     "Give the class number, and then the box's centre x, centre y, width and height, or a "
     "polygon's points, as shares of the picture from 0 to 1."
 )
+_LONG_FORMS: dict[str, Callable[[list[float]], list[float]]] = {
+    "a box with a confidence and a track's id": lambda x: x[5:] if len(x) == 6 else [],
+    "a box with key points": lambda x: x[6::3] if len(x) % 3 == 1 else [],
+    "several boxes": lambda x: x[4::5] if len(x) % 5 == 4 else [],
+}
+"""What else may follow a class number, and the values that would then be whole."""
 
 
 def load_yolo(
@@ -57,6 +65,7 @@ def load_yolo(
     ------
     ValueError
         For a line that is no box, or is plainly in other units. It gives the file and the line.
+        Also for label files of no picture, while some pictures have none.
 
     Examples
     --------
@@ -77,15 +86,20 @@ def load_yolo(
     roots = (source.parent / stated, stated.absolute(), source.parent)
     root = next(folder for folder in roots if folder.is_dir())
     names = _read_names(spec, source, root)
-    entries = _entries(spec, split, source)
-    X = list(dict.fromkeys(x for entry in entries for x in _list_pictures(entry, root, source)))
+    splits = _read_splits(spec)
+    found = list(_follow(splits.pop(_choose_split(splits, split, source)), root, source))
+    _check_apart(found, splits, root, source)
+    X = list(dict.fromkeys(x for entry in found for x in _list_pictures(entry.path)))
     files = [next((x for x in _label_files(picture) if x.is_file()), None) for picture in X]
     if not any(files):
         raise ValueError(
             f"none of the {len(X)} pictures of '{split}' has a label file. Put that of '{X[0]}' "
             f"at '{_label_files(X[0])[0]}', and so on."
         )
-    classes, y = tuple(dict.fromkeys(names.values())), []
+    _check_orphans([picture for picture, file in zip(X, files) if file is None])
+    if "kpt_shape" not in spec:
+        _check_polygons([file for file in files if file])
+    classes, y = _list_classes(names, source), []
     for picture, file in zip(X, files):
         row = _read_labels(file, read_header(picture).size, names, "kpt_shape" in spec)
         y.append({"boxes": row.boxes, "labels": row.labels, "classes": classes})
@@ -149,6 +163,19 @@ def _read_names(spec: Mapping[str, Any], source: Path, root: Path) -> dict[int, 
     return dict(sorted((int(number), name) for number, name in pairs))
 
 
+def _list_classes(names: Mapping[int, str], source: Path) -> tuple[str, ...]:
+    """Put each name at its number, so that a detector's numbers are those of the label files."""
+    if max(names) >= MOST_CLASSES:
+        raise ValueError(f"{source} has the class {max(names)}. Number the classes from 0.")
+    classes = tuple(names.get(number, f"unused_{number}") for number in range(max(names) + 1))
+    if twice := [name for name, count in Counter(classes).items() if count > 1]:
+        raise ValueError(
+            f"{source} has several classes with the names {few(twice)}. Give each its own name, "
+            "or give their boxes one number."
+        )
+    return classes
+
+
 def _read_name_file(path: Path) -> list[str] | dict[int, str]:
     if path.suffix == ".json":
         notes = read_json(path)
@@ -162,20 +189,26 @@ def _read_name_file(path: Path) -> list[str] | dict[int, str]:
     return names
 
 
-def _entries(spec: Mapping[str, Any], split: str, source: Path) -> list[str]:
-    """List the folders and text files that make up a split."""
+def _read_splits(spec: Mapping[str, Any]) -> dict[str, list[str]]:
+    """List the folders and text files that make up each split."""
+    return {
+        key: list(map(str, value if isinstance(value, list) else [value]))
+        for key, value in spec.items()
+        if key not in _NO_SPLITS and value and not isinstance(value, dict)
+    }
 
+
+def _choose_split(splits: Mapping[str, Any], split: str, source: Path) -> str:
     def plain(name: str) -> str:
         return _SYNONYMS.get(name.lower(), name.lower())
 
-    splits = [k for k, v in spec.items() if k not in _NO_SPLITS and v and not isinstance(v, dict)]
     key = split if split in splits else next((k for k in splits if plain(k) == plain(split)), None)
     if key is None:
         raise ValueError(
             f"{source} has no split '{split}', only {few(splits)}. Pass one of those, and divide "
             "it with train_test_split if need be."
         )
-    return list(map(str, spec[key] if isinstance(spec[key], list) else [spec[key]]))
+    return key
 
 
 def _find(written: str, folders: list[Path], source: Path) -> Path:
@@ -195,14 +228,58 @@ def _find(written: str, folders: list[Path], source: Path) -> Path:
     )
 
 
-def _list_pictures(entry: str, root: Path, source: Path) -> list[Path]:
-    path = _find(entry, [root], source)
-    if path.is_dir():
-        pictures = list_images(path)
-    elif path.suffix.lower() == ".txt":
-        pictures = [_find(line, [path.parent, root], path) for _, line in _lines(path)]
-    else:
-        pictures = [path]
+class _Entry(NamedTuple):
+    """A picture or a folder of a split."""
+
+    written: tuple[str, ...]
+    """How the description names it; or the list that it is in, and then its line there."""
+    path: Path
+    is_moved: bool
+    """Whether it is not where those say."""
+
+
+def _follow(entries: Sequence[str], root: Path, source: Path) -> Iterator[_Entry]:
+    """Find a split's folders and pictures, and those that its text files list."""
+    for entry in entries:
+        path = _find(entry, [root], source)
+        is_moved = path != root / entry.replace("\\", "/")
+        if path.is_dir() or path.suffix.lower() != ".txt":
+            yield _Entry((entry,), path, is_moved)
+            continue
+        if not (lines := [line for _, line in _lines(path)]):
+            raise ValueError(f"'{path}' lists no pictures. Add them, one on each line.")
+        for line in lines:
+            picture = _find(line, folders := [path.parent, root], path)
+            is_there = any(picture == folder / line.replace("\\", "/") for folder in folders)
+            yield _Entry((entry, line), picture, is_moved or not is_there)
+
+
+def _check_apart(
+    found: Sequence[_Entry], others: Mapping[str, list[str]], root: Path, source: Path
+) -> None:
+    """Raise if the search for a path that is not there has led to another split's pictures."""
+    moved = {os.path.normpath(entry.path): entry for entry in found if entry.is_moved}
+    for split, entries in others.items() if moved else ():
+        theirs: list[_Entry] = []
+        with suppress(ValueError, OSError):  # that split need not be there
+            theirs.extend(_follow(entries, root, source))
+        for other in theirs:
+            own = moved.get(os.path.normpath(other.path))
+            if own is not None and own.written != other.written and not _list_alike(own, other):
+                raise ValueError(
+                    f"{source} leads to '{brief(own.written[-1], 200)}', which is not found from "
+                    f"'{root}'. The nearest, '{own.path}', is of the split '{split}'. Mend it."
+                )
+
+
+def _list_alike(own: _Entry, other: _Entry) -> bool:
+    """Tell whether two different lists have the same line, and so mean to share a picture."""
+    lists = {PureWindowsPath(entry.written[0]).name for entry in (own, other)}
+    return len(lists) == 2 and own.written[1:] == other.written[1:] != ()
+
+
+def _list_pictures(path: Path) -> list[Path]:
+    pictures = list_images(path) if path.is_dir() else [path]
     if not pictures:
         raise ValueError(f"'{path}' has no pictures. Export the data set with them, or add them.")
     return pictures
@@ -223,6 +300,63 @@ def _label_files(picture: Path) -> list[Path]:
             rest = beside.relative_to(folder)
             return [*(folder.with_name(x) / rest for x in ("labels", "Labels")), beside]
     return [beside]
+
+
+def _check_orphans(unlabelled: Sequence[Path]) -> None:
+    """Raise if these pictures' labels may be under other names, in files that match no picture."""
+    for folder, picture in {x.parent: x for x in reversed(unlabelled)}.items():
+        stems = {x.stem for x in folder.iterdir() if x.suffix != ".txt"}
+        files = (x for own in _label_files(picture) for x in sorted(own.parent.glob("[!.]*.txt")))
+        if orphans := [x for x in files if x.stem not in stems and _has_boxes(x)]:
+            raise ValueError(
+                f"'{picture}' has no label file, while {few(x.name for x in orphans)} in "
+                f"'{orphans[0].parent}' match no picture. Name each as its picture, or delete it."
+            )
+
+
+def _has_boxes(file: Path) -> bool:
+    try:
+        return any(_parse_line(line, has_keypoints=True) for _, line in _lines(file))
+    except ValueError:
+        return False
+
+
+def _check_polygons(files: Sequence[Path]) -> None:
+    """Raise if lines that are as long as polygons hold a box and something else.
+
+    Whole numbers tell. A polygon has a 0 or a 1 at the border, but not every one in those places.
+    """
+    first, forms = "", set(_LONG_FORMS)
+    for file in files:
+        for number, line in _lines(file):
+            try:
+                _, *values = map(float, line.split())
+            except ValueError:
+                continue  # that is refused when it is read
+            if not _is_polygon(values):
+                continue
+            own = {form for form, marks in _LONG_FORMS.items() if _are_whole(marks(values))}
+            where = f"{file}, line {number}: '{brief(line, 80)}'"
+            if own and max(values) >= 2 and max(values[:4]) <= 1:
+                raise _no_polygon(where, own)
+            first, forms = first or where, forms & own
+    if first and forms:
+        raise _no_polygon(first, forms)
+
+
+def _are_whole(values: Sequence[float]) -> bool:
+    return bool(values) and all(value.is_integer() for value in values)
+
+
+def _no_polygon(where: str, forms: set[str]) -> ValueError:
+    return ValueError(
+        f"{where} is no polygon, but seems to be {' or '.join(sorted(forms))}. Give each box a "
+        "line of five numbers, or for key points add 'kpt_shape' to data.yaml."
+    )
+
+
+def _is_polygon(values: Sequence[float]) -> bool:
+    return len(values) >= 6 and len(values) % 2 == 0
 
 
 def _read_labels(
@@ -254,7 +388,7 @@ def _parse_line(line: str, has_keypoints: bool) -> tuple[int, tuple[float, ...]]
     number, *values = map(float, line.split())
     if not (number.is_integer() and all(map(math.isfinite, values))):
         raise ValueError(line)
-    if not has_keypoints and len(values) >= 6 and len(values) % 2 == 0:
+    if not has_keypoints and _is_polygon(values):
         xs, ys = values[::2], values[1::2]
         return int(number), (min(xs), min(ys), max(xs), max(ys))
     # A fifth value is a confidence, or the id of a track.

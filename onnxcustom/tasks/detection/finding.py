@@ -208,7 +208,11 @@ class _Probe:
 
     def match_outputs(self, layout: Layout) -> dict[str, Format] | None:
         """Find the format of each output, if all have one."""
-        listed = [*formats.list_dense(layout), *formats.list_levels(layout), *self._list_tables()]
+        listed = [
+            *formats.list_dense(layout),
+            *formats.list_levels(layout),
+            *self._list_tables(layout),
+        ]
         built, found = self.build(layout, listed), {}
         for name, theirs in self.outputs.items():
             shares = [
@@ -220,15 +224,16 @@ class _Probe:
             found[name] = listed[int(np.argmax(shares))]
         return found
 
-    def _list_tables(self) -> Iterator[Format]:
+    def _list_tables(self, layout: Layout) -> Iterator[Format]:
         """Suggest how the outputs that list detections choose them, from the nodes' constants."""
         ious = [n.inputs[3] for n in self.nodes if n.kind == _NMS and len(n.inputs) > 3]
         limits = [n.inputs[1] for n in self.nodes if n.kind in ("Greater", "GreaterOrEqual")]
         limits += [n.inputs[4] for n in self.nodes if n.kind == _NMS and len(n.inputs) > 4]
         confidences = {x.number for x in limits if x.number is not None} or {0.0}
+        n_cells = layout.n_anchors * sum(self.raw[name][0, 0].size for name, *_ in layout.levels)
         for shape in map(np.shape, self.outputs.values()):
             if shape[2:] == (_TABLE_WIDTH,):
-                yield "table", shape[1]
+                yield "table", None if shape[1] == n_cells else shape[1]
                 for iou in {x.number for x in ious if x.number is not None}:
                     for confidence in confidences:
                         yield from (("table", shape[1], confidence, iou, x) for x in (False, True))

@@ -59,16 +59,26 @@ def _level(cells: Cells, level: int) -> Value:
 
 
 def _table(
-    cells: Cells, count: int, confidence: float = 0, iou: float | None = None, across: bool = False
+    cells: Cells,
+    count: int | None,
+    confidence: float = 0,
+    iou: float | None = None,
+    across: bool = False,
 ) -> Value:
-    """Give a row of x1, y1, x2, y2, score and class for each detection; with `iou`, after NMS."""
-    corners, scores = cells.corners, cells.scores
+    """Give a row of x1, y1, x2, y2, score and class for each detection; with `iou`, after NMS.
+
+    Zeros fill it up to `count` rows. With no count, it has as many as there are cells.
+    """
+    corners, scores, most = cells.corners, cells.scores, count or np.iinfo(np.int32).max
     if iou is None:
-        found = best(corners, scores, count)
+        found = best(corners, scores, most)
     else:
-        found = suppressed(corners, scores, confidence, iou, count, across_classes=across)
+        found = suppressed(corners, scores, confidence, iou, most, across_classes=across)
     columns = cast(found.columns, np.float32)
-    return op.Concat(found.boxes, as_column(found.scores), as_column(columns), axis=2)
+    table = op.Concat(found.boxes, as_column(found.scores), as_column(columns), axis=2)
+    if count is None or table.shape[1] == count:
+        return table
+    return op.Pad(table, vector(0, 0, 0, 0, count - side(table, 1), 0))
 
 
 _BUILDERS: dict[str, Any] = {"dense": _dense, "level": _level, "table": _table}

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.config import Config
 from onnxcustom.bundle.validation import opset_of
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import trace
@@ -25,8 +26,8 @@ from onnxcustom.tasks.detection.finding import find_head
 from onnxcustom.tasks.detection.head import Cells, Layout, fixed
 
 OLDEST_OPSET = 11
-Choose = Callable[[list[Any] | None, int], tuple[list[Any], list[int | None]]]
-"""From the model's names and number of classes to the new classes, and the old column of each."""
+Choose = Callable[[Config, int], tuple[list[Any], list[int | None]]]
+"""From the model's files and number of classes to the new classes, and the old column of each."""
 
 
 @dataclass(repr=False, eq=False)
@@ -54,8 +55,7 @@ class RawHead(Recipe):
             bundle = bundle if "tail" in bundle.source else replace(bundle, source=UNKNOWN)
         width = fixed(trace(bundle).outputs[layout.levels[0][-1]])
         count = width // layout.n_anchors - layout.first_class
-        names = bundle.config.labels
-        classes, columns = self.choose(names if len(names) == count else None, count)
+        classes, columns = self.choose(bundle.config, count)
         bundle = _with_columns(bundle, layout, columns, count)
         if len(columns) != count and "tail" in bundle.source:
             bundle = replace(bundle, source={**bundle.source, "tail": _new_tail(bundle, layout)})

@@ -184,10 +184,13 @@ class Detection(Task):
         return mean_average_precision(truths, predictions)
 
     def described_in(self, bundle: Bundle) -> Bundle:
-        names, labels = bundle.config.labels, self.classes.tolist()
+        config, labels, numbers = bundle.config, self.classes.tolist(), None
         if not isinstance(labels[0], str):  # numbers of its own classes, which keep their names
-            labels = [names[i] if 0 <= i < len(names) else str(i) for i in labels]
-        facts = {"names": labels} | ({"labels": labels} if bundle.config.states("labels") else {})
+            names = dict(zip(config.class_numbers or range(len(config.labels)), config.labels))
+            numbers = None if labels == list(range(len(labels))) else labels
+            labels = [names.get(number, str(number)) for number in labels]
+        facts = {"names": labels, "class_numbers": numbers}
+        facts |= {"labels": labels} if config.states("labels") else {}
         return replace(bundle.with_config(**facts, detector=None), classes=None)
 
     def in_full(self, bundle: Bundle, params: Mapping[str, Any]) -> Bundle:

@@ -66,10 +66,16 @@ def find_own_channels(bundle: Bundle, width: int, *, is_reduced: bool) -> Channe
         with suppress(ValueError):  # an export names a class by its value, for want of a name
             if len({*map(int, labels)}) == count:
                 values, is_named = list(map(int, labels)), False
+    return Channels(_read_fitted_values(bundle, count) or values, labels if is_named else None)
+
+
+def _read_fitted_values(bundle: Bundle, count: int) -> list[int] | None:
+    """Read the value of each class in the masks that a model was fitted on, if it tells."""
     known = bundle.classes
-    if known is not None and len(known) == count and known.dtype.kind in "biu":
+    values: list[int] = bundle.config.class_numbers
+    if known is not None and known.dtype.kind in "biu":
         values = list(map(int, known))
-    return Channels(values, labels if is_named else None)
+    return values if len(values) == count else None
 
 
 def choose_channels(
@@ -86,9 +92,10 @@ def choose_channels(
         bundle, width, is_reduced=bundle.config.reduces_labels and 0 not in seen
     )
     names = declared.names if declared else None
+    is_fitted = _read_fitted_values(bundle, len(old.values)) is not None
     if declared is None and {*seen} <= {*old.values}:
         # Values with gaps are the model's own numbers. A run from its first may be any classes.
-        if seen != old.values[:-1][: len(seen)] or bundle.classes is not None:
+        if seen != old.values[:-1][: len(seen)] or is_fitted:
             seen = old.values
         else:
             logger.warning(
@@ -100,7 +107,7 @@ def choose_channels(
             )
     if names and old.names and not {*names}.isdisjoint(old.names):
         return Channels(seen, names), [_find(old.names, name) for name in names]
-    if len(seen) == len(old.values):
+    if len(seen) == len(old.values) and not (is_fitted and {*seen} == {*old.values}):
         return Channels(seen, names or old.names), list(range(len(seen)))
     sources = [_find(old.values, value) for value in seen]
     are_own = declared is not None or {*old.values} <= {*seen}
@@ -184,6 +191,8 @@ def with_classes(bundle: Bundle, channels: Channels, width: int) -> Bundle:
         bundle = bundle.with_config(reduces_labels=False)
     is_numbered = is_reduced or values == list(range(len(values)))
     labels = names or [f"LABEL_{i}" if is_numbered else str(x) for i, x in enumerate(values)]
+    if (numbers := [] if is_numbered else values) != config.class_numbers:
+        bundle = bundle.with_config(class_numbers=numbers or None)
     bundle = replace(bundle, classes=np.array(values))
     if width == 1 or labels == config.get("labels"):  # a lone channel has no label for each class
         return bundle
