@@ -370,6 +370,8 @@ class Config(Files):
         pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: x and asdict(x)
     )
     detector = Fact(_read_settings, "metadata:onnxcustom.detector")
+    # The number that y's boxes or masks had for each class, unless those count up from the first
+    class_numbers = Fact(lambda x: list(map(int, x or ())), "metadata:onnxcustom.class_numbers")
 
     # Sound: how it becomes features, and how the model's convolutions turn a waveform into frames
     feature_extractor = Fact(
