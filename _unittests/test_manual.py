@@ -34,6 +34,10 @@ def test_code_blocks(page, tmp_path, monkeypatch):
 
         (tmp_path / "yolo.onnx").write_bytes(detectors.export("v8").SerializeToString())
         detectors.save_data_set(tmp_path, (24, 8))
+    if page.name == "seq2seq.md":  # and tiny ones for Whisper and T5
+        from support import encoder_decoders
+
+        encoder_decoders.save_example(tmp_path)
     if page.name == "sound.md":  # and a tiny wav2vec2, with hums and whistles
         from support import sounds
 

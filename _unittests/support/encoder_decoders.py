@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from unittest.mock import patch
 
+import soundfile
 import tokenizers
 import torch
 import transformers
@@ -53,7 +54,9 @@ def t5():
     roles = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     tokenizer = by_letter(list(roles.values()), "$A </s>", **roles)
     ids = {"pad_token_id": 27, "eos_token_id": 28, "decoder_start_token_id": 27, "dropout_rate": 0}
-    config = transformers.T5Config(vocab_size=30, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, **ids)
+    config = transformers.T5Config(
+        vocab_size=30, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, **ids
+    )
     return transformers.T5ForConditionalGeneration(config), [tokenizer], "text2text-generation"
 
 
@@ -75,6 +78,7 @@ def whisper():
         "decoder_start_token_id": 28
     }
     sizes = {"max_target_positions": 32, "begin_suppress_tokens": None}
+    sizes |= {"encoder_layers": 1}
     model = transformers.WhisperForConditionalGeneration(
         transformers.WhisperConfig(vocab_size=35, **STACKS | ids | sizes)
     )
@@ -100,10 +104,13 @@ def trocr():
     return model, [tokenizer, transformers.ViTImageProcessor(size=16)], "image-to-text"
 
 
-def _saved(kind, folder):
-    """Write the PyTorch model beside `folder`. Its biases are all zeros."""
+def _saved(kind, folder, bias=0):
+    """Write the PyTorch model beside `folder`. Its biases are noise of this size."""
     torch.manual_seed(0)
     model, parts, task = globals()[kind]()
+    for name, weight in model.named_parameters():
+        if bias and name.endswith(".bias"):
+            torch.nn.init.normal_(weight, std=bias)
     model.generation_config.update(max_length=14, _from_model_config=False)
     for part in (model, *parts):
         part.save_pretrained(f"{folder}.torch")
@@ -122,7 +129,7 @@ def by_optimum(kind, folder):
 
 def by_genai(folder):
     """Whisper, whose encoder then gives the keys and values of the cross-attention."""
-    model, parts, _ = _saved("whisper", folder)
+    model, parts, _ = _saved("whisper", folder, 0.1)  # the builder drops a bias of zeros
     arguments = ["-i", f"{folder}.torch", "-o", str(folder), "-c", f"{folder}.cache"]
     with patch.object(sys, "argv", ["", *arguments, "-p", "fp32", "-e", "cpu"]):
         runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
@@ -160,3 +167,11 @@ def by_torch(folder):
                 dynamo=False,
             )
     return model, parts
+
+
+def save_example(folder):
+    """Write what the manual's page reads."""
+    by_genai(folder / "whisper-tiny")
+    by_torch(folder / "t5-small")
+    for name, pitch in (("1.wav", 0.1), ("2.wav", 0.4)):
+        soundfile.write(folder / name, torch.sin(pitch * torch.arange(8000)).numpy(), 16000)

@@ -23,6 +23,9 @@ JOB_RATES = {
     "detection": {NEW: 1e-2, ADAPTER: 2e-3, PRETRAINED: 2e-3},
     "segmentation": {NEW: 3e-3, ADAPTER: 2e-3, PRETRAINED: 1e-3},
     "segmentation by a transformer": {NEW: 3e-3, ADAPTER: 1e-3, PRETRAINED: 6e-5},  # SegFormer's
+    "seq2seq": {ADAPTER: 1e-3, PRETRAINED: 5e-5},
+    "speech": {ADAPTER: 1e-3, PRETRAINED: 5e-5},
+    "T5": {ADAPTER: 3e-3, PRETRAINED: 5e-4},  # whose weights are far larger
 }
 """In place of those, for the jobs that have rates of their own."""
 PRECONDITIONED_RATES = {"one layer": 0.1, "more": 0.01}
@@ -48,6 +51,8 @@ PACES = {
     "language": Pace(8, 30, (2, 3)),
     "detection": Pace(4, 1000, (10, 100)),
     "seq2seq": Pace(8, 60, (3, 10)),
+    "T5": Pace(8, 60, (3, 10)),
+    "speech": Pace(4, 18, (3, 6)),
     "segmentation": Pace(8, 400, (10, 100)),
 }
 WARMUP_SHARE, WARMUP_STEPS = 0.1, 20

@@ -73,8 +73,6 @@ class Task:
     """Whether servers are to read a new head's results in place of the features under it."""
     moves_targets: ClassVar[bool] = False
     """Whether its losses follow the `MOVES` of augmented pictures."""
-    job: ClassVar[str | None] = None
-    """Its name in the tables of defaults, if it has rows of its own there."""
     on_demand: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
@@ -95,6 +93,11 @@ class Task:
         return False
 
     # From the first rows.
+
+    @property
+    def job(self) -> str | None:
+        """Its name in the tables of defaults, if it has rows of its own there."""
+        return None
 
     def read_target(self, X: Any, y: Any) -> Any:
         """Check y as far as that is possible without the model. Other methods get the result."""

@@ -43,12 +43,17 @@ _LENGTH = "targets"
 
 @dataclass(frozen=True, eq=False)
 class Seq2Seq(Task):
+    family: str = ""
+    """The kind of model, as its configuration calls it."""
     language: str | None = field(default=None, metadata=NOT_STORED)
     tokenizer: Any = field(default=None, metadata=NOT_STORED)
 
     default_loss = "log_loss"
     is_generative = True
-    job = "seq2seq"
+
+    @property
+    def job(self) -> str:
+        return "speech" if self.family == "whisper" else "T5" if "t5" in self.family else "seq2seq"
 
     def configured(self, params: Mapping[str, Any]) -> Self:
         if not isinstance(params["language"], str | None):
@@ -71,7 +76,7 @@ class Seq2Seq(Task):
     def fitted(self, network: Network, y: Any, classes: Any) -> Self:
         if self.output not in (None, LOGITS):
             raise ValueError(f"an encoder-decoder is trained on its {LOGITS!r}. Leave out output.")
-        return replace(self, output=LOGITS)
+        return replace(self, output=LOGITS, family=_family_of(network.bundle))
 
     def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
         """Read X, and beside it the decoder's tokens, which are y's one step later."""
@@ -141,11 +146,15 @@ class Seq2Seq(Task):
         return character_accuracy(partial(self.write, model), batches)
 
 
+def _family_of(bundle: Bundle) -> str:
+    return bundle.config.model_type or bundle.config.genai_type or ""
+
+
 def _list_buffers(bundle: Bundle) -> list[str]:
     """Name what only looks like a weight: BART's bias of one row, and Whisper's sinusoids."""
     last = next(node for node in bundle.structure().graph.node if LOGITS in node.output)
     names = [k for k in last.input if k in bundle.arrays and bundle.arrays[k].shape[:-1] == (1,)]
-    if "whisper" in (bundle.config.model_type, bundle.config.genai_type):
+    if _family_of(bundle) == "whisper":
         names += bundle.arrays.keys() & {"encoder.embed_positions.weight"}
     return names
 

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tarfile
 import zipfile
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -181,6 +182,52 @@ def blood_cells() -> Path:
     entries = [f"{split}: images/{split}" for split in splits]
     (folder / "data.yaml").write_text("\n".join([*entries, f"names: {names}"]))
     return folder / "data.yaml"
+
+
+def prescriptions(count: int) -> tuple[list[Path], list[str]]:
+    """Have espeak-ng, which has to be installed, read made-up notes on drugs in several voices."""
+    drugs = (
+        "metoprolol atorvastatin lisinopril omeprazole amlodipine warfarin gabapentin sertraline"
+    )
+    forms = [
+        "Give {} milligrams of {} {}.", "The patient takes {} tablets of {} {}.",
+        "Stop the {} drops of {} {}.", "She needs {} more doses of {} {}.",
+    ]  # fmt: skip
+    numbers = [
+        "two",
+        "three",
+        "four",
+        "five",
+        "six",
+        "seven",
+        "eight",
+        "nine",
+        "ten",
+        "twelve",
+        "twenty",
+        "forty",
+    ]
+    times = ["at night", "after lunch", "on Monday", "twice a day", "before surgery", "with water"]
+    rng, folder = np.random.default_rng(0), CACHE / "prescriptions"
+    notes = [
+        form.format(*words) for form in forms for words in product(numbers, drugs.split(), times)
+    ]
+    notes = rng.choice(notes, count, replace=False).tolist()
+    folder.mkdir(parents=True, exist_ok=True)
+    for i, note in enumerate(notes):
+        voice = rng.choice(["en-us", "en-gb-scotland", "en-029+f3", "en-gb+f2"])
+        how = ["-v", voice, "-s", str(rng.integers(140, 190)), "-w", folder / f"{i}.wav"]
+        subprocess.run(["espeak-ng", *how, note], check=True)
+    return [folder / f"{i}.wav" for i in range(count)], notes
+
+
+def unpunctuated(rows: int, test: int) -> Split:
+    """Split product reviews without their capitals and punctuation, with the originals as y."""
+    texts = [text for text in rated("amazonReviewSnippets")[0] if 30 <= len(text) <= 80]
+    texts = [text for text in texts if re.fullmatch(r"[A-Z][\w ,.'!?-]+", text, re.ASCII)]
+    return split(
+        [re.sub(r"[^\w ]", "", text.lower()) for text in texts], texts, rows=rows, test=test
+    )
 
 
 def documented_functions(library: Any, count: int) -> list[tuple[str, str]]:

@@ -29,6 +29,7 @@ from onnxcustom import (
     OnnxLanguageModel,
     OnnxRegressor,
     OnnxSegmenter,
+    OnnxSeq2Seq,
     from_sklearn,
 )
 from onnxcustom.datasets import load_yolo
@@ -210,6 +211,22 @@ def smollm2_int4_lora() -> Setup:
     """Teach adapters on a 4-bit decoder to start a news story."""
     rows = data.split(data.reuters(words=12)[0], rows=80, test=250)
     return Setup(OnnxLanguageModel(LoRA(models.smollm2_int4())), rows)
+
+
+# Encoder-decoders
+
+
+@job(DEVELOPMENT, "1 - CER", adam([1e-5, 3e-5, 1e-4], epochs=3, batch=4), has_start=True)
+def whisper() -> Setup:
+    """Teach Whisper the names of drugs, and numbers as words, from synthesized speech."""
+    rows = data.split(*data.prescriptions(72), rows=24, test=48)
+    return Setup(OnnxSeq2Seq(models.by_optimum("openai/whisper-tiny"), language="en"), rows)
+
+
+@job(DEVELOPMENT, "1 - CER", adam([1e-4, 3e-4, 1e-3], epochs=3, batch=8), has_start=True)
+def t5() -> Setup:
+    """Teach T5 to put capitals and punctuation back."""
+    return Setup(OnnxSeq2Seq(models.by_optimum("google-t5/t5-small")), data.unpunctuated(160, 100))
 
 
 # Pictures

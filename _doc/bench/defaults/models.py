@@ -3,6 +3,7 @@
 PyTorch runs in a process of its own, which is this file as a script, so that no fit has it loaded.
 """
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -33,6 +34,22 @@ def exported(name: str) -> str:
     if not (CACHE / name).exists():
         files.run(__file__, name)
     return str(CACHE / name / "model.onnx")
+
+
+def by_optimum(repository: str) -> str:
+    """Return the folder that optimum writes. It has an environment of its own: see .ci/servers."""
+    folder = CACHE / repository.rpartition("/")[2]
+    if not folder.exists():
+        root = Path(__file__).parents[3]
+        code = (
+            "from support.torchvision_import import import_torchvision; import_torchvision()\n"
+            "from optimum.exporters.onnx import main_export\n"
+            f"main_export({repository!r}, {str(folder)!r}, do_validation=False)"
+        )
+        subprocess.run(
+            [root / ".venv-servers/bin/python", "-c", code], cwd=root / "_unittests", check=True
+        )
+    return str(folder)
 
 
 def smollm2_int4() -> str:
