@@ -186,7 +186,7 @@ def test_sampling_is_seeded_and_follows_the_softmax(untuned):
 
 @pytest.mark.parametrize("kind", ["with past", "merged"])
 def test_a_batch_of_prompts_is_answered_as_each_is_alone(folders, kind, monkeypatch):
-    ours = OnnxLanguageModel(folders[kind], max_iter=0).fit(["w7 w8"])
+    ours = OnnxLanguageModel(folders(kind), max_iter=0).fit(["w7 w8"])
     prompts = [" ".join(f"w{7 + (3 * i + j) % 20}" for j in range(1 + i % 5)) for i in range(20)]
     alone, runs, run = [ours.generate([x], 9)[0] for x in prompts], [], Session.run
     monkeypatch.setattr(Session, "run", lambda *x: runs.append(1) or run(*x))

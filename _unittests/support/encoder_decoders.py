@@ -78,7 +78,6 @@ def whisper():
         "decoder_start_token_id": 28
     }
     sizes = {"max_target_positions": 32, "begin_suppress_tokens": None}
-    sizes |= {"encoder_layers": 1}
     model = transformers.WhisperForConditionalGeneration(
         transformers.WhisperConfig(vocab_size=35, **STACKS | ids | sizes)
     )
