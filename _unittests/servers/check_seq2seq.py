@@ -201,6 +201,30 @@ def test_the_configuration_is_changed_where_it_would_forbid_the_targets(made, tm
     assert json.loads((tmp_path / "generation_config.json").read_text())["language"] == "de"
 
 
+def test_later_calls_change_the_configuration_too_and_the_source_may_be_replaced(made, tmp_path):
+    folder, _, parts = made("bart")
+    source, y = (
+        shutil.copytree(folder, tmp_path / "bart"),
+        ["banana", "the quick brown fox", *Y[2:]],
+    )
+    fitted = OnnxSeq2Seq(source, **LEARNING | {"max_iter": 1}, warm_start=True).fit(
+        TEXTS, ["abc"] * 4
+    )
+    assert fitted.set_params(max_iter=200).fit(TEXTS, y).predict(TEXTS) == y
+    fitted.export(source)
+    assert written(served("bart", source), "bart", parts) == y
+
+
+def test_the_export_has_the_language_that_predict_uses(made, tmp_path):
+    fitted = OnnxSeq2Seq(made("whisper")[0], language="en", max_iter=0).fit(X["whisper"], Y)
+    for language in ("fr", None):
+        fitted.set_params(language=language).export(tmp_path)
+        assert (
+            json.loads((tmp_path / "generation_config.json").read_text()).get("language")
+            == language
+        )
+
+
 def test_errors_name_the_cause(made, tmp_path):
     folder = made("bart")[0]
     for params, y, message in [

@@ -52,7 +52,8 @@ def pick_only_model(names: Iterable[str], folder: str) -> str:
     if len(models) > 1:
         raise ValueError(
             f"'{folder}' is a folder with {len(models)} models: {brief(', '.join(models))}. Give "
-            f"the path of one, such as '{folder.rstrip('/')}/{models[0]}'."
+            f"the path of one, such as '{folder.rstrip('/')}/{models[0]}'. An encoder with "
+            "its decoders is for OnnxSeq2Seq."
         )
     return models[0]
 

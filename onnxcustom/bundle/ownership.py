@@ -210,7 +210,15 @@ def _list_base_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, tuple[int,
     """Yield the name, and the type and shape, of each weight that no recipe has made."""
     if model.producer_name == "onnxcustom":  # an MLP, which is all a recipe's
         return
-    for name, tensor in storage.holders(model).items():
+    holders = storage.holders(model)
+    nodes = (node for scope in storage.scopes(model) for node in scope.node)
+    # An exporter stores equal weights once, and training parts them.
+    copies = {
+        x.output[0]: holders[x.input[0]]
+        for x in nodes
+        if x.op_type == "Identity" and x.input[0] in holders
+    }
+    for name, tensor in (copies | holders).items():
         is_array = isinstance(tensor, onnx.TensorProto) and tensor.dims
         if is_array and tensor.data_type != tensor.INT64 and not _ADDED.search(name):
             yield re.sub(r"^(base\.)+", "", name), (tensor.data_type, *tensor.dims)

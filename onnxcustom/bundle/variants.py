@@ -143,7 +143,6 @@ def _merge(first: onnx.ModelProto, later: onnx.ModelProto) -> onnx.ModelProto:
         branches[branch] = body = helper.make_graph(half.node, branch, [], half.output)
         for info in body.output:  # sizes differ between the two
             info.type.tensor_type.ClearField("shape")
-        rename(body, {name: f"{name}.{branch}" for name in names})
     del graph.node[:], graph.value_info[:]
     graph.node.append(helper.make_node("If", [FLAG], names, "use_cache", **branches))
     graph.initializer.extend(added)

@@ -94,7 +94,7 @@ def _export_graphs(
             "an encoder-decoder is several files, which a server runs in a loop. Export it to a "
             "folder, and leave out interface."
         )
-    bundle = describe_length(run.bundle, params["max_length"])
+    bundle = describe_length(described(run, params).bundle, params["max_length"])
     _check_pictures(bundle, "Fit it without those arguments of Images.")
     models = variants.as_files(make_served(bundle, run.learned, bundle.graphs, adapters))
     if others := variants.list_other_files(folder, models):

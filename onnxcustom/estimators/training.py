@@ -29,6 +29,7 @@ from onnxcustom.fitting.progress import ProgressBar
 from onnxcustom.fitting.validation import Validation
 from onnxcustom.messages import warn
 from onnxcustom.models import MLP
+from onnxcustom.processors.reader import Processors
 from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.parameters import is_auto
 from onnxcustom.step.reducer import Reducer
@@ -223,6 +224,9 @@ def _train(
         may_stop=is_fit,
         keep_sessions=not is_fit or route.params["warm_start"],
     )
+    if (bundle := route.task.plain.revised(trainer.processors)) is not trainer.processors.bundle:
+        trainer.run = replace(trainer.run, bundle=bundle)
+        trainer.processors = Processors(bundle, type(estimator).__name__)
     for observer in callbacks:
         observer.on_fitted()
     if outcome == "interrupted":

@@ -16,7 +16,7 @@ from onnxcustom.data.rows import Arrays, Rows
 from onnxcustom.graph import Value
 from onnxcustom.models import MLP
 from onnxcustom.models.recipe import LastLayer, Problem, bundle_of
-from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.step.parameters import is_auto
@@ -187,6 +187,10 @@ class Task:
         return dict(predictions)
 
     # Once fitted.
+
+    def revised(self, processors: Processors) -> Bundle:
+        """Return the processors' model, with a configuration that suits the y of a call."""
+        return processors.bundle
 
     @property
     def plain(self) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -26,7 +27,7 @@ from onnxcustom.models import encoder_decoder
 from onnxcustom.models.encoder_decoder import CONTEXT, LOGITS, TOKENS, Joined
 from onnxcustom.models.images import Images
 from onnxcustom.models.recipe import Built, Problem, bundle_of, with_innermost
-from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.processors.sound.reader import SoundProcessor
 from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.network import Network
@@ -71,7 +72,18 @@ class Seq2Seq(Task):
             bundle = Images(Built(bundle)).build(problem)
         encoder_decoder.check_served(bundle)
         bundle = replace(bundle, frozen=(*bundle.frozen, *_list_buffers(bundle)))
-        return Targets(with_tokenizer(bundle, self.tokenizer)).allowing(y, self.language)
+        targets = Targets(with_tokenizer(bundle, self.tokenizer))
+        targets.language_token(self.language)  # which checks it
+        with warnings.catch_warnings(action="ignore"):  # `read` gives them
+            targets.allow(targets.encode(y or []))
+        return targets.revised()
+
+    def revised(self, processors: Processors) -> Bundle:
+        made = [x for x in processors.made.values() if type(x) is Targets]
+        return made[-1].revised() if made else processors.bundle
+
+    def in_full(self, bundle: Bundle, params: Mapping[str, Any]) -> Bundle:
+        return Targets(bundle).with_language(params["language"])
 
     def fitted(self, network: Network, y: Any, classes: Any) -> Self:
         if self.output not in (None, LOGITS):
@@ -95,6 +107,7 @@ class Seq2Seq(Task):
             )
         }
         if y is not None:
+            targets.allow(texts)
             columns[target_key()] = Padded([row[1:] for row in ids], _LENGTH, IGNORED)
         return rows | columns
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -108,7 +108,10 @@ class Targets(Processor):
     @property
     def limit(self) -> int:
         """The most tokens that are written, with those of the prompt."""
-        rules, start = self.rules, len(self.prompt(None))
+        return self._limit_of(self.rules)
+
+    def _limit_of(self, rules: Greedy) -> int:
+        start = len(self.prompt(None))
         whole = rules.max_length or USUAL_LENGTH
         wanted = whole if rules.max_new_tokens is None else start + rules.max_new_tokens
         return int(min(wanted, self.positions or wanted))
@@ -129,9 +132,10 @@ class Targets(Processor):
                     f"row {number} of y has {len(ids)} tokens, but the decoder takes {room}: "
                     f"{brief(repr(y[number]), 60)}. Cut that row into several."
                 )
+        self._warn_of_unknown(y, rows)
         return rows
 
-    def warn_of_unknown(self, y: Sequence[str], rows: Sequence[Sequence[int]]) -> None:
+    def _warn_of_unknown(self, y: Sequence[str], rows: Sequence[Sequence[int]]) -> None:
         tokenizer = self.tokenizer
         lost = [i for i, ids in enumerate(rows) if tokenizer.unknown in ids[:-1]]
         if lost:
@@ -143,29 +147,51 @@ class Targets(Processor):
                 f"They are in {len(lost)} rows of y, such as row {lost[0]}. Spell them otherwise."
             )
 
-    def allowing(self, y: Sequence[str] | None, language: str | None) -> Bundle:
-        """Return the model with a configuration under which it can write these targets."""
-        rules, new = self.rules, dict[str, Any]()
-        rows = self.encode(y or [])
-        self.warn_of_unknown(y or [], rows)
-        longest, start = max(map(len, rows), default=0), len(self.prompt(None))
-        if (rules.max_length or rules.max_new_tokens) is None or start + longest > self.limit:
+    @cached_property
+    def _changes(self) -> dict[str, Any]:
+        """What the configuration has to say otherwise, for all the targets that were read."""
+        return {}
+
+    def allow(self, rows: Sequence[Sequence[int]]) -> None:
+        """Note the settings that would forbid these encoded targets. `revised` changes them."""
+        new, start = self._changes, len(prompt := self.prompt(None))
+        rules = Greedy.of(vars(self.rules) | new)
+        longest = max(map(len, rows), default=0)
+        if (rules.max_length or rules.max_new_tokens) is None or start + longest > self._limit_of(
+            rules
+        ):
             wanted = max(USUAL_LENGTH, 2 * longest)  # or else transformers would stop at 20
             new |= {"max_length": min(wanted, self.positions or wanted), "max_new_tokens": None}
-        shortest = min(map(len, rows), default=None)
-        if shortest and start + shortest <= max(rules.min_length, start + rules.min_new_tokens):
+        if any(start + len(x) <= max(rules.min_length, start + rules.min_new_tokens) for x in rows):
             new |= {"min_length": 0, "min_new_tokens": None}
         used = {"suppress_tokens": {token for ids in rows for token in ids}}
         used |= {"begin_suppress_tokens": {ids[0] for ids in rows}}
         for key, tokens in used.items():
             if tokens.intersection(old := getattr(rules, key)):
                 new[key] = [token for token in old if token not in tokens] or None
-        if language is not None and self.language_token(language) is not None:
-            new |= {"language": language.lower().strip("<|>"), "task": self._task}
-            new |= {"forced_decoder_ids": None}
-        elif self.languages and not (rules.task or self._forced):
-            new |= {"task": self._task}  # or else transformers would leave its token out
-        return self._with_settings(new) if new else self.bundle
+        wholes, n = [[*prompt, *ids] for ids in rows], rules.no_repeat_ngram_size
+        if n and any(len({*_phrases(ids, n)}) < len(ids) - n + 1 for ids in wholes):
+            new |= {"no_repeat_ngram_size": 0}
+        bad = [
+            x
+            for x in rules.bad_words_ids
+            if all((*x,) not in _phrases(ids[:-1], len(x)) for ids in wholes)
+        ]
+        if len(bad) < len(rules.bad_words_ids):
+            new |= {"bad_words_ids": bad or None}
+
+    def revised(self) -> Bundle:
+        """Return the model with a configuration under which it can write what was allowed."""
+        return self._with_settings(self._changes) if self._changes else self.bundle
+
+    def with_language(self, language: str | None) -> Bundle:
+        """Return the model with a configuration that makes a server start as `prompt` does."""
+        if self.language_token(language) is not None and language is not None:
+            new = {"language": language.lower().strip("<|>"), "forced_decoder_ids": None}
+            return self._with_settings(new | {"task": self._task})
+        if self.languages and not (self.rules.task or self._forced):
+            return self._with_settings({"task": self._task})  # or transformers leaves its token out
+        return self.bundle
 
     def _with_settings(self, new: dict[str, Any]) -> Bundle:
         config = self.bundle.config
@@ -176,3 +202,7 @@ class Targets(Processor):
             known = {key: x for key, x in new.items() if key in search and x is not None}
             bundle = bundle.with_config(genai_search=search | known)
         return bundle
+
+
+def _phrases(ids: Sequence[int], length: int) -> Iterator[tuple[int, ...]]:
+    return zip(*(ids[i:] for i in range(length)))
