@@ -381,6 +381,18 @@ class Config(Files):
     )
     frames = Fact(_read_frames, "config.json")
 
+    # What the columns of a CTC model write
+    vocabulary = Fact(lambda x: {**(x or {})}, "vocab.json", mend="pass alphabet=")
+    added_vocabulary = Fact(lambda x: {**(x or {})}, "added_tokens.json")
+    vocabulary_language = Fact(_read_text, "tokenizer_config.json:target_lang")
+    vocabulary_size = Fact(_read_length, "config.json:vocab_size")
+    characters = Fact(
+        lambda x: x.splitlines() if x else None,
+        "metadata:character",
+        write=lambda old, x: "\n".join(x),
+    )
+    alphabet = Fact(lambda x: x and list(map(str, x)), "metadata:onnxcustom.alphabet")
+
     # Masks: the label that transformers ignores, and whether it drops 0 and moves the others down
     ignored_label = Fact(_read_id, "config.json:semantic_loss_ignore_index")
     reduces_labels = Fact(

@@ -18,6 +18,8 @@ from onnxcustom.messages import brief
 T = TypeVar("T")
 METADATA = "metadata"
 """Stands for the file in a place that is an entry of the graph's metadata."""
+_VERBATIM = ("character",)
+"""The entries of the metadata that are plain text, whatever they look like."""
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
@@ -38,6 +40,8 @@ class Files:
 
     def look_up(self, file: str, key: str) -> Any:
         """Return the value at a dotted key of a file, or with no key all of it; None if absent."""
+        if file == METADATA and key in _VERBATIM:
+            return self._metadata.get(key)
         if file == METADATA:
             return _parse_entry(self._metadata.get(key) or "null")
         if file not in self._parsed:

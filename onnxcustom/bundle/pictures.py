@@ -55,14 +55,15 @@ class Resizing:
     filter: str
     fit: str = "crop"
     """With `keep_aspect`: "crop" covers the canvas, and "pad" stays inside it. "free" covers it and
-    cuts nothing off, so that the model's size follows the picture's."""
+    cuts nothing off, so that the model's size follows the picture's. "line" takes the height, and
+    pads to at least the width."""
     placement: str = "centre"
     """Or "corner", the top left; or "even", the centre as torchvision rounds an odd cut."""
     fill: tuple[int, ...] = (GREY,)
     """The level of the padding, or one for each channel."""
     rounding: str = "down"
     longest: int | None = None
-    """The limit on the longer side of a "free" picture."""
+    """The limit on the longer side of a "free" picture, or the width that a line is squeezed to."""
     multiple: int = 1
     """The sides of a "free" picture grow to a multiple of this."""
     ready: Pair | None = None
@@ -71,6 +72,17 @@ class Resizing:
     @property
     def mode(self) -> str:
         return self.fit if self.keep_aspect else "stretch"
+
+    @property
+    def is_open_line(self) -> bool:
+        """Whether a line may be wider than `size`."""
+        return self.mode == "line" and not self.longest
+
+    def size_of(self, height: int, width: int) -> Pair:
+        """Return the size that the model is given a picture in, unless that is "free"."""
+        if self.mode != "line":
+            return self.size
+        return self.size[0], max(self.size[1], self.lay_out(height, width)[1][0])
 
     def locate(self, height: int, width: int) -> tuple[tuple[float, float], Pair]:
         """Return the scales and the offsets of a picture in what the model is given, as (y, x).
@@ -96,6 +108,11 @@ class Resizing:
 
     def _scale(self, height: Any, width: Any, whole: Whole) -> list[Any]:
         tall, wide = self.canvas
+        if self.fit == "line":  # PaddleOCR rounds a line up only if it is then padded
+            exact = _choose(whole(abs(height - tall) < 1), width, tall * (width / height))
+            length = whole(exact) + whole(whole(exact) < exact) * whole(exact < wide)
+            length = _choose(whole(wide < length), wide, length) if self.longest else length
+            return [0 * height + tall, length]
         ratios = tall / height, wide / width
         by_height = whole(ratios[0] < ratios[1] if self.fit == "pad" else ratios[1] < ratios[0])
         new, old = _choose(by_height, tall, wide), _choose(by_height, height, width)
@@ -165,7 +182,7 @@ def read_resizing(stored: dict[str, Any] | None) -> Resizing | None:
     if not (
         found.filter in FILTERS
         and found.rounding in _ROUNDINGS
-        and found.fit in ("crop", "pad", "free")
+        and found.fit in ("crop", "pad", "free", "line")
         and found.placement in ("centre", "even", "corner")
         and np.less_equal(size, canvas).all()
         and ready in (None, canvas)

@@ -1,6 +1,7 @@
 """scikit-learn's contract, over the training loop."""
 
 from onnxcustom.estimators.classifier import OnnxClassifier
+from onnxcustom.estimators.ctc import OnnxCTC
 from onnxcustom.estimators.detector import OnnxDetector
 from onnxcustom.estimators.distillation import DistilledClassifier, DistilledRegressor
 from onnxcustom.estimators.embedder import OnnxEmbedder
@@ -13,6 +14,7 @@ from onnxcustom.estimators.seq2seq import OnnxSeq2Seq
 __all__ = [
     "DistilledClassifier",
     "DistilledRegressor",
+    "OnnxCTC",
     "OnnxClassifier",
     "OnnxDetector",
     "OnnxEmbedder",

@@ -20,6 +20,7 @@ RATES = {  # the peak rate of Adam, in a model that is: small, large, huge, a vi
     PRETRAINED: (1e-3, 1e-4, 5e-5, 1e-5),
 }
 JOB_RATES = {
+    "ctc": {NEW: 3e-3, ADAPTER: 1e-3, PRETRAINED: 1e-4},
     "detection": {NEW: 1e-2, ADAPTER: 2e-3, PRETRAINED: 2e-3},
     "segmentation": {NEW: 3e-3, ADAPTER: 2e-3, PRETRAINED: 1e-3},
     "segmentation by a transformer": {NEW: 3e-3, ADAPTER: 1e-3, PRETRAINED: 6e-5},  # SegFormer's
@@ -46,6 +47,7 @@ PACES = {
     "small": Pace(32, 300, (3, 30)),
     "large": Pace(16, 50, (3, 8)),
     "language": Pace(8, 30, (2, 3)),
+    "ctc": Pace(8, 150, (3, 30)),
     "detection": Pace(4, 1000, (10, 100)),
     "seq2seq": Pace(8, 60, (3, 10)),
     "segmentation": Pace(8, 400, (10, 100)),

@@ -81,6 +81,20 @@ def add_classes(
     return _declare_shapes(prune(bundle), layer, graph, count)
 
 
+def with_columns(bundle: Bundle, output: str, columns: Sequence[int | None]) -> Bundle:
+    """Give the layer behind an output these of its columns. For None it gets their mean."""
+    graph, model = trace(bundle), bundle.structure()
+    layer, arrays = find_output_layer(model, bundle, output), {}
+    for name, array in _read_parameters(bundle, layer):
+        width = array.shape[axis := layer.axes[name]]
+        mean = array.mean(axis, float, keepdims=True).astype(array.dtype)
+        picks = [width if column is None else column for column in columns]
+        arrays[name] = np.concatenate([array, mean], axis).take(picks, axis)
+    arrays |= _update_reshapes(layer, bundle, graph, (width, len(columns)))
+    bundle = replace(bundle.resized(model, arrays), widened=tuple(layer.axes))
+    return _declare_shapes(prune(bundle), layer, graph, len(columns))
+
+
 def merge_adapter(bundle: Bundle, matrix: str) -> Bundle:
     """Add any adapter of this matrix to it. The matrix is trained in full."""
     arrays, adapted = dict(bundle.arrays), dict(bundle.adapted)

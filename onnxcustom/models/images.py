@@ -122,6 +122,8 @@ class Images(Recipe):
         resizing, settings = recipe._resizing(slot, settings)
         if resizing.mode == "pad" and len(resizing.fill) not in (1, len(mean)):
             resizing = replace(resizing, fill=resizing.fill[:1])
+        if resizing.mode == "line":
+            resizing = replace(resizing, fill=tuple(np.rint(255 * mean).astype(int).tolist()))
         resizing = replace(resizing, input=slot.name)
         if settings and settings != found:
             bundle = write_preprocessing(bundle, settings)
@@ -131,7 +133,8 @@ class Images(Recipe):
         if slot.dtype != np.uint8:
             x = cast(x, widened(slot.dtype))
             mean, std = (constant(array.reshape(-1, 1, 1), x.dtype) for array in (mean, std))
-            x, names = (x / 255 - mean) / std, {"images.mean": mean, "images.std": std}
+            scaled, names = (x / 255 - mean) / std, {"images.mean": mean, "images.std": std}
+            x = scaled * _is_written(x, resizing) if resizing.mode == "line" else scaled
         x = op.Gather(x, [2, 1, 0], axis=1) if config.is_bgr else x
         x = cast(transpose(x, [0, 2, 3, 1]) if slot.channels_last else x, slot.dtype)
         front = to_model({slot.name: pixels}, {RESIZED: resized, GIVEN: x}, names=names)
@@ -290,7 +293,7 @@ def _state_scaling(settings: Preprocessing, mean: np.ndarray, std: np.ndarray) -
 
 
 def _with_augment(bundle: Bundle, kinds: tuple[str, ...], resizing: Resizing) -> Bundle:
-    if kinds and resizing.mode == "free":
+    if kinds and (resizing.mode == "free" or resizing.is_open_line):
         raise ValueError(
             "Images: augment needs pictures of one size, but the model's image processor keeps "
             'the proportions of each. Pass resize="pad" or "stretch".'
@@ -349,11 +352,13 @@ def _resized(x: Value, resizing: Resizing) -> Value:
         for i in (1, 0):  # the width first, as files are resized
             length, offset = (cast(n, np.float32) for n in layout[i])
             count = cast(length, np.int64) if resizing.mode == "free" else resizing.size[i]
+            if i and resizing.is_open_line:
+                count = cast(op.Max(length, resizing.size[i]), np.int64)
             new = op.Reshape(centres(count), [-1, 1]) - offset
             step = cast(sides[i], np.float32) / length
             y = resampled(y, i - 2, new * step, step, resizing.filter)
             inside.append((new > 0) & (new < length))
-        if resizing.mode == "pad":
+        if resizing.mode in ("pad", "line"):
             fill = constant(np.reshape(resizing.fill, (-1, 1, 1)), np.float32)
             y = op.Where(op.Reshape(inside[0], [1, -1]) & inside[1], y, fill)
         return [cast(y, np.uint8)]
@@ -367,8 +372,17 @@ def _resized(x: Value, resizing: Resizing) -> Value:
 
     if resizing.mode == "free":
         return resize()[0]
-    fits = op.Equal(sides[0], resizing.canvas[0]) & op.Equal(sides[1], resizing.canvas[1])
-    return branch(fits, cut, resize, "resize")[0]
+    is_tall = op.Equal(sides[0], resizing.canvas[0])
+    if resizing.is_open_line:
+        fits = is_tall & (sides[1] > resizing.size[1] - 1)
+        return branch(fits, lambda: [op.Identity(x)], resize, "resize")[0]
+    return branch(is_tall & op.Equal(sides[1], resizing.canvas[1]), cut, resize, "resize")[0]
+
+
+def _is_written(x: Value, resizing: Resizing) -> Value:
+    """Mask the columns that are all padding. No level is scaled to exactly 0, which those are."""
+    ones = constant(np.ones((1, resizing.size[0])), x.dtype)
+    return op.Min(ones @ abs(x - constant(np.reshape(resizing.fill, (-1, 1, 1)), x.dtype)), 1)
 
 
 def _kinds(augment: Any) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from onnxcustom.frontend.pictures import resizing_of
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import brief
 from onnxcustom.processors.base import Processor
+from onnxcustom.processors.lines import Lines
 from onnxcustom.processors.picture_files import load_picture, read_header
 from onnxcustom.processors.placing import place
 
@@ -75,7 +76,7 @@ def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
             raise ValueError(f"{name} has no rows.")
         if all(isinstance(x, np.ndarray) and x.shape == items[0].shape for x in items):
             items = Deferred(_stacker(items), (len(items), *items[0].shape), _BYTE)
-    if not isinstance(items, list) and items.shape[-1] == channels:
+    if not isinstance(items, list) and items.shape[-1] == channels and resizing.mode != "line":
         return items
 
     known_rows: dict[int, np.ndarray | None] = {}
@@ -87,6 +88,9 @@ def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
             known_rows[row] = picture if row in known_rows and row * picture.size < _KEPT else None
         return picture
 
+    files = [x for x in items if isinstance(x, Path)] if isinstance(items, list) else []
+    if resizing.mode == "line":
+        return _as_lines(items, load, resizing, files)
     sides = resizing.ready or resizing.size
     if resizing.mode == "free":
         sides = load(items[0] if isinstance(items, list) else items[:1][0]).shape[:2]
@@ -104,9 +108,24 @@ def _read(data: Any, resizing: Resizing, known: Type, name: str) -> Any:
                 )
         return np.array(pictures)
 
-    files = [x for x in items if isinstance(x, Path)] if isinstance(items, list) else []
     shape, edges = (len(items), *sides, channels), getattr(items, "edges", ())
     return _Pictures(read, shape, _BYTE, edges, files, items)
+
+
+def _as_lines(items: Any, load: Any, resizing: Resizing, files: Sequence[Path]) -> Lines:
+    is_list = isinstance(items, list)
+    sizes = [read_header(x).size for x in items] if is_list else [items.shape[1:3]] * len(items)
+    widths = np.array([resizing.size_of(*size)[1] for size in sizes])
+    return Lines(
+        np.empty(0, _BYTE),
+        0 * widths,
+        widths,
+        resizing.fill,
+        None if resizing.is_open_line else resizing.size[1],
+        load=lambda row: load(items[row] if is_list else np.asarray(items[row : row + 1])[0], row),
+        files=files,
+        height=resizing.size[0],
+    )
 
 
 def _stacker(arrays: Sequence[np.ndarray]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ _Span = tuple[int, int, int]
 
 def place(image: Any, resizing: Resizing) -> np.ndarray:
     """Resize a picture as the model's nodes would, and lay it where they take it from unchanged."""
+    if resizing.mode == "line":
+        resizing = replace(resizing, size=resizing.size_of(image.height, image.width), ready=None)
     sides = resizing.ready or resizing.size
     if (image.height, image.width) == sides:
         return np.atleast_3d(image)
@@ -34,7 +37,7 @@ def place(image: Any, resizing: Resizing) -> np.ndarray:
         parts = image.split() if image.mode == "RGBA" else [image]
         pixels = np.dstack([_smoothed(part, spans, resizing.filter) for part in parts])
     canvas = np.zeros((*sides, pixels.shape[2]), _BYTE)
-    if resizing.mode == "pad":
+    if resizing.mode in ("pad", "line"):
         canvas[:] = resizing.fill
     canvas[tuple(target)] = pixels
     return canvas

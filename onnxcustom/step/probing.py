@@ -20,10 +20,10 @@ class Sample:
     def __init__(self, data: Values, rows: Rows) -> None:
         self._data = data
         chosen = np.arange(_ROWS) % len(rows)
-        self._columns = replace(rows, fields={key: rows.fields[key] for key in data}).take(chosen)
+        self.columns = replace(rows, fields={key: rows.fields[key] for key in data}).take(chosen)
 
     def probe(self, value: Value, count: int = _ROWS) -> np.ndarray:
         """Compute a value in inference mode, on the first `count` rows."""
         function = run_passes(Stage.FORWARD, Function(self._data, {"result": value}), Target())
-        feeds = {key: array[:count] for key, array in self._columns.items()}
+        feeds = {key: array[:count] for key, array in self.columns.items()}
         return Program(function, Target())(feeds)["result"]

@@ -1,0 +1,1 @@
+"""Models that score each frame, trained by connectionist temporal classification."""

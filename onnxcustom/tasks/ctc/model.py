@@ -1,0 +1,175 @@
+"""A model made ready to train: a column for each of y's characters, and lines or sound as X."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnxcustom.analysis.logits import find_scores
+from onnxcustom.analysis.outputs import float_tensors, only_output
+from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.pictures import Preprocessor, make_resizing
+from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
+from onnxcustom.graph.builder import nodes_of, values_of
+from onnxcustom.graph.rewriting import dependents
+from onnxcustom.graph.traits import MATRIX_PRODUCTS
+from onnxcustom.graph.types import Type
+from onnxcustom.messages import few, warn
+from onnxcustom.models.add_classes import with_columns
+from onnxcustom.models.images import Images, Slot, with_images
+from onnxcustom.models.recipe import Built, Problem, Recipe, bundle_of, with_innermost
+from onnxcustom.tasks.ctc import vocabulary
+from onnxcustom.tasks.ctc.alphabet import BLANK, Alphabet, find_case
+
+_PADDLE_SIZE = 48, 320
+_WAVEFORM = "input_values"
+
+
+def build_model(
+    model: Any, problem: Problem, words: Collection[str], *, alphabet: Any, output: Any, is_raw: bool
+) -> Bundle:
+    """Build a model or a recipe, whose ``classes`` are its symbols. The blank may be unplaced."""
+    if model is None:
+        raise ValueError("OnnxCTC needs a model that scores each frame, such as wav2vec2's export.")
+    *recipes, source = _nested(model)
+    bare = bundle_of(source, problem)
+    graph = trace(bare)
+    output = only_output(float_tensors(graph, output))
+    old, spare = _read_symbols(bare, graph, output, alphabet)
+    widen = partial(_with_symbols, bare, output, old)
+    ready = widen(_add_characters(bare, old, spare, words))
+    model = with_innermost(model, lambda _: Built(ready))
+    if is_raw and any(len(x.shape or ()) == 4 for x in declared_inputs(bare.structure()).values()):
+        model = with_images(model, ())
+    has_size = any(isinstance(recipe, Images) and recipe.size is not None for recipe in recipes)
+    problem = replace(
+        problem,
+        usual_preprocessing=partial(_read_as_lines, has_size),
+        needs_whole_pictures=True,
+        restore_classes=partial(_restore_symbols, widen, words),
+    )
+    bundle = bundle_of(model, problem)
+    if bundle.head:
+        raise ValueError("OnnxCTC keeps the model's own last layer. Pass it without Head.")
+    if _WAVEFORM in graph.inputs and not bundle.frozen:
+        bundle = replace(bundle, frozen=_list_feature_encoder(graph))
+    return bundle
+
+
+def _nested(model: Any) -> Iterator[Any]:
+    yield model
+    if isinstance(model, Recipe) and hasattr(model, "model"):
+        yield from _nested(model.model)
+
+
+def _read_symbols(
+    bundle: Bundle, graph: Graph, output: str, given: Any
+) -> tuple[list[str], list[str]]:
+    """List the symbols of the columns, and the tokenizer's further ones, which have no column."""
+    scores, config = find_scores(graph.tensors[output]), bundle.config
+    declared = (Type.from_proto(x.type) for x in bundle.structure().graph.output if x.name == output)
+    shapes = [scores.logits.type.shape, *(known.shape for known in declared)]
+    if shapes[0] is not None and len(shapes[0]) < 3:
+        raise UnsupportedModelError(
+            f"{output!r} is {scores.logits.type}, not a score for each row, frame and character."
+        )
+    widths = [n for shape in shapes for n in (shape or ())[:0:-1] if isinstance(n, int) and n > 1]
+    if scores.axis is not None and shapes[0] and isinstance(n := shapes[0][scores.axis], int):
+        widths = [n]
+    if (entries := vocabulary.find_entries(config, given)) is None:
+        width = widths[0] if widths else config.vocabulary_size or 0
+        symbols = vocabulary.read_vocabulary(config, width)
+        return symbols[: width or None], symbols[width or len(symbols) :]
+    if not widths:
+        raise UnsupportedModelError(f"the model does not show how many columns {output!r} has.")
+    width = next((n for n in widths if 0 <= n - len(entries) <= 2), widths[0])
+    return vocabulary.as_symbols(entries, width), []
+
+
+def _add_characters(
+    bundle: Bundle, old: list[str], spare: list[str], words: Collection[str]
+) -> list[str]:
+    """Put the symbols in y's case, and add those that y needs."""
+    alphabet = Alphabet(old).in_case_of(words)
+    if alphabet.case and not find_case(text := "".join(words)) and text.lower() != text.upper():
+        warn(
+            f"The model's letters have one case, and y has both. It is learned, and will be "
+            f"written, in {alphabet.case} case."
+        )
+    symbols = list(alphabet.symbols)
+    new = alphabet.lacks(piece for word in words for piece in alphabet.split(word))
+    vocabulary.check_writable(bundle.config, new)
+    new = [*spare, *sorted({*new} - {*spare}, key=lambda x: (x == " ", x))] if new else []
+    if symbols[-1] == " " and not bundle.config.vocabulary:  # where PaddleOCR's servers expect it
+        return [*symbols[:-1], *new, " "]
+    return symbols + new
+
+
+def _with_symbols(bundle: Bundle, output: str, old: list[str], symbols: list[str]) -> Bundle:
+    """Widen the last layer. New columns come last, or before a space that is last."""
+    bundle = replace(bundle, classes=np.array(symbols, object))
+    if not (added := len(symbols) - len(old)):
+        return bundle
+    width = len(old) + (BLANK not in old)
+    place = width - (old[-1] == symbols[-1] == " ")
+    try:
+        bundle = with_columns(bundle, output, [*range(place), *[None] * added, *range(place, width)])
+    except UnsupportedModelError as error:
+        why = str(error).partition("this model: ")[2].partition(" Without keep_classes")[0]
+        raise UnsupportedModelError(
+            f"y has the characters {few(sorted({*symbols} - {*old}))}, which the alphabet lacks, "
+            f"and the model cannot get columns for them: {why} Or take them out of y."
+        ) from error
+    return replace(bundle, fresh=bundle.widened)
+
+
+def _restore_symbols(widen: Any, words: Collection[str], bundle: Bundle, saved: list[str]) -> Bundle:
+    """Give the last layer the symbols that an adapter was saved with."""
+    alphabet = Alphabet(saved)
+    if new := alphabet.lacks(piece for word in words for piece in alphabet.split(word)):
+        raise ValueError(
+            f"y has the characters {few(new)}, which the adapter was saved without. Load it with "
+            "fit(X) and max_iter=0, and give that estimator to another as its model."
+        )
+    if bundle.classes is not None and bundle.classes.tolist() == saved:
+        return bundle
+    if "input" in bundle.source and bundle.config.resizing != widen(saved).config.resizing:
+        raise ValueError("an adapter with new characters needs Images outside: Images(LoRA(...)).")
+    restored: Bundle = widen(saved)
+    return restored
+
+
+def is_paddle(bundle: Bundle) -> bool:
+    model = bundle.structure()
+    is_converted = any(node.name.startswith("p2o.") for node in model.graph.node)
+    return is_converted or "Paddle" in model.producer_name or bundle.config.states("characters")
+
+
+def _read_as_lines(has_size: bool, bundle: Bundle) -> Preprocessor:
+    """Resize to the model's height and pad on the right, as PaddleOCR does."""
+    slot, by_paddle = Slot.of(bundle.structure()), is_paddle(bundle)
+    height, width = (side if isinstance(side, int) else None for side in slot.sides)
+    if not (height or by_paddle or has_size):
+        return Preprocessor()  # Images asks for the size
+    height = height or _PADDLE_SIZE[0]
+    size = height, width or (_PADDLE_SIZE[1] if by_paddle else height)
+    resizing = make_resizing("line", size, placement="corner", longest=width)
+    if not by_paddle:
+        return Preprocessor(resizing)
+    return Preprocessor(replace(resizing, filter="linear"), 0.5, 0.5, slot.channels in (3, None))
+
+
+def _list_feature_encoder(graph: Graph) -> tuple[str, ...]:
+    """List the weights of the convolutions that come before any dense layer, and of their norms."""
+    results = list(graph.outputs.values())
+    nodes = nodes_of(results)
+    dense = [node.output for node in nodes if node.kind in MATRIX_PRODUCTS]
+    late = dependents(results, dense) | {*dense}
+    early: Sequence[Any] = [n.output for n in nodes if n.kind == "Conv" and n.output not in late]
+    behind = set(values_of(early)) if dense else set()
+    return tuple(k for k, x in graph.stored.items() if x in behind or "feature_extractor." in k)
