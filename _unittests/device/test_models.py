@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxcustom import MLP, LoRA, OnnxDetector, OnnxLanguageModel
+from onnxcustom import MLP, LoRA, OnnxCTC, OnnxDetector, OnnxLanguageModel
 from onnxcustom.estimators import language
 from onnxcustom.step import stepper
 from onnxcustom.training import AdamW
 
-from support import detectors, normal, parse, run, zoo
+from support import detectors, normal, parse, run, transcribers, zoo
 from support.decoders import save_built, save_decoder
 from support.devices import DEVICE, close, fit_on_both, profiled, tensors
 from support.fitting import PLAIN, classifier, labels, regressor
@@ -37,6 +37,13 @@ def test_a_detector_trains_as_on_the_cpu():
     model = OnnxDetector(detectors.export("v8"), **PLAIN | {"learning_rate": 0.01})
     found, expected = fit_on_both(model.set_params(confidence=0.1), X, y)
     close(*(fitted.predict(X)[0]["boxes"][0] for fitted in (found, expected)))
+
+
+def test_a_line_reader_trains_as_on_the_cpu():
+    y = ["abba", "", "c dx", "d"]
+    X = transcribers.lines(y)
+    found, expected = fit_on_both(OnnxCTC(transcribers.paddle(), **PLAIN), X, y)
+    assert found.predict(X) == expected.predict(X)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ ERRORS = {
 FITS = [
     *("same_as_one", "given_validation", "own_validation", "mixed_precision", "statistics"),
     *("dropout", "warm_start", "watched", "ctrl_c", "uninterrupted", "resumed", "stream"),
-    "detection",
+    *("detection", "transcription"),
 ]
 
 
@@ -93,6 +93,11 @@ def test_equals_one_process_on_the_joined_batches(results, case):
 def test_a_detector_equals_one_process(results):
     learner, pictures, boxes = jobs.detector(4)
     assert_same(results("detection")[1], learner.fit(pictures, boxes), 2e-5)
+
+
+def test_a_line_reader_equals_one_process(results):
+    learner, lines, texts = jobs.transcriber(4)
+    assert_same(results("transcription")[1], learner.fit(lines, texts), 2e-5)
 
 
 def test_batches_of_unequal_number_equal_one_process_on_them_joined(results):

@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from onnxcustom import MLP, Images, OnnxClassifier, OnnxDetector, OnnxLearner, OnnxRegressor
+from onnxcustom import (
+    MLP,
+    Images,
+    OnnxClassifier,
+    OnnxCTC,
+    OnnxDetector,
+    OnnxLearner,
+    OnnxRegressor,
+)
 from onnxcustom import training as t
 
 from support import normal, parse
@@ -118,6 +126,19 @@ def detector(batch_size):
 def detection(rank, folder):
     """Each rank has seen only one of the classes."""
     learner, X, y = detector(2)
+    return parallel(learner).fit(X[rank::2], y[rank::2]).estimator_
+
+
+def transcriber(batch_size):
+    from support import fitting, transcribers  # which import PyTorch
+
+    y, params = ["ax", "by b", "x", "ccy"], fitting.PLAIN | {"batch_size": batch_size}
+    return OnnxCTC(transcribers.paddle(), **params), transcribers.lines(y), y
+
+
+def transcription(rank, folder):
+    """Each rank brings a new character."""
+    learner, X, y = transcriber(2)
     return parallel(learner).fit(X[rank::2], y[rank::2]).estimator_
 
 

@@ -381,8 +381,8 @@ def _resized(x: Value, resizing: Resizing) -> Value:
 
 def _is_written(x: Value, resizing: Resizing) -> Value:
     """Mask the columns that are all padding. No level is scaled to exactly 0, which those are."""
-    ones = constant(np.ones((1, resizing.size[0])), x.dtype)
-    return op.Min(ones @ abs(x - constant(np.reshape(resizing.fill, (-1, 1, 1)), x.dtype)), 1)
+    ink = abs(cast(x, np.float32) - constant(np.reshape(resizing.fill, (-1, 1, 1)), np.float32))
+    return cast(op.MaxPool(ink, kernel_shape=[resizing.size[0], 1]) > 0, x.dtype)
 
 
 def _kinds(augment: Any) -> tuple[str, ...]:

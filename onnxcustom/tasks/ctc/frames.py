@@ -47,7 +47,9 @@ def find_length_axis(network: Network) -> tuple[str, int | None]:
     """Find the input that frames are made of, and its axis along them, if that may vary."""
     if (resizing := resizing_of(network.bundle)) is not None:
         return input_key(resizing.input), 2 if resizing.is_open_line else None
-    types = {input_key(k): known for k, known in declared_inputs(network.bundle.structure()).items()}
+    types = {
+        input_key(k): known for k, known in declared_inputs(network.bundle.structure()).items()
+    }
     key = max(network.data, key=lambda k: (types[k].is_float, network.data[k].rank))
     shape = types[key].shape or [None] * network.data[key].rank
     free = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]

@@ -15,8 +15,7 @@ from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.pictures import Preprocessor, make_resizing
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
-from onnxcustom.graph.builder import nodes_of, values_of
-from onnxcustom.graph.rewriting import dependents
+from onnxcustom.graph.builder import Value, nodes_of, values_of
 from onnxcustom.graph.traits import MATRIX_PRODUCTS
 from onnxcustom.graph.types import Type
 from onnxcustom.messages import few, warn
@@ -31,7 +30,13 @@ _WAVEFORM = "input_values"
 
 
 def build_model(
-    model: Any, problem: Problem, words: Collection[str], *, alphabet: Any, output: Any, is_raw: bool
+    model: Any,
+    problem: Problem,
+    words: Collection[str],
+    *,
+    alphabet: Any,
+    output: Any,
+    is_raw: bool,
 ) -> Bundle:
     """Build a model or a recipe, whose ``classes`` are its symbols. The blank may be unplaced."""
     if model is None:
@@ -41,8 +46,7 @@ def build_model(
     graph = trace(bare)
     output = only_output(float_tensors(graph, output))
     old, spare = _read_symbols(bare, graph, output, alphabet)
-    widen = partial(_with_symbols, bare, output, old)
-    ready = widen(_add_characters(bare, old, spare, words))
+    ready = _with_symbols(bare, output, old, _add_characters(bare, old, spare, words))
     model = with_innermost(model, lambda _: Built(ready))
     if is_raw and any(len(x.shape or ()) == 4 for x in declared_inputs(bare.structure()).values()):
         model = with_images(model, ())
@@ -51,7 +55,7 @@ def build_model(
         problem,
         usual_preprocessing=partial(_read_as_lines, has_size),
         needs_whole_pictures=True,
-        restore_classes=partial(_restore_symbols, widen, words),
+        restore_classes=partial(_restore_symbols, output, words),
     )
     bundle = bundle_of(model, problem)
     if bundle.head:
@@ -72,7 +76,9 @@ def _read_symbols(
 ) -> tuple[list[str], list[str]]:
     """List the symbols of the columns, and the tokenizer's further ones, which have no column."""
     scores, config = find_scores(graph.tensors[output]), bundle.config
-    declared = (Type.from_proto(x.type) for x in bundle.structure().graph.output if x.name == output)
+    declared = (
+        Type.from_proto(x.type) for x in bundle.structure().graph.output if x.name == output
+    )
     shapes = [scores.logits.type.shape, *(known.shape for known in declared)]
     if shapes[0] is not None and len(shapes[0]) < 3:
         raise UnsupportedModelError(
@@ -105,9 +111,14 @@ def _add_characters(
     new = alphabet.lacks(piece for word in words for piece in alphabet.split(word))
     vocabulary.check_writable(bundle.config, new)
     new = [*spare, *sorted({*new} - {*spare}, key=lambda x: (x == " ", x))] if new else []
-    if symbols[-1] == " " and not bundle.config.vocabulary:  # where PaddleOCR's servers expect it
+    if _ends_in_space(symbols) and not spare:
         return [*symbols[:-1], *new, " "]
     return symbols + new
+
+
+def _ends_in_space(symbols: Sequence[str]) -> bool:
+    """Tell PaddleOCR's layout, whose servers take the last column for the space."""
+    return (symbols[0], symbols[-1]) == (BLANK, " ")
 
 
 def _with_symbols(bundle: Bundle, output: str, old: list[str], symbols: list[str]) -> Bundle:
@@ -116,9 +127,11 @@ def _with_symbols(bundle: Bundle, output: str, old: list[str], symbols: list[str
     if not (added := len(symbols) - len(old)):
         return bundle
     width = len(old) + (BLANK not in old)
-    place = width - (old[-1] == symbols[-1] == " ")
+    place = width - (_ends_in_space(old) and _ends_in_space(symbols))
     try:
-        bundle = with_columns(bundle, output, [*range(place), *[None] * added, *range(place, width)])
+        bundle = with_columns(
+            bundle, output, [*range(place), *[None] * added, *range(place, width)]
+        )
     except UnsupportedModelError as error:
         why = str(error).partition("this model: ")[2].partition(" Without keep_classes")[0]
         raise UnsupportedModelError(
@@ -128,7 +141,9 @@ def _with_symbols(bundle: Bundle, output: str, old: list[str], symbols: list[str
     return replace(bundle, fresh=bundle.widened)
 
 
-def _restore_symbols(widen: Any, words: Collection[str], bundle: Bundle, saved: list[str]) -> Bundle:
+def _restore_symbols(
+    output: str, words: Collection[str], bundle: Bundle, saved: list[str]
+) -> Bundle:
     """Give the last layer the symbols that an adapter was saved with."""
     alphabet = Alphabet(saved)
     if new := alphabet.lacks(piece for word in words for piece in alphabet.split(word)):
@@ -136,12 +151,8 @@ def _restore_symbols(widen: Any, words: Collection[str], bundle: Bundle, saved: 
             f"y has the characters {few(new)}, which the adapter was saved without. Load it with "
             "fit(X) and max_iter=0, and give that estimator to another as its model."
         )
-    if bundle.classes is not None and bundle.classes.tolist() == saved:
-        return bundle
-    if "input" in bundle.source and bundle.config.resizing != widen(saved).config.resizing:
-        raise ValueError("an adapter with new characters needs Images outside: Images(LoRA(...)).")
-    restored: Bundle = widen(saved)
-    return restored
+    assert bundle.classes is not None
+    return _with_symbols(bundle, output, bundle.classes.tolist(), saved)
 
 
 def is_paddle(bundle: Bundle) -> bool:
@@ -166,10 +177,11 @@ def _read_as_lines(has_size: bool, bundle: Bundle) -> Preprocessor:
 
 def _list_feature_encoder(graph: Graph) -> tuple[str, ...]:
     """List the weights of the convolutions that come before any dense layer, and of their norms."""
-    results = list(graph.outputs.values())
-    nodes = nodes_of(results)
-    dense = [node.output for node in nodes if node.kind in MATRIX_PRODUCTS]
-    late = dependents(results, dense) | {*dense}
-    early: Sequence[Any] = [n.output for n in nodes if n.kind == "Conv" and n.output not in late]
-    behind = set(values_of(early)) if dense else set()
+    late, early = set[Value](), []
+    for node in nodes_of(graph.outputs.values()):
+        if node.kind in MATRIX_PRODUCTS or not late.isdisjoint(node.inputs):
+            late.update(node.outputs)
+        elif node.kind == "Conv":
+            early.append(node.output)
+    behind = set(values_of(early)) if late else set()
     return tuple(k for k, x in graph.stored.items() if x in behind or "feature_extractor." in k)

@@ -92,7 +92,6 @@ class CTC(Task):
         is_normalized = bool(empty.min() >= 0 and np.allclose(empty.sum(1), 1, atol=0.05))
         if BLANK not in symbols:
             last = len(vocabulary.find_entries(network.bundle.config, self.alphabet) or ())
-            last = len(symbols) if symbols[-1] == " " and " " not in symbols[:last] else last
             shares = (empty if is_normalized else softmax(empty, 1)).mean(0)
             symbols.insert(last if shares[last] > _SURE else 0, BLANK)
         return replace(

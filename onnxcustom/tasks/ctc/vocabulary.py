@@ -41,7 +41,12 @@ def read_parameter(alphabet: Any) -> list[str]:
 
 def find_entries(config: Config, given: Any) -> list[str] | None:
     """List the alphabet that is given, or is in the metadata. It may lack the blank."""
-    return read_parameter(given) if given is not None else config.alphabet or config.characters
+    stated = config.alphabet or config.characters
+    if given is None:
+        return stated
+    entries, rest = read_parameter(given), (x.lower() for x in stated or ())
+    has_grown = len(entries) < len(stated or ()) and all(x.lower() in rest for x in entries)
+    return stated if has_grown else entries  # an export may have gained characters since
 
 
 def as_symbols(entries: Sequence[str], width: int) -> list[str]:
