@@ -38,6 +38,10 @@ def test_code_blocks(page, tmp_path, monkeypatch):
         from support import sounds
 
         sounds.save_example(tmp_path)
+    if page.name == "ctc.md":  # and a tiny line reader too
+        from support import transcribers
+
+        transcribers.save_example(tmp_path)
     (script := tmp_path / "page.py").write_text("\n".join(CODE.findall(page.read_text())))
     with untraced():
         runpy.run_path(str(script), run_name="__main__")

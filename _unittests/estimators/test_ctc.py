@@ -96,7 +96,7 @@ def test_floats_are_taken_as_they_are_and_a_text_may_fill_its_frames():
     fitted = OnnxCTC(reader(), alphabet=SYMBOLS, **PLAIN | {"max_iter": 1}).fit(X, y)
     logits = (twin := Reader()).logits(torch.tensor(X))
     check_step(fitted, twin, losses_of(logits, [5, 5], y, SYMBOLS).mean())
-    with pytest.raises(ValueError, match="row 1 of y, 'abbba', needs 7 frames, but .* makes 5"):
+    with pytest.raises(ValueError, match=r"row 1 of y, 'abbba', needs 7 frames, but .* makes 5"):
         fitted.partial_fit(X, ["a", "abbba"])
     with pytest.raises(ValueError, match=r"row 0 of y has the characters \['x'\]"):
         fitted.partial_fit(X, ["x", "a"])
@@ -214,6 +214,14 @@ def test_the_forms_of_an_alphabet(tmp_path):
         "\u0301",
         "x",
         "y",
+    ]
+    assert symbols(["ch", "c", "e", "<unk>", " "], y=["CHE C"]) == [
+        "",
+        "CH",
+        "C",
+        "E",
+        "<unk>",
+        " ",
     ]
     assert symbols("ABcd ", y=["ab"]) == ["", *"ABcd ab"]
     with pytest.warns(UserWarning, match="in lower case"):

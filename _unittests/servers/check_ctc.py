@@ -23,7 +23,7 @@ def folder(request, tmp_path_factory):
     (source / "vocab.json").write_text(json.dumps({x: i for i, x in enumerate(tokens)}))
     tokenizer = transformers.Wav2Vec2CTCTokenizer(source / "vocab.json")
     parts = tokenizer, transformers.Wav2Vec2FeatureExtractor()
-    for part in (sounds.wav2vec2("Wav2Vec2ForCTC"), *parts):
+    for part in (transformers.Wav2Vec2ForCTC(sounds.wav2vec2().config), *parts):
         part.save_pretrained(source)
     main_export(str(source), folder, "automatic-speech-recognition", do_validation=False)
     for part in parts:
@@ -41,9 +41,11 @@ def test_optimums_pipeline_writes_what_predict_does(folder, y, recipe, tmp_path)
     last = {k: w for k, w in fitted.weights_.items() if w.shape[-1] == len(fitted.alphabet_)}
     fitted.set_weights({k: normal(*w.shape) * (w.ndim - 1) for k, w in last.items()})
     fitted.export(tmp_path)
+    served = ORTModelForCTC.from_pretrained(tmp_path)
+    served.main_input_name = "input_values"  # the pipeline asks for it, and optimum lacks it
     listen = transformers.pipeline(
         "automatic-speech-recognition",
-        ORTModelForCTC.from_pretrained(tmp_path),
+        served,
         tokenizer=transformers.AutoTokenizer.from_pretrained(tmp_path),
         feature_extractor=transformers.AutoFeatureExtractor.from_pretrained(tmp_path),
     )

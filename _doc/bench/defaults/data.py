@@ -211,6 +211,20 @@ def text_detector() -> bytes:
     return packaged("rapidocr-onnxruntime==1.4.4", member).read()
 
 
+def text_reader() -> bytes:
+    """Load PaddleOCR's PP-OCRv4 recognizer (Apache 2.0), from the package rapidocr."""
+    member = "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"
+    return packaged("rapidocr-onnxruntime==1.4.4", member).read()
+
+
+def handwritten_lines(count: int, part: int) -> tuple[list[np.ndarray], list[str]]:
+    """Join 3 to 8 digits of `mnist` into each line. The parts 0, 1 and 2 share no digit."""
+    (pictures, digits), rng = mnist(), np.random.default_rng(part)
+    picks = [rng.choice(np.arange(part, len(digits), 3), rng.integers(3, 9)) for _ in range(count)]
+    lines = [255 - np.hstack(pictures[own, :, 3:25]) for own in picks]
+    return lines, ["".join(map(str, digits[own])) for own in picks]
+
+
 def faint_pages(detector: bytes, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Write faint words on pieces of scikit-learn's two photographs (CC BY 2.0).
 

@@ -24,6 +24,7 @@ from onnxcustom import (
     Images,
     LoRA,
     OnnxClassifier,
+    OnnxCTC,
     OnnxDetector,
     OnnxEmbedder,
     OnnxLanguageModel,
@@ -244,3 +245,10 @@ def segmentation() -> Setup:
     detector = data.text_detector()
     rows = data.split(*data.faint_pages(detector, 160), rows=96, test=64)
     return Setup(OnnxSegmenter(Images(detector, mean=0.5, std=0.5)), rows)
+
+
+@job(DEVELOPMENT, "1 - CER", adam([3e-5, 1e-4, 3e-4], epochs=4, batch=8), has_start=True)
+def line_reading() -> Setup:
+    """Teach handwritten digits to PaddleOCR's reader of print."""
+    (X, y), (X_test, y_test) = data.handwritten_lines(128, 0), data.handwritten_lines(300, 2)
+    return Setup(OnnxCTC(data.text_reader()), data.Split(X, X_test, y, y_test))

@@ -20,14 +20,15 @@ def normalize(text: str) -> str:
 
 
 def _is_cased(symbol: str) -> bool:
-    """Tell whether a symbol is a letter with one twin in the other case, which ß is not."""
+    """Tell whether a symbol has one twin in the other case, which ß and <unk> have not."""
     twin = symbol.swapcase()
-    return len(symbol) == len(twin) == 1 and twin != symbol and twin.swapcase() == symbol
+    return twin != symbol and twin.swapcase() == symbol and not symbol.startswith(("<", "["))
 
 
 def find_case(symbols: Iterable[str]) -> str | None:
     """Return "upper" or "lower", if there are letters among the symbols and all have that case."""
-    cases = {"upper" if symbol.isupper() else "lower" for symbol in symbols if _is_cased(symbol)}
+    letters = (x for symbol in symbols if _is_cased(symbol) for x in symbol if _is_cased(x))
+    cases = {"upper" if letter.isupper() else "lower" for letter in letters}
     return cases.pop() if len(cases) == 1 else None
 
 
@@ -54,7 +55,7 @@ class Alphabet:
     @cached_property
     def _pieces(self) -> re.Pattern[str]:
         long = sorted((x for x in self._columns if len(x) > 1), key=len, reverse=True)
-        return re.compile("|".join([*map(re.escape, long), "."]), re.DOTALL)
+        return re.compile("|".join([*map(re.escape, long), "."]), re.I if self.case else 0)
 
     def split(self, text: str) -> list[str]:
         """Split a normalized text into symbols, and the characters that the alphabet lacks."""

@@ -46,7 +46,7 @@ _SURE = 0.9
 class _Given(NamedTuple):
     texts: list[str] | None
     is_raw: bool
-    """Whether X is something else than floats that are ready for the model."""
+    """Whether X is other than pictures in floats, which are ready for the model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +69,7 @@ class CTC(Task):
         return replace(self, alphabet=params["alphabet"])
 
     def read_target(self, X: Any, y: Any) -> _Given:
-        first = X[0] if isinstance(X, list | tuple) and X else X
-        is_raw = getattr(getattr(first, "dtype", None), "kind", "") != "f" or np.ndim(X[0]) < 3
+        is_raw = not _is_ready(X)
         return _Given(None if y is None else list(map(normalize, read_transcripts(y))), is_raw)
 
     def classes_in(self, first: Any, targets: Iterable[Any], reducer: Reducer) -> set[str]:
@@ -192,13 +191,21 @@ class CTC(Task):
                 raise ValueError(f"X has {count} rows, but y has {len(own)}.")
             given = read_sample_weight(sample_weight, len(own))
             weights.append(np.ones(len(own)) if given is None else given)
-        case = self._alphabet.case and find_case("".join(truths))
-        texts = ["".join(recase(text, case)) for text in texts]
+        if self._alphabet.case not in (None, case := find_case("".join(truths))):
+            texts = ["".join(recase(text, case)) for text in texts]
         return character_accuracy(list, InMemory((texts, truths, np.concatenate(weights)), 0))
 
     def described_in(self, bundle: Bundle) -> Bundle:
         bundle = vocabulary.write_alphabet(bundle, list(self.symbols), is_paddle(bundle))
         return replace(bundle, classes=None)
+
+
+def _is_ready(X: Any, rank: int = 4) -> bool:
+    if isinstance(X, Mapping):
+        return any(map(_is_ready, X.values()))
+    if isinstance(X, list | tuple):
+        return bool(X) and rank > 3 and _is_ready(X[0], 3)
+    return getattr(X, "ndim", 0) == rank and np.dtype(X.dtype).kind == "f"
 
 
 def _words(texts: Iterable[str]) -> set[str]:

@@ -23,7 +23,8 @@ _PHONEMES = "Wav2Vec2PhonemeCTCTokenizer"
 def read_parameter(alphabet: Any) -> list[str]:
     """List the entries of a string, a sequence, or a file with one on each line."""
     is_text = isinstance(alphabet, str)
-    is_file = is_text and (alphabet.endswith(".txt") or os.path.isfile(alphabet))
+    # Path.is_file would raise for a long alphabet.
+    is_file = is_text and (alphabet.endswith(".txt") or os.path.isfile(alphabet))  # noqa: PTH113
     if is_file or isinstance(alphabet, os.PathLike):
         try:
             text = Path(alphabet).expanduser().read_text("utf-8-sig")
@@ -139,7 +140,7 @@ def _write_vocabulary(bundle: Bundle, symbols: list[str]) -> Bundle:
     old, marks = _tokens(config), {meaning: token for token, meaning in _marks(config).items()}
     lowers = (find_case(old.values()), find_case(symbols)) == ("upper", "lower")
     listed = [marks.get(x, x) for x in recase(symbols, "upper" if lowers else None)]
-    vocabulary: dict[str, Any] = {token: number for number, token in enumerate(listed)}
+    vocabulary: dict[Any, Any] = {token: number for number, token in enumerate(listed)}
     if config.vocabulary_language in config.vocabulary:
         vocabulary = config.vocabulary | {config.vocabulary_language: vocabulary}
     bundle, settings = bundle.with_config(vocabulary=vocabulary), config.tokenizer_settings
