@@ -16,7 +16,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from onnxcustom.bundle import folders, hub
+from onnxcustom.bundle import folders, hub, storage
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import locate
 from onnxcustom.bundle.protos import drop_unneeded, rename
@@ -32,21 +32,23 @@ _NAME = re.compile(
 
 def load_files(given: str | os.PathLike[str]) -> Iterator[Bundle]:
     """Load each flat graph of the encoder-decoder in a folder, or of the one that a file is of."""
+    for file in find_files(given):
+        yield from _halves(Bundle.load(file))
+
+
+def find_files(given: str | os.PathLike[str]) -> list[Path]:
+    """Find an encoder-decoder's files on the disk, after downloading them from a hub."""
     if hub.is_address(given):
         address = hub.Address.parse(given)
         start = address.path
         folder = posixpath.dirname(start) if start.lower().endswith(".onnx") else start
         names = [k for k in address.list_files() if k.startswith(posixpath.join(folder, ""))]
         chosen = choose_files(names, start, str(given))
-        files = [locate(str(replace(address, path=name)))[0] for name in chosen]
-    else:
-        if not (path := Path(given).expanduser()).exists():
-            raise FileNotFoundError(f"there is no folder '{path}'.")
-        found = folders.list_models(path) if path.is_dir() else folders.list_models(path.parent, 1)
-        chosen = choose_files(map(Path.as_posix, found), path.as_posix(), str(path))
-        files = list(map(Path, chosen))
-    for file in files:
-        yield from _halves(Bundle.load(file))
+        return [locate(str(replace(address, path=name)))[0] for name in chosen]
+    if not (path := Path(given).expanduser()).exists():
+        raise FileNotFoundError(f"there is no folder '{path}'.")
+    found = folders.list_models(path) if path.is_dir() else folders.list_models(path.parent, 1)
+    return list(map(Path, choose_files(map(Path.as_posix, found), path.as_posix(), str(path))))
 
 
 def choose_files(names: Iterable[str], given: str, shown: str) -> list[str]:
@@ -99,8 +101,11 @@ def _halves(bundle: Bundle) -> Iterator[Bundle]:
         yield bundle
         return
     for end, branch in HALVES.items():
-        model = bundle.to_onnx({})
-        graph = model.graph
+        model = bundle.structure()
+        graph, outer = model.graph, {tensor.name for tensor in model.graph.initializer}
+        for name, holder in storage.holders(model).items():
+            if name not in outer:  # it may get another name
+                storage.write(holder, bundle.arrays[name])
         position, switch = next(pair for pair in enumerate(graph.node) if _is_switch(pair[1]))
         body = next(attribute.g for attribute in switch.attribute if attribute.name == branch)
         rename(body, {x.name: y for x, y in zip(body.output, switch.output)})
@@ -110,8 +115,13 @@ def _halves(bundle: Bundle) -> Iterator[Bundle]:
         graph.node.extend(nodes)
         del graph.node[:count]
         drop_unneeded(model, [info.name for info in graph.output])
-        beside = {"data_path": bundle.data_path, "companions": bundle.companions}
-        yield replace(Bundle.load(model), path=bundle.path + end, **beside)  # type: ignore[arg-type]
+        arrays = {
+            name: bundle.arrays[name] if name in outer else storage.read(name, holder, None)
+            for name, holder in storage.holders(model).items()
+        }
+        yield replace(
+            bundle, skeleton=model.SerializeToString(), arrays=arrays, path=bundle.path + end
+        )
 
 
 def as_files(models: Mapping[str, onnx.ModelProto]) -> dict[str, onnx.ModelProto]:

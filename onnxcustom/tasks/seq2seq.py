@@ -27,6 +27,7 @@ from onnxcustom.models.encoder_decoder import CONTEXT, LOGITS, TOKENS, Joined
 from onnxcustom.models.images import Images
 from onnxcustom.models.recipe import Built, Problem, bundle_of, with_innermost
 from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.sound.reader import SoundProcessor
 from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
@@ -42,12 +43,17 @@ _LENGTH = "targets"
 
 @dataclass(frozen=True, eq=False)
 class Seq2Seq(Task):
+    family: str = ""
+    """The kind of model, as its configuration calls it."""
     language: str | None = field(default=None, metadata=NOT_STORED)
     tokenizer: Any = field(default=None, metadata=NOT_STORED)
 
     default_loss = "log_loss"
     is_generative = True
-    job = "seq2seq"
+
+    @property
+    def job(self) -> str:
+        return "speech" if self.family == "whisper" else "T5" if "t5" in self.family else "seq2seq"
 
     def configured(self, params: Mapping[str, Any]) -> Self:
         if not isinstance(params["language"], str | None):
@@ -64,15 +70,17 @@ class Seq2Seq(Task):
         if "pixel_values" in declared_inputs(bundle.structure()) and not resizing_of(bundle):
             bundle = Images(Built(bundle)).build(problem)
         encoder_decoder.check_served(bundle)
+        bundle = replace(bundle, frozen=(*bundle.frozen, *_list_buffers(bundle)))
         return Targets(with_tokenizer(bundle, self.tokenizer)).allowing(y, self.language)
 
     def fitted(self, network: Network, y: Any, classes: Any) -> Self:
         if self.output not in (None, LOGITS):
             raise ValueError(f"an encoder-decoder is trained on its {LOGITS!r}. Leave out output.")
-        return replace(self, output=LOGITS)
+        return replace(self, output=LOGITS, family=_family_of(network.bundle))
 
     def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
         """Read X, and beside it the decoder's tokens, which are y's one step later."""
+        reader.supplied = (TOKENS,)
         rows, targets = reader.read(X), reader.get(Targets)
         if y is not None and len(y) != len(rows):
             raise ValueError(f"X has {len(rows)} rows, but y has {len(y)}.")
@@ -116,6 +124,8 @@ class Seq2Seq(Task):
         language = targets.language_token(model.params["language"])
         start, limit = len(targets.prompt(language)), targets.limit
         choose = partial(targets.rules.choose, start=start, limit=limit)
+        model.reader.supplied = (TOKENS,)
+        X, origins = model.reader.get(SoundProcessor).split(X) or (X, None)
         rows, texts = self.read(model.reader, X), dict[int, str]()
         generator = _generator_of(model.run, sessions, target)
         for part, context in _encoded(model.run, rows, sessions, target, generator):
@@ -127,10 +137,26 @@ class Seq2Seq(Task):
             texts |= {
                 i: targets.tokenizer.text(x.ids[start:]).strip() for i, x in zip(part, drafts)
             }
-        return [texts[row] for row in range(len(rows))]
+        pieces: dict[int, list[str]] = {}
+        for row, origin in enumerate(range(len(rows)) if origins is None else origins):
+            pieces.setdefault(origin, []).append(texts[row])
+        return [" ".join(filter(None, own)) for own in pieces.values()]
 
     def score(self, model: Any, batches: Batches[Any]) -> float:
         return character_accuracy(partial(self.write, model), batches)
+
+
+def _family_of(bundle: Bundle) -> str:
+    return bundle.config.model_type or bundle.config.genai_type or ""
+
+
+def _list_buffers(bundle: Bundle) -> list[str]:
+    """Name what only looks like a weight: BART's bias of one row, and Whisper's sinusoids."""
+    last = next(node for node in bundle.structure().graph.node if LOGITS in node.output)
+    names = [k for k in last.input if k in bundle.arrays and bundle.arrays[k].shape[:-1] == (1,)]
+    if _family_of(bundle) == "whisper":
+        names += bundle.arrays.keys() & {"encoder.embed_positions.weight"}
+    return names
 
 
 def _generator_of(run: Run, sessions: SessionCache, target: Target) -> Generator:
