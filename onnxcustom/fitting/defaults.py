@@ -50,7 +50,7 @@ PACES = {
     "small": Pace(32, 300, (3, 30)),
     "large": Pace(16, 50, (3, 8)),
     "language": Pace(8, 30, (2, 3)),
-    "ctc": Pace(8, 60, (3, 30)),
+    "ctc": Pace(8, 50, (3, 30)),
     "detection": Pace(4, 1000, (10, 100)),
     "seq2seq": Pace(8, 60, (3, 10)),
     "T5": Pace(8, 60, (3, 10)),

@@ -23,7 +23,7 @@ from onnxcustom.models.add_classes import with_columns
 from onnxcustom.models.images import Images, Slot, with_images
 from onnxcustom.models.recipe import Built, Problem, Recipe, bundle_of, with_innermost
 from onnxcustom.tasks.ctc import vocabulary
-from onnxcustom.tasks.ctc.alphabet import BLANK, Alphabet, find_case
+from onnxcustom.tasks.ctc.alphabet import BLANK, Alphabet, find_case, recase
 
 _PADDLE_SIZE = 48, 320
 _WAVEFORM = "input_values"
@@ -127,6 +127,7 @@ def _with_symbols(bundle: Bundle, output: str, old: list[str], symbols: list[str
     if not (added := len(symbols) - len(old)):
         return bundle
     width = len(old) + (BLANK not in old)
+    new = sorted({*symbols} - {*recase(old, find_case(symbols))})
     place = width - (_ends_in_space(old) and _ends_in_space(symbols))
     try:
         bundle = with_columns(
@@ -135,7 +136,7 @@ def _with_symbols(bundle: Bundle, output: str, old: list[str], symbols: list[str
     except UnsupportedModelError as error:
         why = str(error).partition("this model: ")[2].partition(" Without keep_classes")[0]
         raise UnsupportedModelError(
-            f"y has the characters {few(sorted({*symbols} - {*old}))}, which the alphabet lacks, "
+            f"y has the characters {few(new)}, which the alphabet lacks, "
             f"and the model cannot get columns for them: {why} Or take them out of y."
         ) from error
     return replace(bundle, fresh=bundle.widened)
