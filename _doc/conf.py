@@ -14,6 +14,7 @@ exclude_patterns = ["_sphinx", "bench", "examples", "**/.ipynb_checkpoints"]
 templates_path = ["_sphinx/templates"]
 nitpicky = True
 nitpick_ignore = [("py:class", "onnxcustom.training.contrastive.EmbeddingLoss")]  # a private base
+nitpick_ignore_regex = [("py:class", r"onnxcustom\.tasks\..*")]  # each estimator's own task
 default_role = "py:obj"
 smartquotes = False  # quotes in docstrings are those of Python strings
 

@@ -72,7 +72,7 @@ class Task:
     gives_features: ClassVar[bool] = False
     """Whether servers are to read a new head's results in place of the features under it."""
     moves_targets: ClassVar[bool] = False
-    """Whether its losses follow the `MOVES` of augmented pictures."""
+    """Whether its losses follow augmented pictures to where they are moved."""
     on_demand: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
