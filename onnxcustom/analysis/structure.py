@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnxcustom.cache import once_for_each_weight
+
 _LINES = 16
 """How many lines are looked at along each axis."""
 _ORDER = 12
@@ -57,6 +59,7 @@ def is_ramp(array: np.ndarray) -> bool:
     )
 
 
+@once_for_each_weight
 def is_smooth(array: np.ndarray) -> bool:
     """Whether a formula gives each line along some axis: a wave, a window, a filter, a curve."""
     for lines in _lines(array, shortest=8):

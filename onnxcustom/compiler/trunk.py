@@ -6,8 +6,9 @@ runtime cannot bind them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from onnxcustom.analysis.rows import Along, RowAnalysis
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.data.columns import TOKENS, Padded
-from onnxcustom.data.rows import BATCH, Arrays, Rows, fields_of, input_key
+from onnxcustom.data.rows import BATCH, Arrays, Field, Rows, fields_of, input_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph import Function, Node, Value
 from onnxcustom.graph.builder import nodes_of, values_of
@@ -28,18 +29,28 @@ MAX_CACHE = 1 << 29
 _AT_ONCE = 64
 
 
+class Evaluates(Protocol):
+    def concatenated(self, rows: Rows, tensors: Mapping[Any, np.ndarray]) -> Arrays: ...
+
+
 class Trunk:
     """Gives the columns that a step reads: a function's outputs, and those that are `passed` on."""
 
-    def __init__(self, function: Function, passed: Iterable[str], target: Target) -> None:
-        self._function, self._passed = function, set(passed)
-        self._evaluator = Evaluator(function, target)
+    def __init__(self, function: Function, passed: Iterable[str], evaluator: Evaluates) -> None:
+        self.function, self.passed, self._evaluator = function, set(passed), evaluator
+
+    def described(self, rows: Rows) -> Rows:
+        """The rows with the fields that the step reads, of a fixed size, but nothing computed."""
+        own = {k: Field(v.dtype.str, tuple(v.shape[1:])) for k, v in self.function.outputs.items()}  # type: ignore[arg-type]
+        return replace(
+            rows, fields={k: f for k, f in rows.fields.items() if k in self.passed} | own
+        )
 
     def __call__(self, rows: Rows) -> Rows:
         """The rows as the step reads them."""
         whole = replace(rows, subset=None)
-        kept = replace(whole, fields={k: f for k, f in rows.fields.items() if k in self._passed})
-        if any(map(_is_by_token, self._function.outputs.values())):
+        kept = replace(whole, fields={k: f for k, f in rows.fields.items() if k in self.passed})
+        if any(map(_is_by_token, self.function.outputs.values())):
             return self._by_token(rows, kept)
         first = self._evaluator.concatenated(rows.select(np.arange(1)), {})
         fields = {**kept.fields, **fields_of(first)}
@@ -69,8 +80,8 @@ class Trunk:
     def cut(self, whole: Function) -> Function:
         """The rest of the function that this is the trunk of."""
         rest, spent = (
-            whole.opened(self._function.outputs),
-            self._function.inputs.keys() - self._passed,
+            whole.opened(self.function.outputs),
+            self.function.inputs.keys() - self.passed,
         )
         return Function({k: v for k, v in rest.inputs.items() if k not in spent}, rest.outputs)
 
@@ -111,7 +122,8 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
             return None
     elif not rows.ragged.keys().isdisjoint({*passed} & {*rows.varying}):
         return None
-    return Trunk(Function(data, outputs), passed, target)
+    trunk = Function(data, outputs)
+    return Trunk(trunk, passed, Evaluator(trunk, target))
 
 
 def _feeds_a_decoder(rows: Rows) -> bool:

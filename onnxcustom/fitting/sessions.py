@@ -13,6 +13,8 @@ import numpy as np
 from onnxcustom.analysis.choice import Choice, choose
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
+from onnxcustom.compiler.shared_trunk import find_shared_trunk
+from onnxcustom.compiler.trunk import Trunk
 from onnxcustom.data.rows import Arrays, Field, Rows, generalise
 from onnxcustom.fitting import guard
 from onnxcustom.fitting.generation import Generator
@@ -30,7 +32,7 @@ from onnxcustom.step.objective import Objective
 from onnxcustom.step.preconditioning import step_scales
 from onnxcustom.step.reducer import Reducer
 from onnxcustom.step.settings import Settings
-from onnxcustom.step.state import MEASURED
+from onnxcustom.step.state import MEASURED, Key
 from onnxcustom.step.stepper import Stepper
 from onnxcustom.step.tables import Reach
 
@@ -67,9 +69,18 @@ class SessionCache:
         return self._cached("objective", key, build)
 
     def gradient(
-        self, run: Run, settings: Settings, rows: Rows, batch: int | None = None
+        self,
+        run: Run,
+        settings: Settings,
+        rows: Rows,
+        batch: int | None = None,
+        trunk: Trunk | None = None,
     ) -> Gradient:
-        gradient = differentiate(*self.objective(run, settings, rows), settings, run.initial, batch)
+        """Differentiate the objective, or what follows this `trunk` of it."""
+        objective, choice = self.objective(run, settings, rows)
+        if trunk is not None:
+            objective = replace(objective, function=trunk.cut(objective.function))
+        gradient = differentiate(objective, choice, settings, run.initial, batch)
         if not settings.precondition:
             return gradient
         return replace(gradient, scales=step_scales(run.state, gradient.weights, run.bundle.arrays))
@@ -84,8 +95,17 @@ class SessionCache:
             del self._built["stepper"]
 
         def build() -> Stepper:
-            gradient = self.gradient(run, settings, rows, min(settings.batch_size, len(rows)))
-            return Stepper(gradient, run.seed, run.earlier_updates(gradient), rows, reducer, reach)
+            objective, choice = self.objective(run, settings, rows)
+            trained = {Key(name): objective.network.graph.stored[name] for name in choice.names}
+            target, batch = settings.target("training"), min(settings.batch_size, len(rows))
+            trunk = find_shared_trunk(objective.function, trained, rows, target)
+            gradient = self.gradient(run, settings, rows, batch, trunk)
+            earlier, read = run.earlier_updates(gradient), trunk.described(rows) if trunk else rows
+            stepper = Stepper(gradient, run.seed, earlier, read, reducer, reach)
+            if trunk is not None:
+                rest, first = stepper.prepared, trunk
+                stepper.prepared = lambda rows: rest(first(rows))  # type: ignore[assignment]
+            return stepper
 
         measured = float(run.state.get(MEASURED[0], 0))
         key = run.fields, rows.constants, run.task, settings, rows.sparse_keys, reducer, measured
@@ -108,17 +128,22 @@ class SessionCache:
         fields, deployed = self._fields(kind, rows), run.deployed
         run = deployed or run
 
-        def build() -> Evaluator:
+        def build() -> tuple[Trunk | None, Evaluator]:
             network = (
                 Network(run.bundle, fields, rows) if deployed else self._network(run, fields, rows)
             )
             outputs = getattr(task, kind)(network)
-            return _evaluator(network, run, outputs, target, network.group_size(outputs.values()))
+            function, group = Function(network.data, outputs), network.group_size(outputs.values())
+            learned = _learned(network, run)
+            trunk = find_shared_trunk(function, learned, rows, target) if group == 1 else None
+            return trunk, _evaluator(
+                trunk.cut(function) if trunk else function, learned, target, group
+            )
 
         key = fields, rows.constants, run.task, run.identity if deployed else len(run.raw), target
-        evaluator = self._cached(kind, key, build)
+        trunk, evaluator = self._cached(kind, key, build)
         with blaming_long_rows(run.bundle, rows):
-            return evaluator.concatenated(rows, run.served, name)
+            return evaluator.concatenated(trunk(rows) if trunk else rows, run.served, name)
 
     def generator(self, run: Run, target: Target, build: Callable[[], Generator]) -> Generator:
         """Return the text generator of a run, which is built once for its weights."""
@@ -138,7 +163,9 @@ class SessionCache:
             read = [v for node in layers for v in node.inputs if v in early]
             read = read or [value for value in results if value.type.is_float]
             sums = {i: op.ReduceSum(value * 0, keepdims=0) for i, value in enumerate(read)}
-            return _evaluator(network, run, sums, Target(n_threads=1), 1)
+            return _evaluator(
+                Function(network.data, sums), _learned(network, run), Target(n_threads=1), 1
+            )
 
         key = fields, rows.constants, len(run.raw)
         chunks = self._cached("imputed", key, build)(rows, run.served)
@@ -214,8 +241,5 @@ def _learned(network: Network, run: Run) -> Values:
     return {key: network.graph.stored[key.weight] for key in run.served}
 
 
-def _evaluator(
-    network: Network, run: Run, outputs: Values, target: Target, group: int | None
-) -> Evaluator:
-    function = Function(network.data, outputs).opened(_learned(network, run))
-    return Evaluator(run_passes(Stage.FORWARD, function, target), target, group)
+def _evaluator(function: Function, learned: Values, target: Target, group: int | None) -> Evaluator:
+    return Evaluator(run_passes(Stage.FORWARD, function.opened(learned), target), target, group)

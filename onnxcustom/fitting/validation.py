@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
+from onnxcustom.compiler.shared_trunk import find_shared_trunk
 from onnxcustom.compiler.trunk import find_trunk
 from onnxcustom.data.batches import Batches
 from onnxcustom.data.rows import Arrays, Rows
@@ -58,10 +59,15 @@ class Validator:
             is_apart = not objective.compares_rows
             self._batch_size = each if is_apart else min(batch_size, max(each, _LEAST_COMPARED))
         self._shares = {name: term.share for name, term in objective.terms.items()}
-        function = run_passes(Stage.LOSS, objective.function.opened(learned), target)
+        function, self._trunk = objective.function, None
+        if recurring is not None:
+            self._trunk = find_shared_trunk(function, learned, recurring, target)
+            function = self._trunk.cut(function) if self._trunk else function
+        function = run_passes(Stage.LOSS, function.opened(learned), target)
         function = run_passes(Stage.FORWARD, function, target)
-        self._trunk = None if recurring is None else find_trunk(function, recurring, target)
-        function = self._trunk.cut(function) if self._trunk else function
+        if recurring is not None and self._trunk is None:
+            self._trunk = find_trunk(function, recurring, target)
+            function = self._trunk.cut(function) if self._trunk else function
         group = None if objective.compares_rows else objective.group_size
         self._evaluator = Evaluator(function, target, group, objective.compares_rows)
         self._seen: tuple[weakref.ref[Rows], Rows] | None = None

@@ -15,6 +15,7 @@ from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import feature_axis, float_tensors
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
+from onnxcustom.bundle.reuse import traced_once
 from onnxcustom.configurable import WHEN_ABSENT, defaults_of
 from onnxcustom.data.classes import named_classes
 from onnxcustom.exceptions import UnsupportedModelError
@@ -105,7 +106,7 @@ class Head(Recipe):
         if self.replace not in (True, False, "auto"):
             raise ValueError(f"Head: replace must be True, False or 'auto', not {self.replace!r}.")
         bundle = bundle_of(self.model, dataclasses.replace(problem, is_under_head=True))
-        graph, saved = trace(bundle), dict[str, Any]()
+        graph, saved = traced_once(bundle, "declared", lambda: trace(bundle)), dict[str, Any]()
         if "weights" in bundle.head:
             saved = defaults_of(self, WHEN_ABSENT) | bundle.head["settings"]
         chosen = {k: saved[k] for k in ("pooling", "replace") if saved and vars(self)[k] == "auto"}

@@ -12,6 +12,7 @@ import numpy as np
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.bundle.pictures import Preprocessor
+from onnxcustom.bundle.reuse import with_known_arrays
 from onnxcustom.configurable import Configurable
 from onnxcustom.data.moments import Moments
 from onnxcustom.frontend.merged import unmerged
@@ -111,7 +112,9 @@ class Built(Recipe):
 
 
 def bundle_of(model: Recipe | ModelLike, problem: Problem) -> Bundle:
-    return model.build(problem) if isinstance(model, Recipe) else unmerged(Bundle.load(model))
+    if isinstance(model, Recipe):
+        return model.build(problem)
+    return with_known_arrays(unmerged(Bundle.load(model)))
 
 
 def with_innermost(model: Any, wrap: Callable[[Any], Recipe]) -> Recipe:

@@ -5,17 +5,21 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 
 from onnxcustom.adapters import with_adapters
 from onnxcustom.analysis.rows import BATCH, Along, Meeting, RowAnalysis
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.reuse import new_weights, traced_once
+from onnxcustom.cache import digest
 from onnxcustom.data.constants import Constants
-from onnxcustom.data.rows import Field
+from onnxcustom.data.rows import Field, input_key
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.copies import with_copies
 from onnxcustom.frontend.pictures import with_augmentation
 from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
-from onnxcustom.graph import Node, Value
+from onnxcustom.graph import Node, Value, constant
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.passes.grouping import Grouping
 from onnxcustom.passes.lifting import Lifting, only_batch_size
@@ -63,6 +67,37 @@ class Batching:
             )
         else:
             self._group(Arguments(types, fields, constants, rows, padding), rows, lifted)
+
+    @classmethod
+    def of(cls, bundle: Bundle, fields: Mapping[str, Field], constants: Constants) -> Batching:
+        """Trace a model; or copy the trace of one that only has other numbers in its new head."""
+        inputs = tuple(item for item in fields.items() if item[0].startswith(input_key("")))
+        purpose = "batching", inputs, tuple((k, digest(a)) for k, a in constants.items())
+
+        def build() -> Batching:
+            batching = cls(bundle, fields, constants)
+            batching.analysis.meeting(batching.graph.outputs.values())  # once, for all copies
+            return batching
+
+        known = traced_once(bundle, purpose, build)
+        if known.grouping is not None:  # which changes as it is used, and so serves only once
+            return known if known._bundle is bundle else cls(bundle, fields, constants)
+        return known._with_weights_of(bundle)
+
+    def _with_weights_of(self, bundle: Bundle) -> Batching:
+        """Make a copy with this bundle's new head. The values before that stay the same."""
+        twin, graph = copy(self), self.graph
+        twin._bundle, twin.analysis = bundle, RowAnalysis(self.arguments.with_rows.values())
+        twin.analysis.facts.update(self.analysis.facts)
+        if own := {name: constant(bundle.arrays[name]) for name in new_weights(bundle)}:
+            old = [*graph.tensors.values(), *graph.outputs.values()]
+            new = dict(zip(old, substitute(old, {graph.stored[k]: x for k, x in own.items()})))
+            outputs, tensors = (
+                {name: new[x] for name, x in values.items()}
+                for values in (graph.outputs, graph.tensors)
+            )
+            twin.graph = replace(graph, outputs=outputs, stored=graph.stored | own, tensors=tensors)
+        return twin
 
     def _trace(
         self, arguments: Arguments, lift: Callable[[Node], Sequence[Value] | None] | None = None

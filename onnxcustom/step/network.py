@@ -44,7 +44,7 @@ class Network:
             arrays={k: a.astype(widened(a.dtype), copy=False) for k, a in bundle.arrays.items()},
         )
         with blaming_long_rows(bundle, sample), uncollected():
-            self._batching = Batching(self.bundle, fields, self.constants)
+            self._batching = Batching.of(self.bundle, fields, self.constants)
         self.graph, self._batch = self._batching.graph, self._batching.arguments.batch
         self.data = {input_key(name): x for name, x in self._batching.arguments.columns.items()}
         """The inputs, by the key of their column."""

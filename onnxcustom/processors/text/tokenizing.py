@@ -12,6 +12,7 @@ from typing import Any
 
 from onnxcustom.analysis.positions import longest_rows, reads_last
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.reuse import traced_once
 from onnxcustom.data.columns import TOKENS
 from onnxcustom.data.rows import Field
 from onnxcustom.exceptions import UnsupportedModelError
@@ -99,6 +100,10 @@ def longest_input(bundle: Bundle, ids: str) -> int | None:
 
 def read_ending(bundle: Bundle, ids: str) -> tuple[bool, bool]:
     """Tell whether a model reads the last position, and if so whether it numbers them itself."""
+    return traced_once(bundle, ("ending", ids), lambda: _find_ending(bundle, ids))
+
+
+def _find_ending(bundle: Bundle, ids: str) -> tuple[bool, bool]:
     try:
         outputs = _outputs(bundle, ids)
     except ValueError:  # reported when it is traced for the rows
