@@ -110,7 +110,7 @@ def once_for_each_weight(function: Callable[[np.ndarray], T]) -> Callable[[np.nd
 
 def digest(array: np.ndarray) -> bytes:
     """Hash the type, the shape and the elements of an array."""
-    hashed = hashlib.sha256(f"{array.dtype!r}{array.shape}".encode())
+    hashed = hashlib.sha256(f"{array.dtype.type}{array.dtype.str}{array.shape}".encode())
     hashed.update(repr(array.tolist()).encode() if array.dtype == object else bytes_of(array).data)
     return hashed.digest()
 

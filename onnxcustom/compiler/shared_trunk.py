@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from onnxcustom.analysis.roles import is_quantized
+from onnxcustom.analysis.rows import RowAnalysis
 from onnxcustom.cache import CACHE, LEAST_MODEL, digest
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
 from onnxcustom.compiler.trunk import Trunk, find_trunk
 from onnxcustom.data.columns import TOKENS
-from onnxcustom.data.rows import BATCH, Arrays, Rows, joined
+from onnxcustom.data.rows import BATCH, Arrays, Rows, input_key, joined
 from onnxcustom.graph import Function, Values
 from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.cost import elements
@@ -38,9 +39,12 @@ _AT_ONCE = 16
 
 
 def find_shared_trunk(
-    function: Function, trained: Values, rows: Rows, target: Target
+    function: Function, trained: Values, rows: Rows, target: Target, analysis: RowAnalysis
 ) -> Trunk | None:
-    """Find the trunk before the `trained` constants, if it is large and no mode changes it."""
+    """Find the trunk before the `trained` constants, if it is large and no mode changes it.
+
+    The `analysis` knows the rows of X alone, so the trunk may read no other column.
+    """
     if not (trained and target.device.is_host) or target.mixed_precision or rows.sparse_keys:
         return None
     if any(x.dtype == object for x in function.inputs.values()) or rows.compute is not None:
@@ -48,7 +52,7 @@ def find_shared_trunk(
     moving = dependents(function.outputs.values(), trained.values())
     if sum(x.const.nbytes for x in _matrices(function, moving).values()) < LEAST_MODEL:
         return None
-    trunk = find_trunk(function.opened(trained), rows, target)
+    trunk = find_trunk(function.opened(trained), rows, target, analysis)
     if trunk is None or not _can_be_shared(own := trunk.function.pruned(), rows):
         return None
     return Trunk(trunk.function, trunk.passed, SharedEvaluator(own, target))
@@ -65,6 +69,8 @@ def _matrices(function: Function, moving: set[Any]) -> dict[Any, Any]:
 
 
 def _can_be_shared(trunk: Function, rows: Rows) -> bool:
+    if not all(key.startswith(input_key("")) for key in trunk.inputs):
+        return False
     results = trunk.outputs.values()
     sizes = [product(value.shape[1:]) for value in results]
     if not all(isinstance(size, int) and size <= _MOST_FEATURES for size in sizes):
@@ -96,14 +102,18 @@ class SharedEvaluator:
         """Return the outputs for all the rows, as new arrays."""
         rows = replace(rows, fields={key: rows.fields[key] for key in self._function.inputs})
         if self._positions(rows) >= max(_POSITIONS, _PER_THREAD * self._threads):
-            alone = (Rows(arrays, rows.fields) for arrays in _each(rows))
-            return joined([self._results(row, _digest(row)) for row in alone])
+            return joined([self._results(_digest(row), row, rows) for row in _each(rows)])
         padding = [(type(c), c.fill, c.pads_left) for c in rows.ragged.values()]
-        return joined([self._results(rows, (_digest(rows), repr(padding)))])
+        content = hashlib.sha256(repr(padding).encode())
+        for row in _each(rows):
+            content.update(_digest(row))
+        return joined([self._results(content.digest(), None, rows)])
 
-    def _results(self, rows: Rows, content: Any) -> Arrays:
+    def _results(self, content: bytes, row: Arrays | None, rows: Rows) -> Arrays:
+        """Look up the results for one `row`, or else for all the `rows`; or compute them."""
         found: Arrays | None = CACHE.get(key := ("rows", self._key, content))
         if found is None:
+            rows = rows if row is None else Rows(row, rows.fields)
             # Copied, since the runtime's own arrays would keep its whole arena alive.
             found = {k: a.copy() for k, a in self._evaluator.concatenated(rows, {}).items()}
             CACHE.put(key, found, sum(array.nbytes for array in found.values()))
@@ -133,14 +143,16 @@ class SharedEvaluator:
 
 def _each(rows: Rows) -> Iterator[Arrays]:
     """Yield each row as a batch of its own, with no more padding than the model asks for."""
-    for part in rows.chunks(1 if rows.varying else _AT_ONCE, None):
+    padded = {key: column for key, column in rows.ragged.items() if column.width is None}
+    for part in rows.chunks(_AT_ONCE, None):
         arrays = rows.take(part)
-        for i in range(part.stop - part.start):
-            yield {key: array[i : i + 1] for key, array in arrays.items()}
+        for i, number in enumerate(np.r_[part] if rows.subset is None else rows.subset[part]):
+            row = {key: array[i : i + 1] for key, array in arrays.items()}
+            for key, column in padded.items():
+                count = max(column.lengths[number], 1)
+                row[key] = row[key][:, -count:] if column.pads_left else row[key][:, :count]
+            yield row
 
 
-def _digest(rows: Rows) -> bytes:
-    hashed = hashlib.sha256()
-    for arrays in _each(rows):
-        hashed.update(b"".join(map(digest, arrays.values())))
-    return hashed.digest()
+def _digest(row: Arrays) -> bytes:
+    return b"".join(map(digest, row.values()))

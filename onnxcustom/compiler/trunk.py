@@ -86,7 +86,9 @@ class Trunk:
         return Function({k: v for k, v in rest.inputs.items() if k not in spent}, rest.outputs)
 
 
-def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
+def find_trunk(
+    function: Function, rows: Rows, target: Target, analysis: RowAnalysis | None = None
+) -> Trunk | None:
     """The function's trunk, if it has one that is worth running apart.
 
     It ends where rows may meet, since what follows depends on which rows share a batch.
@@ -100,7 +102,7 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
     text = [value for value in columns if value.dtype == object]
     heavy = [v for node in nodes if _is_heavy(node) for v in node.outputs]
     worthwhile = dependents(results, [*text, *fixed.intersection(heavy)]) & fixed
-    analysis = RowAnalysis(columns)
+    analysis = analysis or RowAnalysis(columns)
     cuts = {v for v in worthwhile if _is_column(v) and analysis[v] == Along()}
     is_by_token = _feeds_a_decoder(rows)
     if is_by_token:

@@ -13,7 +13,6 @@ import numpy as np
 from onnxcustom.analysis.choice import Choice, choose
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
-from onnxcustom.compiler.shared_trunk import find_shared_trunk
 from onnxcustom.compiler.trunk import Trunk
 from onnxcustom.data.rows import Arrays, Field, Rows, generalise
 from onnxcustom.fitting import guard
@@ -98,7 +97,7 @@ class SessionCache:
             objective, choice = self.objective(run, settings, rows)
             trained = {Key(name): objective.network.graph.stored[name] for name in choice.names}
             target, batch = settings.target("training"), min(settings.batch_size, len(rows))
-            trunk = find_shared_trunk(objective.function, trained, rows, target)
+            trunk = objective.network.find_shared_trunk(objective.function, trained, rows, target)
             gradient = self.gradient(run, settings, rows, batch, trunk)
             earlier, read = run.earlier_updates(gradient), trunk.described(rows) if trunk else rows
             stepper = Stepper(gradient, run.seed, earlier, read, reducer, reach)
@@ -135,7 +134,9 @@ class SessionCache:
             outputs = getattr(task, kind)(network)
             function, group = Function(network.data, outputs), network.group_size(outputs.values())
             learned = _learned(network, run)
-            trunk = find_shared_trunk(function, learned, rows, target) if group == 1 else None
+            trunk = (
+                network.find_shared_trunk(function, learned, rows, target) if group == 1 else None
+            )
             return trunk, _evaluator(
                 trunk.cut(function) if trunk else function, learned, target, group
             )

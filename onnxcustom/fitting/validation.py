@@ -11,7 +11,6 @@ import numpy as np
 
 from onnxcustom.compiler.evaluator import Evaluator
 from onnxcustom.compiler.pipeline import Stage, Target, run_passes
-from onnxcustom.compiler.shared_trunk import find_shared_trunk
 from onnxcustom.compiler.trunk import find_trunk
 from onnxcustom.data.batches import Batches
 from onnxcustom.data.rows import Arrays, Rows
@@ -61,7 +60,7 @@ class Validator:
         self._shares = {name: term.share for name, term in objective.terms.items()}
         function, self._trunk = objective.function, None
         if recurring is not None:
-            self._trunk = find_shared_trunk(function, learned, recurring, target)
+            self._trunk = objective.network.find_shared_trunk(function, learned, recurring, target)
             function = self._trunk.cut(function) if self._trunk else function
         function = run_passes(Stage.LOSS, function.opened(learned), target)
         function = run_passes(Stage.FORWARD, function, target)

@@ -12,9 +12,12 @@ from onnxcustom.analysis.outputs import float_tensors, only_output
 from onnxcustom.analysis.rows import Along
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.compiler.opsets import check_opset
+from onnxcustom.compiler.pipeline import Target
+from onnxcustom.compiler.shared_trunk import find_shared_trunk
+from onnxcustom.compiler.trunk import Trunk
 from onnxcustom.data.rows import BATCH, Field, Rows, input_key
 from onnxcustom.exceptions import UnsupportedModelError
-from onnxcustom.graph import Value, op
+from onnxcustom.graph import Function, Value, Values, op
 from onnxcustom.graph.builder import apply, constant, uncollected, values_of
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.schemas import earliest
@@ -54,6 +57,12 @@ class Network:
         self.sample = Sample(self.data, sample)
         self._varies = any(isinstance(d, str) for f in self.fields.values() for d in f.shape)
         self._by_row: dict[Value, Value] = {}
+
+    def find_shared_trunk(
+        self, function: Function, trained: Values, rows: Rows, target: Target
+    ) -> Trunk | None:
+        """Find the model's trunk in a function of `data`, if other estimators can share it."""
+        return find_shared_trunk(function, trained, rows, target, self._batching.analysis)
 
     def suits(self, fields: Mapping[str, Field], rows: Rows) -> bool:
         """Tell whether it is the network that these would give."""

@@ -85,6 +85,10 @@ class Facts:
         self._facts: dict[Value, Fact] = {}
         self._free_symbols: set[str] = set()
 
+    def update(self, other: Facts) -> None:
+        self._facts |= other._facts
+        self._free_symbols |= other._free_symbols
+
     def __contains__(self, value: object) -> bool:
         return value in self._facts
 
