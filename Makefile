@@ -29,6 +29,7 @@ docs: .venv-docs/ready
 
 bench: .venv-bench/ready .venv-bench-ort-training/ready
 	.venv-bench/bin/python _doc/bench/compare.py --ort-training .venv-bench-ort-training/bin/python $(CASES)
+	$(if $(CASES),,.venv-bench/bin/python _doc/bench/search.py)
 
 bench-defaults: .venv-bench-defaults/ready
 	.venv-bench-defaults/bin/python _doc/bench/defaults/run.py $(OPTIONS)

@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 from collections import Counter
 from functools import cache, partial
@@ -7,6 +8,7 @@ from unittest.mock import patch
 import pytest
 from hypothesis import HealthCheck, settings
 
+from onnxcustom import cache as cache_module
 from onnxcustom.autodiff import registry
 
 from support import untraced
@@ -41,6 +43,13 @@ def only_built_in_rules():
     for table, original in BUILT_IN:
         table.clear()
         table.update(original)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache():
+    """Tests patch the passes, and what was compiled with those must not serve the next test."""
+    with patch.dict(os.environ, {cache_module.LIMIT: "0"}):
+        cache_module.CACHE.get(None)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -20,7 +20,7 @@ from files import CACHE, download
 
 REPOSITORY, FILE = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 CASE = replace(CASES["minilm-text"], rows=300)
-(LENGTH,), FOLDS = CASE.shape, 3
+LENGTH, FOLDS = 512, 3
 
 
 def encode_once(X: list[str], y: np.ndarray, threads: int) -> float:
@@ -53,7 +53,7 @@ def search_a_head(X: list[str], y: np.ndarray, threads: int) -> float:
 
     from onnxcustom import Head, OnnxClassifier
 
-    settings = {"max_length": LENGTH, "n_threads": threads, "random_state": 0}
+    settings = {"n_threads": threads, "random_state": 0}
     head = OnnxClassifier(Head(f"hf://{REPOSITORY}/{FILE}"), trainable="head.*", **settings)
     grid = {"learning_rate": [3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1]}
     return GridSearchCV(head, grid, cv=FOLDS, error_score="raise").fit(X, y).best_score_

@@ -127,7 +127,8 @@ class SharedEvaluator:
             elements(y, sizes) / w.shape[0 if y.made_by("Conv", "FusedConv") else -1]
             for y, w in self._matrices.items()
         ]
-        return float(np.average(uses, weights=[w.const.size for w in self._matrices.values()]))
+        mean = np.average(uses, weights=[w.const.size for w in self._matrices.values()])
+        return float(mean if lengths is None else min(mean, lengths.mean()))  # padding is skipped
 
     @cached_property
     def _evaluator(self) -> Evaluator:

@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 from sklearn.base import clone
 
-from onnxcustom import Head, LoRA, describe
+from onnxcustom import Head, LoRA, cache, describe
 from onnxcustom.analysis.sizes import InputSizes
 from onnxcustom.autodiff.rules import indexing
-from onnxcustom.compiler import feeding, logits, pipeline
+from onnxcustom.compiler import feeding, logits, pipeline, shared_trunk
 from onnxcustom.data.batches import InMemory
 from onnxcustom.estimators.route import Route
 from onnxcustom.graph.builder import nodes_of, with_bodies
@@ -20,7 +20,7 @@ from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.passes.memory import attention, output_layer, unpacking
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Session, block_size
-from onnxcustom.step import batching, buffers, stepper, tables
+from onnxcustom.step import batching, buffers, network, stepper, tables
 from onnxcustom.step.state import Key
 from onnxcustom.training import SGD
 
@@ -39,7 +39,7 @@ OPTIONAL = {
     for entry in pipeline.PASSES
     if entry.name not in DEFINING and entry.applies is not pipeline._on_gpu
 }
-SHORTCUTS = {"lifting", "frozen trunk", "live rows"}
+SHORTCUTS = {"lifting", "frozen trunk", "shared trunk", "live rows"}
 """The rewrites that stand outside the pipeline."""
 BATCH = 32
 """The fewest rows on which every pass applies."""
@@ -56,6 +56,9 @@ _THRESHOLDS = [
     (indexing, "_SHORT_TABLE", 8),
     (logits, "PIECE", 1 << 10),
     (output_layer, "WIDE", 40),
+    (shared_trunk, "LEAST_MODEL", 1),
+    (shared_trunk, "_POSITIONS", 8),
+    (shared_trunk, "_PER_THREAD", 8),
     (tables, "_LEAST_IDLE", 201),
     (unpacking, "SLAB", 1 << 10),
 ]
@@ -219,6 +222,8 @@ def _without_passes(optimize, lift=False):
         (stepper, "_RUN_SECONDS", 0),
         (batching.Lifting, "__call__", batching.Lifting.__call__ if lift else lambda *_: None),
         (feeding, "find_trunk", lambda *_: None),
+        (network, "find_shared_trunk", lambda *_: None),
+        (cache, "_limit", lambda: 0),
         (tables, "with_live_rows", lambda *_: None),
         _optimizer(optimize),
     )
@@ -236,6 +241,8 @@ def _with_all_passes(optimize):
         (pipeline, "PASSES", [_watched_pass(entry) for entry in pipeline.PASSES]),
         (lifting, "__call__", _watched("lifting", lifting.__call__)),
         (feeding, "find_trunk", _watched("frozen trunk", feeding.find_trunk)),
+        (network, "find_shared_trunk", _watched("shared trunk", network.find_shared_trunk)),
+        (cache, "_limit", lambda: 0),  # what it holds has been through other passes
         (tables, "with_live_rows", _watched("live rows", tables.with_live_rows)),
     )
 
