@@ -19,7 +19,7 @@ from onnxcustom.cache import CACHE, LIMIT
 from onnxcustom.compiler import evaluator, program, shared_trunk
 from onnxcustom.step import batching
 
-from support import normal, parse, run, texts
+from support import normal, parse, session, texts
 from support.damage import linux
 
 X, Y = texts.reviews(12)
@@ -117,7 +117,7 @@ def test_no_bit_depends_on_what_ran_before(settings, positions, monkeypatch):
 
 def test_it_trains_and_predicts_as_the_whole_model_does(monkeypatch):
     fitted = head().fit(X, Y)
-    (exported,) = (y for y in run(fitted.to_onnx(), texts.by_hand(X)) if y.ndim == 2)
+    (exported,) = session(fitted.to_onnx()).run(["probabilities"], texts.by_hand(X))
     assert_allclose(fitted.predict_proba(X), exported, atol=1e-5)
     shared = outcome()
     monkeypatch.setattr(reuse, "LEAST_MODEL", 1 << 30)

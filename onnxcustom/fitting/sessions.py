@@ -103,7 +103,7 @@ class SessionCache:
             stepper = Stepper(gradient, run.seed, earlier, read, reducer, reach)
             if trunk is not None:
                 rest, first = stepper.prepared, trunk
-                stepper.prepared = lambda rows: rest(first(rows))  # type: ignore[assignment]
+                stepper.prepared = lambda rows: rest(first(rows))
             return stepper
 
         measured = float(run.state.get(MEASURED[0], 0))
