@@ -117,7 +117,7 @@ class Images(Recipe):
         mean, std = self._scaling(slot, config)
         settings = found and (found if slot.dtype == np.uint8 else _state_scaling(found, mean, std))
         is_partial = config.resizing is not None and config.resizing.mode in ("crop", "free")
-        stretches = problem.needs_whole_pictures and is_partial and self.resize == "auto"
+        stretches = problem.pictures == "whole" and is_partial and self.resize == "auto"
         recipe = replace(self, resize="stretch") if stretches else self
         resizing, settings = recipe._resizing(slot, settings)
         if resizing.mode == "pad" and len(resizing.fill) not in (1, len(mean)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -88,8 +88,8 @@ class Problem:
     """Whether y has a target for each position, where a row has positions along these sizes."""
     moments: Callable[[], tuple[Moments, Moments]] | None = None
     """Those of X, and of y. They have no mass for a y that holds no quantities."""
-    needs_whole_pictures: bool = False
-    """Whether `Images` is to stretch them, where a configuration crops or leaves the size open."""
+    pictures: Literal["as configured", "whole"] = "as configured"
+    """`Images` stretches "whole" ones where a configuration crops, or leaves the size open."""
     restore_classes: Callable[[Bundle, list[Any]], Bundle] | None = None
     """Gives a model the classes that an adapter was saved with, if it is no classifier."""
 

@@ -54,7 +54,7 @@ def build_model(
     problem = replace(
         problem,
         usual_preprocessing=partial(_read_as_lines, has_size),
-        needs_whole_pictures=True,
+        pictures="whole",
         restore_classes=partial(_restore_symbols, output, words),
     )
     bundle = bundle_of(model, problem)

@@ -54,7 +54,7 @@ def build(
     problem = replace(
         problem,
         usual_preprocessing=partial(_choose_size, survey),
-        needs_whole_pictures=True,
+        pictures="whole",
         restore_classes=lambda bundle, values: fit_to(bundle, Channels(values)),
     )
     bundle = bundle_of(with_images(model, AUGMENT), problem)
