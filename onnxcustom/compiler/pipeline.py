@@ -21,6 +21,7 @@ from onnxcustom.graph.export import to_model
 from onnxcustom.passes import (
     batch_last,
     hoisting,
+    int8,
     kernels,
     modes,
     packing,
@@ -55,6 +56,8 @@ class Target:
     recompute: bool = False
     is_slow: bool = False
     """Whether a step takes so long that nothing is gained by taking several in one run."""
+    int8: bool = False
+    """Whether products with frozen matrices may be rounded to integers."""
 
 
 class Stage(Enum):
@@ -115,6 +118,10 @@ def _mixed_on_cpu(target: Target) -> bool:
     return _mixed(target) and _on_cpu(target)
 
 
+def _int8_on_cpu(target: Target) -> bool:
+    return target.int8 and _on_cpu(target)
+
+
 def _large_batch_on_cpu(target: Target) -> bool:
     return _on_cpu(target) and target.batch_size >= batch_last.MIN_BATCH
 
@@ -141,6 +148,10 @@ def _for_images(name: str, rewrite: Any, *given: Callable[[Target], Any]) -> Pas
 
 def _batch(target: Target) -> int:
     return target.batch_size
+
+
+def _threads(target: Target) -> list[int | None]:
+    return [target.n_threads]
 
 
 def _recomputing(target: Target) -> bool:
@@ -181,6 +192,7 @@ PASSES = (
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
     Pass(Stage.KERNELS, "batch_last", _on_outputs(batch_last.with_batch_last), _large_batch_on_cpu),
+    Pass(Stage.KERNELS, "int8", _on_outputs(int8.with_integer_products), _int8_on_cpu, _threads),
     Pass(Stage.KERNELS, "float_products", _on_outputs(unpacking.with_float_products), _on_cpu),
     Pass(Stage.KERNELS, "quick_unpacking", _on_outputs(unpacking.with_quick_unpacking), _on_cpu),
     Pass(Stage.KERNELS, "late_dequantization", _on_outputs(with_late_dequantization)),

@@ -28,7 +28,7 @@ _FACTS: dict[str, tuple[str, Callable[[Params, Settings], Any]]] = {
     "early stopping": ("early_stopping", lambda p, s: s.restores),
     "kinked penalty": ("penalty", lambda p, s: _is_kinked(s.penalty)),
     "lbfgs": ("optimizer", lambda p, s: s.lbfgs),
-    "mixed precision": ("precision", lambda p, s: s.precision == "mixed"),
+    "low precision": ("precision", lambda p, s: s.precision != "full"),
     "no epochs": ("max_iter", lambda p, s: p["max_iter"] == 0),
     "preconditioning": ("precondition", lambda p, s: s.precondition),
     "rate by epoch": (
@@ -56,7 +56,7 @@ _CONFLICTS = (
     ("lbfgs", "schedule", "it sizes its own steps"),
     ("lbfgs", "relative steps", "it sizes its own steps"),
     ("lbfgs", "clipping", "it needs the exact gradient"),
-    ("lbfgs", "mixed precision", "it needs the exact gradient"),
+    ("lbfgs", "low precision", "it needs the exact gradient"),
     ("lbfgs", "average", "it leaves no noise to average out"),
     ("lbfgs", "accumulation", "it takes all the rows at once already"),
     ("lbfgs", "batches", "it needs all the rows at once"),

@@ -26,6 +26,8 @@ def warnings_for(monitor: Monitor, run: Run, settings: Settings, rows: Rows) -> 
     """Yield the warnings for a call that has ended in this run. `rows` are some of its data."""
     if not monitor.records:
         return
+    if settings.precision == "int8" and not settings.device.is_host:
+        yield f"precision='int8' is for a CPU. On {settings.device}, the steps were not rounded."
     if (start := run.start) is not None and run.best_epoch == start["epoch"]:
         name, last = "val_score" if "val_score" in start else "val_loss", monitor.records[-1]
         advice = (

@@ -106,8 +106,8 @@ def _stopping(name: str, value: Any) -> bool | str:
 
 
 def _precision(name: str, value: Any) -> str:
-    if value not in ("full", "mixed"):
-        raise ValueError(f"{name} must be 'full' or 'mixed', not {value!r}.")
+    if value not in ("full", "mixed", "int8"):
+        raise ValueError(f"{name} must be 'full', 'mixed' or 'int8', not {value!r}.")
     return str(value)
 
 

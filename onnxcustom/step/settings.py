@@ -55,10 +55,11 @@ class Settings(SimpleNamespace):
         return any(schedule.spans_fit for schedule in self.learning_rate.values())
 
     def target(self, mode: Mode = "inference", batch_size: int = 1) -> Target:
-        """Say what to compile for. Only training has mixed precision, or recomputes anything."""
+        """Say what to compile for. Only training has a lower precision, or recomputes anything."""
         mixed = self.precision == "mixed" and mode == "training"
         again = self.recompute and mode == "training"
-        return Target(self.device, self.n_threads, mode, mixed, batch_size, again)
+        int8 = self.precision == "int8" and mode == "training"
+        return Target(self.device, self.n_threads, mode, mixed, batch_size, again, int8=int8)
 
 
 def target_of(params: Mapping[str, Any]) -> Target:

@@ -1,0 +1,140 @@
+"""Finding the products that are worth running in integers, and replacing them.
+
+The pass runs on the finished step, where a product of the backward pass is one like any other. By
+then a frozen trunk is split off, and validation and the export have their own graphs.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxcustom.frontend.lowerings.packed import MATRICES
+from onnxcustom.graph import Node, Value, op
+from onnxcustom.graph.builder import UnknownShapeError, nodes_of, with_bodies
+from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.graph.tensors import assume, reshape, unwrapped
+from onnxcustom.graph.traits import MATRIX_PRODUCTS, PACKED_PRODUCTS
+from onnxcustom.passes.int8.codes import MatrixCodes, RowCodes
+from onnxcustom.passes.int8.frozen import FrozenMatrix, MatrixReader
+from onnxcustom.passes.simplify import simplify
+from onnxcustom.runtime import available_threads
+
+LEAST_SIDE = 256
+"""A square matrix with this side gains about as much as the rounding of its rows costs."""
+DEPTH = 4096
+"""The most inputs under one scale. The gradient of a vocabulary's logits has a few large elements,
+and the many small ones would be rounded away beside them."""
+_IDLE = (
+    "precision='int8' changes nothing here, since the step has no product with a large frozen "
+    "float32 or quantized matrix. It is for LoRA, or for frozen layers after trained ones."
+)
+
+
+class _Factor(NamedTuple):
+    """What a node multiplies its first operand by."""
+
+    matrix: FrozenMatrix
+    is_transposed: bool
+
+
+def with_integer_products(outputs: Iterable[Value], n_threads: int | None) -> list[Value]:
+    """Run the products with large frozen matrices in integers. Each is then off by about 2%."""
+    outputs, factor_of = list(outputs), _Factors()
+    factors = filter(None, map(factor_of, with_bodies(nodes_of(outputs))))
+    slabs = _rounded(factors, MatrixReader(n_threads or available_threads()))
+    if not slabs:
+        warnings.warn(_IDLE, stacklevel=2)
+        return outputs
+    rows_of = cache(_rows)
+
+    def replace(node: Node) -> Value | None:
+        if (factor := factor_of(node)) is None or factor not in slabs:
+            return None
+        shape: Any = factor.matrix.value.shape
+        depth, width = shape[::-1] if factor.is_transposed else shape
+        y, *more = map(RowCodes.times, rows_of(node.input, depth), slabs[factor])
+        return _as_output(node, sum(more, y), width)
+
+    return rewrite(outputs, replace)
+
+
+class _Factors:
+    """Gives the factor of a node, if that is worth rounding."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, _Factor | None] = {}
+
+    def __call__(self, node: Node) -> _Factor | None:
+        is_product = node.kind in MATRIX_PRODUCTS or node.kind in PACKED_PRODUCTS
+        if not is_product or node["transA"] or node.output.type.dtype != np.float32:
+            return None
+        if (key := (node.kind, *node.operands[1:], *node.attributes.items())) not in self._known:
+            self._known[key] = _factor(node)
+        return self._known[key]
+
+
+def _factor(node: Node) -> _Factor | None:
+    w, is_transposed = node.inputs[1], bool(node["transB"])
+    if node.kind in PACKED_PRODUCTS:
+        try:
+            (w,) = simplify([MATRICES[node.op_type](node.operands, node.attributes)])
+        except UnknownShapeError:
+            return None
+        is_transposed = True
+    if len(w.type.shape or ()) != 2:
+        return None
+    while inner := (w := unwrapped(w)).made_by("Transpose"):
+        w, is_transposed = inner.input, is_transposed ^ (tuple(inner["perm"] or ()) != (0, 1))
+    shape: Any = w.type.shape
+    if not shape or not all(isinstance(d, int) and d for d in shape):
+        return None
+    if 2 * math.prod(shape) < LEAST_SIDE * sum(shape) or (matrix := FrozenMatrix.of(w)) is None:
+        return None
+    return _Factor(matrix, is_transposed)
+
+
+def _rounded(factors: Iterable[_Factor], read: MatrixReader) -> dict[_Factor, list[MatrixCodes]]:
+    """Round each factor, in slabs of `DEPTH` inputs. One matrix is in floats at a time."""
+    sides: dict[FrozenMatrix, set[bool]] = {}
+    for matrix, is_transposed in factors:
+        sides.setdefault(matrix, set()).add(is_transposed)
+    slabs = {}
+    for matrix, wanted in sides.items():
+        w = read(matrix)
+        # Learned weights have both signs. A filter bank has not, and a logarithm may follow it.
+        if -np.inf < w.min() < 0 < w.max() < np.inf:
+            for is_transposed in wanted:
+                own = w.T if is_transposed else w
+                parts = np.split(own, range(DEPTH, len(own), DEPTH))
+                slabs[_Factor(matrix, is_transposed)] = list(map(MatrixCodes.of, parts))
+    return slabs
+
+
+def _rows(x: Value, depth: int) -> Sequence[RowCodes]:
+    """Round the rows for each slab."""
+    if depth <= DEPTH:
+        return [RowCodes.of(x, depth)]
+    ends = [(start, min(start + DEPTH, depth)) for start in range(0, depth, DEPTH)]
+    return [RowCodes.of(op.Slice(x, [a], [b], [-1]), b - a) for a, b in ends]
+
+
+def _as_output(node: Node, product: Value, width: int) -> Value:
+    """Give the product of the rows the shape, the factor and the bias of the node."""
+    shape = node.output.type.shape
+    if shape is not None and len(shape) == 2:
+        y = assume(product, shape)
+    else:
+        y = assume(reshape(product, op.Shape(node.input, end=-1), width), shape)
+    if node.kind == "Gemm":
+        bias, y = node.optional(2), y if node["alpha"] == 1 else y * node["alpha"]
+        if bias is not None and node["beta"] != 1:
+            bias = bias * node["beta"]
+    else:
+        bias = node.optional(5)
+    return y if bias is None else assume(y + bias, shape)
