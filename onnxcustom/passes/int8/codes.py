@@ -2,12 +2,12 @@
 
 A transformer's activations have a few channels that are far larger than the rest, which would leave
 the rest no bits. So both factors are first turned by an orthogonal matrix, which spreads each
-channel over a block of them and does not change the product.
+channel over all of them and does not change the product.
 """
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,28 +15,40 @@ import numpy as np
 from onnxcustom.graph import Value, constant, op
 from onnxcustom.graph.builder import apply
 from onnxcustom.graph.schemas import MICROSOFT, Operator
-from onnxcustom.graph.tensors import cast, reshape, total
+from onnxcustom.graph.tensors import cast, reshape, size, total
 from onnxcustom.graph.types import Type
 from onnxcustom.passes.memory.control_dependency import make_control_token, wait_for
 
-BLOCK = 64
-"""The channels that are turned together."""
-_ROW_LIMIT, _MATRIX_LIMIT = 127, 63
-"""The kernel for AVX2 adds two products in 16 bits, which a matrix of 8 bits would saturate."""
+_LIMIT = 127
 _IN_CACHE = 1 << 17
 """Elements. So many of a matrix are prepared at a time."""
 _MIDDLE = constant(128, np.uint8)
 _KERNEL = Operator("MatMulIntegerToFloat", MICROSOFT, 1)
 
 
+class _Turn(NamedTuple):
+    """An orthogonal matrix as two small ones. One mixes the channels in each block of them, and
+    the other mixes the blocks."""
+
+    within: Value
+    across: Value
+    filling: int
+    """The zeros that fill the last block."""
+
+
 @cache
-def _turn() -> Value:
-    """Build a Hadamard matrix. Its rows get random signs, or it would gather a common offset."""
-    turn = np.ones((1, 1))
-    while len(turn) < BLOCK:
-        turn = np.kron(turn, [[1, 1], [1, -1]])
-    signs = np.random.RandomState(0).choice([-1, 1], (BLOCK, 1))  # the same in every NumPy
-    return constant(signs * turn / BLOCK**0.5, np.float32)
+def _turn(depth: int) -> _Turn:
+    block = 32 if depth <= 2048 else 64
+    hadamard = np.ones((1, 1))
+    while len(hadamard) < block:
+        hadamard = np.kron(hadamard, [[1, 1], [1, -1]]) / 2**0.5
+    count = -(-depth // block)
+    angles = 2 * np.pi / count * np.outer(range(count), range(count))
+    hartley = (np.cos(angles) + np.sin(angles)) / count**0.5  # which exists for any size
+    # Without random signs, an offset that all channels share would be gathered into one.
+    signs = partial(np.random.RandomState(0).choice, [-1, 1])  # the same in every NumPy
+    within, across = hadamard * signs((block, 1)), hartley * signs(count)
+    return _Turn(constant(within, np.float32), constant(across, np.float32), -depth % block)
 
 
 class MatrixCodes(NamedTuple):
@@ -48,15 +60,19 @@ class MatrixCodes(NamedTuple):
     @classmethod
     def of(cls, w: np.ndarray) -> MatrixCodes:
         """Round a matrix of finite numbers, with rows of zeros to fill its last block."""
-        (depth, width), turn = w.shape, np.asarray(_turn().const).T
-        filling = -depth % BLOCK
-        codes, scales = np.empty((depth + filling, width), np.int8), np.empty(width, np.float32)
-        count = max(BLOCK, _IN_CACHE // depth)
+        (depth, width), turn = w.shape, _turn(len(w))
+        within, across = np.asarray(turn.within.const).T, np.asarray(turn.across.const)
+        w = np.pad(w, [(0, turn.filling), (0, 0)]) if turn.filling else w
+        codes, scales = np.empty(w.shape, np.int8), np.empty(width, np.float32)
+        count = max(64, _IN_CACHE // depth)
         for part in (slice(start, start + count) for start in range(0, width, count)):
-            columns = np.pad(w[:, part], [(0, filling), (0, 0)]) if filling else w[:, part]
-            turned = (turn @ columns.reshape(-1, BLOCK, columns.shape[1])).reshape(columns.shape)
-            largest = np.maximum(turned.max(0), -turned.min(0))
-            scales[part] = np.maximum(largest / _MATRIX_LIMIT, np.finfo(np.float32).tiny)
+            blocks = within @ w[:, part].reshape(len(across), len(within), -1)
+            turned = (across @ blocks.reshape(len(across), -1)).reshape(len(w), -1)
+            # The kernel for AVX2 adds the products of each pair of inputs in 16 bits, and would
+            # saturate. So a pair's sum keeps to the limit too, which costs half a bit.
+            pairs = turned[::2] + turned[1::2]
+            largest = np.maximum(abs(turned).max(0), abs(pairs).max(0))
+            scales[part] = np.maximum(largest / _LIMIT, np.finfo(np.float32).tiny)
             turned *= 1 / scales[part]
             codes[:, part] = np.rint(turned, out=turned)
         return cls(constant(codes), constant(scales))
@@ -72,12 +88,13 @@ class RowCodes(NamedTuple):
     @classmethod
     def of(cls, x: Value, depth: int) -> RowCodes:
         """Round the vectors along the last axis of `x`, which have `depth` elements."""
-        if filling := -depth % BLOCK:
-            x = op.Pad(x, [0, filling], None, [-1])
-        turned = reshape(reshape(x, -1, BLOCK) @ _turn(), -1, depth + filling)
+        within, across, filling = _turn(depth)
+        x = op.Pad(x, [0, filling], None, [-1]) if filling else x
+        blocks = reshape(x, -1, size(across, 0), size(within, 0))
+        turned = reshape(across @ (blocks @ within), -1, depth + filling)
         # ReduceMax may overlook a NaN, and codes cannot hold one. A sum carries it to the scale.
         summed = total(turned, [1])
-        scales = op.ReduceMax(abs(turned), [1], keepdims=0) / _ROW_LIMIT + (summed - summed)
+        scales = op.ReduceMax(abs(turned), [1], keepdims=0) / _LIMIT + (summed - summed)
         # A row of zeros gets any codes, which its scale of zero undoes.
         codes = op.QuantizeLinear(turned, scales, op.Expand(_MIDDLE, op.Shape(scales)), axis=0)
         token = cast(make_control_token(scales), np.int64)

@@ -6,9 +6,8 @@ then a frozen trunk is split off, and validation and the export have their own g
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -25,11 +24,11 @@ from onnxcustom.passes.int8.frozen import FrozenMatrix, MatrixReader
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import available_threads
 
-LEAST_SIDE = 256
-"""A square matrix with this side gains about as much as the rounding of its rows costs."""
-DEPTH = 4096
-"""The most inputs under one scale. The gradient of a vocabulary's logits has a few large elements,
-and the many small ones would be rounded away beside them."""
+LEAST_SIDE = 320
+"""A smaller square matrix gains little more than the rounding of its rows costs."""
+_LONGEST_SIDE, _LONGEST_RATIO = 20_000, 8
+"""A longer side is a vocabulary. The gradient of its logits has a few large elements, and the many
+small ones would be rounded away beside them. Nor should so large a matrix be in floats at once."""
 _IDLE = (
     "precision='int8' changes nothing here, since the step has no product with a large frozen "
     "float32 or quantized matrix. It is for LoRA, or for frozen layers after trained ones."
@@ -42,24 +41,27 @@ class _Factor(NamedTuple):
     matrix: FrozenMatrix
     is_transposed: bool
 
+    @property
+    def shape(self) -> Any:
+        """The numbers of inputs and of outputs."""
+        return self.matrix.value.shape[:: -1 if self.is_transposed else 1]
+
 
 def with_integer_products(outputs: Iterable[Value], n_threads: int | None) -> list[Value]:
-    """Run the products with large frozen matrices in integers. Each is then off by about 2%."""
+    """Run the products with large frozen matrices in integers. Each is then off by about 1%."""
     outputs, factor_of = list(outputs), _Factors()
     factors = filter(None, map(factor_of, with_bodies(nodes_of(outputs))))
-    slabs = _rounded(factors, MatrixReader(n_threads or available_threads()))
-    if not slabs:
+    codes = _rounded(factors, MatrixReader(n_threads or available_threads()))
+    if not codes:
         warnings.warn(_IDLE, stacklevel=2)
         return outputs
-    rows_of = cache(_rows)
+    rows_of = cache(RowCodes.of)
 
     def replace(node: Node) -> Value | None:
-        if (factor := factor_of(node)) is None or factor not in slabs:
+        if (factor := factor_of(node)) is None or factor not in codes:
             return None
-        shape: Any = factor.matrix.value.shape
-        depth, width = shape[::-1] if factor.is_transposed else shape
-        y, *more = map(RowCodes.times, rows_of(node.input, depth), slabs[factor])
-        return _as_output(node, sum(more, y), width)
+        depth, width = factor.shape
+        return _as_output(node, rows_of(node.input, depth).times(codes[factor]), width)
 
     return rewrite(outputs, replace)
 
@@ -94,34 +96,25 @@ def _factor(node: Node) -> _Factor | None:
     shape: Any = w.type.shape
     if not shape or not all(isinstance(d, int) and d for d in shape):
         return None
-    if 2 * math.prod(shape) < LEAST_SIDE * sum(shape) or (matrix := FrozenMatrix.of(w)) is None:
+    short, long = sorted(shape)
+    is_small = 2 * short * long < LEAST_SIDE * (short + long)
+    if is_small or long > min(_LONGEST_SIDE, _LONGEST_RATIO * short):
         return None
-    return _Factor(matrix, is_transposed)
+    return None if (matrix := FrozenMatrix.of(w)) is None else _Factor(matrix, is_transposed)
 
 
-def _rounded(factors: Iterable[_Factor], read: MatrixReader) -> dict[_Factor, list[MatrixCodes]]:
-    """Round each factor, in slabs of `DEPTH` inputs. One matrix is in floats at a time."""
+def _rounded(factors: Iterable[_Factor], read: MatrixReader) -> dict[_Factor, MatrixCodes]:
+    """Round each factor. One matrix is in floats at a time, for both of its directions."""
     sides: dict[FrozenMatrix, set[bool]] = {}
     for matrix, is_transposed in factors:
         sides.setdefault(matrix, set()).add(is_transposed)
-    slabs = {}
+    codes = {}
     for matrix, wanted in sides.items():
         w = read(matrix)
         # Learned weights have both signs. A filter bank has not, and a logarithm may follow it.
         if -np.inf < w.min() < 0 < w.max() < np.inf:
-            for is_transposed in wanted:
-                own = w.T if is_transposed else w
-                parts = np.split(own, range(DEPTH, len(own), DEPTH))
-                slabs[_Factor(matrix, is_transposed)] = list(map(MatrixCodes.of, parts))
-    return slabs
-
-
-def _rows(x: Value, depth: int) -> Sequence[RowCodes]:
-    """Round the rows for each slab."""
-    if depth <= DEPTH:
-        return [RowCodes.of(x, depth)]
-    ends = [(start, min(start + DEPTH, depth)) for start in range(0, depth, DEPTH)]
-    return [RowCodes.of(op.Slice(x, [a], [b], [-1]), b - a) for a, b in ends]
+            codes |= {_Factor(matrix, flip): MatrixCodes.of(w.T if flip else w) for flip in wanted}
+    return codes
 
 
 def _as_output(node: Node, product: Value, width: int) -> Value:
