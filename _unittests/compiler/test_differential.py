@@ -19,6 +19,7 @@ BATCHES = ("free", "fixed")
 EVERY = {
     "family": list(product(families.FAMILIES, families.STORAGES, families.RECIPES, BATCHES)),
     "network": list(product(networks.KINDS, range(150), BATCHES)),
+    "adapted": list(product(("encoder", "decoder", "vit"), families.STORAGES, BATCHES)),
 }
 SLICE = {
     "family": [
@@ -42,6 +43,7 @@ SLICE = {
         *product(["tokens"], range(3), ["free"]),
         *product(networks.KINDS, range(1), ["fixed"]),
     ],
+    "adapted": [("encoder", "dynamic", "free"), ("decoder", "4-bit", "free")],
 }
 
 
@@ -73,6 +75,12 @@ def test_a_family(family):
 
 def test_a_random_network(network):
     check_network(*network)
+
+
+def test_integer_products(adapted):
+    family, storage, batch = adapted
+    job = families.job(family, storage, "lora", batch == "fixed")
+    comparison.check_int8(*job, families.STORAGES[storage][1])
 
 
 def test_every_pass_has_fired():

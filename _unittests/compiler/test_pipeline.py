@@ -46,6 +46,12 @@ def fit_quantized():
     OnnxRegressor(model, trainable="w", max_iter=1, tol=None).fit(Y, normal(32, 300))
 
 
+def fit_int8():
+    text = "g (float[N,3] x) => (float[N,320] y) { h = MatMul(x, w)  y = MatMul(h, v) }"
+    model = parse(text, w=normal(3, 320), v=normal(320, 320))
+    OnnxRegressor(model, trainable="w", precision="int8", max_iter=1, tol=None).fit(Y, normal(32, 320))
+
+
 def fit_packed():
     layers = " ".join(
         f"m{i} = MatMul(h{i}, w)  s{i} = Sin(m{i})  h{i + 1} = Mul(s{i}, m{i})" for i in range(4)
@@ -111,6 +117,7 @@ CALLS = {
     **dict.fromkeys(("packing", "inference_packing"), fit_padded),
     **dict.fromkeys(("attention", "recomputation"), fit_attention),
     "cheap_recomputation": fit_packed,
+    "int8": fit_int8,
     "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
     "cubic_layout": fit_resized,

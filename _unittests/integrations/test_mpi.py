@@ -33,7 +33,7 @@ ERRORS = {
 FITS = [
     *("same_as_one", "given_validation", "own_validation", "mixed_precision", "statistics"),
     *("dropout", "warm_start", "watched", "ctrl_c", "uninterrupted", "resumed", "stream"),
-    "detection",
+    *("detection", "int8_precision"),
 ]
 
 
@@ -129,6 +129,12 @@ def test_mixed_precision(results):
     first, second = results("mixed_precision")
     assert_same(first, second)
     assert_same(first, alone(jobs.classifier(precision="mixed")), 5e-3)
+
+
+def test_int8_precision(results):
+    first, second = results("int8_precision")
+    assert_same(first, second)
+    assert_same(first, alone(jobs.int8_classifier()), 5e-3)
 
 
 def test_running_statistics_are_averaged_by_rows(results):

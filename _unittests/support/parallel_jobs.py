@@ -134,6 +134,14 @@ def mixed_precision(rank, folder):
     return fit(rank, classifier(precision="mixed"))
 
 
+def int8_classifier():
+    return classifier(MLP((320, 320), "tanh"), frozen="layer1.*", precision="int8", max_iter=1)
+
+
+def int8_precision(rank, folder):
+    return fit(rank, int8_classifier())
+
+
 def statistics(rank, folder):
     return fit(rank, classifier(NORMALISED, max_iter=1))
 

@@ -17,6 +17,7 @@ from onnxcustom.data.batches import InMemory
 from onnxcustom.estimators.route import Route
 from onnxcustom.graph.builder import nodes_of, with_bodies
 from onnxcustom.graph.rewriting import rewrite
+from onnxcustom.passes.int8 import products
 from onnxcustom.passes.memory import attention, output_layer, unpacking
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Session, block_size
@@ -29,6 +30,7 @@ from support import session, untraced
 DEFINING = {
     *("inference_mode", "idle_dropout", "training_mode", "half_products", "rounding"),
     *("float_products", "int32_rounding", "requantized_moves", "cubic_layout", "single_step"),
+    "int8",
 }
 """The passes that say what is computed, or without which the runtime cannot compute it.
 
@@ -56,6 +58,7 @@ _THRESHOLDS = [
     (indexing, "_SHORT_TABLE", 8),
     (logits, "PIECE", 1 << 10),
     (output_layer, "WIDE", 40),
+    (products, "LEAST_SIDE", 12),
     (tables, "_LEAST_IDLE", 201),
     (unpacking, "SLAB", 1 << 10),
 ]
@@ -85,6 +88,8 @@ class Tolerance:
 EXACT = Tolerance()
 ROUNDED = Tolerance(passes=0.05, prediction=0.002, same_kernels=True)
 """Where activations are quantized, a last bit can move a number by a whole step."""
+INT8 = 0.1
+"""What ``precision="int8"`` adds to a gradient's error. The cosine is then still 0.995."""
 
 
 @dataclass
@@ -113,6 +118,19 @@ def check(learner, X, y, tolerance, has_fixed_batch):
         _assert_near(quick.prediction, expected, tolerance.prediction, "predict")
         _check_export(quick, _first_batch(X), tolerance, FIXED_ROWS if has_fixed_batch else BATCH)
     return quick
+
+
+def check_int8(learner, X, y, tolerance):
+    """Raise unless integer products give nearly the exact gradients, and leave `predict` alone."""
+    learner = clone(learner).set_params(**SETTINGS)
+    with untraced(), _with_all_passes(optimize=True):
+        exact = _fitted(learner, X, y)
+        for recompute in (False, True):
+            found = _fitted(clone(learner).set_params(precision="int8", recompute=recompute), X, y)
+            _compare(found, exact, INT8 + 3 * tolerance.passes, f"with {recompute=}")
+            assert not np.array_equal(found.losses, exact.losses), "nothing was rounded"
+        full = pickle.loads(pickle.dumps(found.learner)).set_params(precision="full")
+        assert np.array_equal(found.prediction, _predicted(full, _first_batch(X)))
 
 
 def check_steps(result, *, may_be_zero=False):
