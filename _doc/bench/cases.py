@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 OURS, EAGER, COMPILED, GROUPED = "onnxcustom", "PyTorch", "torch.compile", "length-grouped"
+INT8 = "onnxcustom-int8"
 MLP_PEERS = ("scikit-learn", EAGER, "JAX", "onnxruntime-training")
 
 
@@ -62,6 +63,7 @@ class Case:
 
 ARRAYS = {"peers": (EAGER, COMPILED), "shuffle": False}
 TEXT = {"peers": (EAGER, GROUPED, COMPILED), "shuffle": False}
+ADAPTED = TEXT | {"peers": (INT8, *TEXT["peers"]), "trains": "lora"}
 LONG = {"trains": "lora", "shuffle": False, "recompute": True}
 CASES = {
     case.name: case
@@ -69,8 +71,8 @@ CASES = {
         Case("resnet18", "image", (3, 160, 160), 10, 192, 16, 2, rate=1e-4, **ARRAYS),
         Case("mobilenet", "image", (3, 128, 128), 10, 480, 16, 2, rate=1e-4, **ARRAYS),
         Case("minilm-text", "text", (128,), 2, 128, 32, 2, rate=5e-5, **TEXT),
-        Case("minilm-text-lora", "text", (128,), 2, 160, 32, 2, trains="lora", **TEXT),
-        Case("smollm2", "language", (128,), 0, 24, 8, 2, trains="lora", **TEXT),
+        Case("minilm-text-lora", "text", (128,), 2, 160, 32, 2, **ADAPTED),
+        Case("smollm2", "language", (128,), 0, 24, 8, 2, **ADAPTED),
         Case("smollm2-long", "language", (1024,), 0, 4, 4, 1, **LONG),
         Case("lstm", "sequence", (60, 32), 10, 3_840, 64, 4, (128, 128), **ARRAYS),
         Case("tiny", "mlp", (20,), 3, 16_000, 32, 20, (32,), peers=MLP_PEERS),
@@ -80,7 +82,7 @@ CASES = {
         Case("cnn", "image", (1, 28, 28), 10, 3_200, 64, 4, peers=(EAGER, "OrtModule")),
         Case("resnet", "image", (3, 32, 32), 10, 1_280, 64, 3, peers=(EAGER, "OrtModule")),
         Case("minilm", "tokens", (64,), 4, 160, 16, 3, rate=1e-4),
-        Case("minilm-lora", "tokens", (64,), 4, 160, 16, 4, trains="lora"),
+        Case("minilm-lora", "tokens", (64,), 4, 160, 16, 4, trains="lora", peers=(INT8, EAGER)),
         Case("minilm-head", "tokens", (64,), 4, 160, 16, 10, trains="head"),
     )
 }

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import texts
-from cases import CASES, COMPILED, EAGER, OURS, Case
+from cases import CASES, COMPILED, EAGER, INT8, OURS, Case
 from entrants import ENTRANTS, FIRST_STEP, MISSING
 from files import CACHE, files_for
 
@@ -107,7 +107,7 @@ def draw(everything: dict[str, Results], path: Path) -> None:
         (case, name, r["fit"] / results[OURS]["fit"])
         for case, results in everything.items()
         for name, r in results.items()
-        if OURS in results and name not in (OURS, "OrtModule", COMPILED)
+        if OURS in results and name not in (OURS, INT8, "OrtModule", COMPILED)
     ]
     if not bars:
         return

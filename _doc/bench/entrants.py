@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import texts
-from cases import CASES, COMPILED, EAGER, GROUPED, OURS
+from cases import CASES, COMPILED, EAGER, GROUPED, INT8, OURS
 
 FIRST_STEP = "first step"
 MISSING = 3
@@ -23,7 +23,7 @@ MISSING = 3
 IGNORED = -100
 
 
-def onnxcustom(case, file, callbacks=()):
+def onnxcustom(case, file, callbacks=(), precision="full"):
     from onnxcustom import MLP, Head, LoRA, OnnxClassifier, OnnxLanguageModel
 
     settings = {"max_length": case.shape[0]} if case.has_text else {}
@@ -44,6 +44,7 @@ def onnxcustom(case, file, callbacks=()):
             batch_size=case.batch,
             max_iter=case.epochs,
             shuffle=case.shuffle,
+            precision=precision,
             tol=None,
             random_state=0,
             **settings,
@@ -244,6 +245,7 @@ def ort_training(case, file):
 
 FROM_ONNX = {
     OURS: onnxcustom,
+    INT8: partial(onnxcustom, precision="int8"),
     FIRST_STEP: first_step,
     "onnxruntime-training": ort_training,
 }

@@ -49,7 +49,9 @@ def fit_quantized():
 def fit_int8():
     text = "g (float[N,3] x) => (float[N,320] y) { h = MatMul(x, w)  y = MatMul(h, v) }"
     model = parse(text, w=normal(3, 320), v=normal(320, 320))
-    OnnxRegressor(model, trainable="w", precision="int8", max_iter=1, tol=None).fit(Y, normal(32, 320))
+    OnnxRegressor(model, trainable="w", precision="int8", max_iter=1, tol=None).fit(
+        Y, normal(32, 320)
+    )
 
 
 def fit_packed():

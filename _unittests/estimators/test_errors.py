@@ -98,7 +98,7 @@ def test_bad_labels(y, match):
         ({"max_iter": -1}, "max_iter must be an integer"),
         ({"batch_size": 2.5}, "batch_size must be an integer"),
         ({"shuffle": "no"}, "True or False"),
-        ({"precision": "half"}, "'full' or 'mixed'"),
+        ({"precision": "half"}, "'full', 'mixed' or 'int8'"),
         ({"class_weight": {7: 1}}, "not among the classes"),
         ({"class_weight": {0: -1}}, "not negative"),
         ({"trainable": ["w11"]}, "no weight matches 'w11'.*'w1'"),

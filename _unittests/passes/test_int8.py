@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from onnxcustom.fitting.warnings import warnings_for
-from onnxcustom.graph import Function, placeholder
 from onnxcustom.compiler.pipeline import Target
 from onnxcustom.compiler.program import Program
+from onnxcustom.exceptions import CheckpointError, ConvergenceError
+from onnxcustom.fitting.warnings import warnings_for
+from onnxcustom.graph import Function, placeholder
 from onnxcustom.passes.int8 import frozen, products
 from onnxcustom.passes.int8.codes import MatrixCodes, RowCodes
 from onnxcustom.runtime import Device
@@ -92,7 +93,8 @@ def test_both_passes_are_rounded_and_learn_nearly_as_in_pytorch(form):
     optimizer = torch.optim.SGD([first], 0.1)
     torch_fit(lambda x: x @ first @ w + basis[K], optimizer, X, Y, torch.nn.MSELoss())
 
-    assert fitted(ours := learner(model)) == [2]
+    ours = learner(model)
+    assert fitted(ours) == [2]
     assert 1e-4 < error(ours.weights_["first"] - FIRST, first.detach().numpy() - FIRST) < 0.02
 
 
@@ -102,7 +104,8 @@ def test_like_layers_keep_their_own_numbers(monkeypatch):
     model.graph.node[0].name = "trained"
     model = quantized.nbits(model, nodes_to_exclude=["trained"])
     monkeypatch.setattr(frozen, "_LARGE", 64)
-    assert fitted(ours := learner(model)) == [4]
+    ours = learner(model)
+    assert fitted(ours) == [4]
     exact = learner(model, precision="full").fit(X, Y)
     assert error(ours.weights_["first"] - FIRST, exact.weights_["first"] - FIRST) < 0.02
 
@@ -136,7 +139,7 @@ def test_no_pair_of_codes_can_saturate_the_kernel_for_avx2():
 
 def test_a_diverged_fit_is_noticed():
     for precision in ("full", "int8"):
-        with pytest.raises(Exception, match="diverged"):
+        with pytest.raises(ConvergenceError, match="diverged"):
             learner(network(), precision=precision, learning_rate=1e20).fit(X, Y)
 
 
@@ -155,7 +158,7 @@ def test_a_resumed_or_pickled_run_equals_the_whole_one(tmp_path):
     same_weights(learner(network(), checkpoint=tmp_path).fit(X, Y).weights_, whole, 1e-7)
     half = pickle.loads(pickle.dumps(learner(network(), max_iter=1).fit(X, Y)))
     same_weights(half.partial_fit(X, Y).weights_, whole, 1e-7)
-    with pytest.raises(Exception, match="precision"):
+    with pytest.raises(CheckpointError, match="precision"):
         learner(network(), checkpoint=tmp_path, precision="full").fit(X, Y)
 
 
@@ -180,7 +183,8 @@ DECLINED = {
 def test_with_nothing_to_round_it_warns_and_trains_as_in_full(case):
     model, params, X = DECLINED[case]
     with pytest.warns(UserWarning, match="changes nothing"):
-        assert not fitted(ours := learner(model(), **params), X)
+        ours = learner(model(), **params)
+        assert not fitted(ours, X)
     same_weights(ours.weights_, learner(model(), precision="full", **params).fit(X, Y).weights_, 0)
 
 

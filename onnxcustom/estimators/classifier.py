@@ -52,8 +52,10 @@ class OnnxClassifier(ClassifierMixin, OnnxEstimator):
         or None on a table or with a rate that you give.
     average : str or BaseLearningAverage, optional
         "ema", "swa" or a component: predict with an average of the weights over training.
-    precision : {"full", "mixed"}, default="full"
-        "mixed" computes matrix products and convolutions in float16. It is for GPUs.
+    precision : {"full", "mixed", "int8"}, default="full"
+        "mixed" computes matrix products and convolutions in float16. It is for GPUs. "int8" runs
+        the step's products with large frozen matrices in integers, on a CPU. That is quicker with
+        `LoRA`, for a slightly noisy gradient. Validation, predictions and exports are not rounded.
     max_iter : int, default="auto"
         The largest number of epochs. With 0, ``fit`` leaves the weights as they are. "auto" gives
         more to few rows and to a small model.

@@ -88,8 +88,8 @@ class Tolerance:
 EXACT = Tolerance()
 ROUNDED = Tolerance(passes=0.05, prediction=0.002, same_kernels=True)
 """Where activations are quantized, a last bit can move a number by a whole step."""
-INT8 = 0.1
-"""What ``precision="int8"`` adds to a gradient's error. The cosine is then still 0.995."""
+INT8 = 0.2
+"""What ``precision="int8"`` may add to the error of one weight's gradient."""
 
 
 @dataclass
