@@ -35,7 +35,7 @@ from onnxcustom.passes.images import channels_last, depthwise, normalization, pa
 from onnxcustom.passes.images.choice import keeps_one_layout
 from onnxcustom.passes.memory import attention, recomputation, unpacking
 from onnxcustom.passes.simplify import simplify
-from onnxcustom.runtime import Device, block_size
+from onnxcustom.runtime import Device, Session, available_threads, block_size
 
 DUMP = "ONNXCUSTOM_DUMP"
 Mode = Literal["inference", "training", "as exported"]
@@ -150,8 +150,9 @@ def _batch(target: Target) -> int:
     return target.batch_size
 
 
-def _threads(target: Target) -> list[int | None]:
-    return [target.n_threads]
+def _loader(target: Target) -> list[Any]:
+    threads = target.n_threads or available_threads()
+    return [lambda model: Session(model, Device(), threads, optimize=False).run]
 
 
 def _recomputing(target: Target) -> bool:
@@ -192,7 +193,7 @@ PASSES = (
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
     Pass(Stage.KERNELS, "batch_last", _on_outputs(batch_last.with_batch_last), _large_batch_on_cpu),
-    Pass(Stage.KERNELS, "int8", _on_outputs(int8.with_integer_products), _int8_on_cpu, _threads),
+    Pass(Stage.KERNELS, "int8", _on_outputs(int8.with_integer_products), _int8_on_cpu, _loader),
     Pass(Stage.KERNELS, "float_products", _on_outputs(unpacking.with_float_products), _on_cpu),
     Pass(Stage.KERNELS, "quick_unpacking", _on_outputs(unpacking.with_quick_unpacking), _on_cpu),
     Pass(Stage.KERNELS, "late_dequantization", _on_outputs(with_late_dequantization)),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from onnxcustom.graph.export import to_model
 from onnxcustom.graph.rewriting import substitute
 from onnxcustom.graph.tensors import unwrapped
 from onnxcustom.graph.traits import may_be_random
-from onnxcustom.runtime import Device, Session
 
+Run = Callable[[dict[str, Any]], dict[str, np.ndarray]]
+Load = Callable[[bytes], Run]
+"""Makes a session of a model, since passes do not know the runtime."""
 _MAX_DEPTH = 16
 """Nodes. No format takes more to get from its stored arrays to floats."""
 _LARGE = 4096
@@ -64,9 +67,9 @@ def _formula(x: Value, stored: list[Value], depth: int) -> Hashable:
 class MatrixReader:
     """Computes frozen matrices. Like layers share a session, and with that its memory."""
 
-    def __init__(self, n_threads: int) -> None:
-        self._n_threads = n_threads
-        self._sessions: dict[Hashable, Session] = {}
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._sessions: dict[Hashable, Run] = {}
 
     def __call__(self, matrix: FrozenMatrix) -> np.ndarray:
         if matrix.value.const is not None:
@@ -76,6 +79,5 @@ class MatrixReader:
             inputs = {name: placeholder(x.dtype, x.shape) for name, x in stored.items()}
             (w,) = substitute([matrix.value], dict(zip(stored.values(), inputs.values())))
             model = to_model(inputs, {"matrix": w}).SerializeToString()
-            session = Session(model, Device(), self._n_threads, optimize=False)
-            self._sessions[matrix.formula] = session
-        return self._sessions[matrix.formula].run({k: x.const for k, x in stored.items()})["matrix"]
+            self._sessions[matrix.formula] = self._load(model)
+        return self._sessions[matrix.formula]({k: x.const for k, x in stored.items()})["matrix"]

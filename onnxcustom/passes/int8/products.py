@@ -20,9 +20,8 @@ from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import assume, reshape, unwrapped
 from onnxcustom.graph.traits import MATRIX_PRODUCTS, PACKED_PRODUCTS
 from onnxcustom.passes.int8.codes import MatrixCodes, RowCodes
-from onnxcustom.passes.int8.frozen import FrozenMatrix, MatrixReader
+from onnxcustom.passes.int8.frozen import FrozenMatrix, Load, MatrixReader
 from onnxcustom.passes.simplify import simplify
-from onnxcustom.runtime import available_threads
 
 LEAST_SIDE = 320
 """A smaller square matrix gains little more than the rounding of its rows costs."""
@@ -47,11 +46,11 @@ class _Factor(NamedTuple):
         return self.matrix.value.shape[:: -1 if self.is_transposed else 1]
 
 
-def with_integer_products(outputs: Iterable[Value], n_threads: int | None) -> list[Value]:
+def with_integer_products(outputs: Iterable[Value], load: Load) -> list[Value]:
     """Run the products with large frozen matrices in integers. Each is then off by about 1%."""
     outputs, factor_of = list(outputs), _Factors()
     factors = filter(None, map(factor_of, with_bodies(nodes_of(outputs))))
-    codes = _rounded(factors, MatrixReader(n_threads or available_threads()))
+    codes = _rounded(factors, MatrixReader(load))
     if not codes:
         warnings.warn(_IDLE, stacklevel=2)
         return outputs
@@ -108,7 +107,7 @@ def _rounded(factors: Iterable[_Factor], read: MatrixReader) -> dict[_Factor, Ma
     sides: dict[FrozenMatrix, set[bool]] = {}
     for matrix, is_transposed in factors:
         sides.setdefault(matrix, set()).add(is_transposed)
-    codes = {}
+    codes: dict[_Factor, MatrixCodes] = {}
     for matrix, wanted in sides.items():
         w = read(matrix)
         # Learned weights have both signs. A filter bank has not, and a logarithm may follow it.
