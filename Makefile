@@ -29,7 +29,12 @@ docs: .venv-docs/ready
 
 bench: .venv-bench/ready .venv-bench-ort-training/ready
 	.venv-bench/bin/python _doc/bench/compare.py --ort-training .venv-bench-ort-training/bin/python $(CASES)
-	$(if $(CASES),,.venv-bench/bin/python _doc/bench/search.py)
+ifndef CASES
+	.venv-bench/bin/python _doc/bench/search.py
+	bash .ci/servers --collect-only  # which installs optimum and Ultralytics
+	.venv-bench/bin/python _doc/bench/seq2seq.py
+	.venv-servers/bin/python _doc/bench/detection.py
+endif
 
 bench-defaults: .venv-bench-defaults/ready
 	.venv-bench-defaults/bin/python _doc/bench/defaults/run.py $(OPTIONS)

@@ -25,8 +25,8 @@ def files_for(case: Case, cache: Path) -> tuple[str, str]:
         model = download(converted, "onnx/model.onnx")
         return str(model), pretrained("sentence-transformers/all-MiniLM-L6-v2")
     recipe = NETWORKS.read_bytes() + repr(case.layers).encode()
-    if not (model := cache / f"{case.name}-{zlib.crc32(recipe):08x}.onnx").exists():
-        run(NETWORKS, case.name, model)
+    if not (model := cache / f"{case.network}-{zlib.crc32(recipe):08x}.onnx").exists():
+        run(NETWORKS, case.network, model)
     return str(model), ""
 
 

@@ -147,7 +147,7 @@ def build(case: Case, folder: str = "") -> nn.Module:
     if folder:
         return (SmolLM2 if case.kind == "language" else MiniLM)(case, folder)
     named = {"cnn": cnn, "resnet": resnet, "resnet18": resnet18, "mobilenet": mobilenet}
-    return {**named, "lstm": LSTM}.get(case.name, mlp)(case)
+    return {**named, "lstm": LSTM}.get(case.network, mlp)(case)
 
 
 if __name__ == "__main__":
