@@ -14,8 +14,9 @@ import onnx
 
 from onnxcustom.bundle import classifiers, folders, storage
 from onnxcustom.bundle.config import Config
+from onnxcustom.bundle.duplicates import Duplicates
 from onnxcustom.bundle.half_floats import round_to_stored
-from onnxcustom.bundle.loading import ModelLike, load, locate
+from onnxcustom.bundle.loading import ModelLike, load, load_apart, locate
 from onnxcustom.bundle.validation import reading
 from onnxcustom.configurable import is_learner
 from onnxcustom.graph.types import Type, widened
@@ -66,8 +67,13 @@ class Bundle:
     """Those of the `widened` weights that have yet to learn some of y's classes."""
 
     @classmethod
-    def load(cls, model: ModelLike, folder: Path | None = None) -> Bundle:
-        """Load one graph. `folder` is the root of a model whose file is given, if it is known."""
+    def load(
+        cls, model: ModelLike, folder: Path | None = None, earlier: Duplicates | None = None
+    ) -> Bundle:
+        """Load one graph. `folder` is the root of a model whose file is given, if it is known.
+
+        A weight that a file has in common with `earlier` ones takes no memory of its own.
+        """
         if is_learner(model):
             exported: Bundle = model._as_bundle()
             return exported
@@ -75,10 +81,15 @@ class Bundle:
         if isinstance(model, str | os.PathLike):
             model, named = locate(model)
             path, companions = folders.read_layout(model, folder or named)
-        proto, origin = load(model)
+            (proto, large), origin = load_apart(model, earlier), model
+        else:
+            (proto, origin), large = load(model), {}
         data_path = _choose_data_path(path, storage.list_external_files(proto))
         holders = storage.holders(proto)
-        arrays = {name: storage.read(name, holder, origin) for name, holder in holders.items()}
+        arrays = {  # the main graph's initializers come first
+            name: large[i] if i in large else storage.read(name, holder, origin)
+            for i, (name, holder) in enumerate(holders.items())
+        }
         for name, holder in holders.items():
             if _is_detached(holder, arrays[name]):
                 storage.clear(holder)

@@ -18,12 +18,12 @@ import onnx
 
 from onnxcustom.bundle import folders, storage
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.duplicates import Duplicates, sample
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.types import Type
 
 Aliases = dict[str, tuple[str, bool]]
 Names = frozenset[str]
-_SAMPLE = 16
 
 
 def load_graphs(folder: Path, paths: Sequence[str] = ()) -> Iterator[Bundle]:
@@ -60,16 +60,12 @@ class _Pool:
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self._names: dict[Hashable, str] = {}
-        self._seen: dict[Hashable, list[np.ndarray]] = {}
+        self._seen = Duplicates()
+        self._transposes: dict[Hashable, Hashable] = {}
 
     def _identify(self, array: np.ndarray) -> Hashable:
-        """Make a key that only equal arrays share. Comparing is far quicker than hashing."""
-        sample = array.flat[:: max(array.size // _SAMPLE, 1)].tolist()
-        alike = self._seen.setdefault(key := (array.dtype, array.shape, *sample), [])
-        equal = (i for i, other in enumerate(alike) if other is array or (other == array).all())
-        if (number := next(equal, len(alike))) == len(alike):
-            alike.append(array)
-        return key, number
+        """Make a key that only equal arrays share."""
+        return id(self._seen.first(array))
 
     def add(self, bundle: Bundle) -> Aliases:
         """Take in a graph's arrays, and return those that are not known by their own names."""
@@ -84,7 +80,9 @@ class _Pool:
             number = counts[scopes[name], key]
             known, is_transposed = self._names.get((*key, number)), False
             if known is None and array.ndim == 2 and surroundings is None:
-                known = self._names.get((self._identify(array.T), None, number))
+                if key not in self._transposes:
+                    self._transposes[key] = self._identify(array.T)
+                known = self._names.get((self._transposes[key], None, number))
                 is_transposed = known is not None
             if known is None:
                 known = f"{bundle.path}:{name}" if name in self.arrays else name
@@ -106,7 +104,7 @@ def is_distinctive(array: np.ndarray) -> bool:
     is_weight = Type(array.dtype).is_float or (array.ndim > 1 and array.itemsize <= 2)
     if not is_weight or array.size < 3:
         return False
-    views = (array.flat[:: max(array.size // _SAMPLE, 1)], array)  # a sample mostly tells
+    views = (sample(array), array)  # a sample mostly tells
     return any(((x != x.min()) & (x != x.max())).any() for x in views)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
@@ -117,7 +118,7 @@ def list_external_files(model: onnx.ModelProto) -> list[str]:
     return sorted({str(entry.value) for entry in entries if entry.key == "location"})
 
 
-def _to_array(tensor: onnx.TensorProto, data: bytes | None) -> np.ndarray:
+def _to_array(tensor: onnx.TensorProto, data: np.ndarray | None) -> np.ndarray:
     """Convert a tensor to an array. `data` stands in for the tensor's own."""
     kind, dims = tensor.data_type, list(tensor.dims)
     if min(dims, default=0) < 0:  # NumPy would read -1 as "whatever fits"
@@ -125,13 +126,13 @@ def _to_array(tensor: onnx.TensorProto, data: bytes | None) -> np.ndarray:
     if data is not None and kind < tensor.BFLOAT16:  # no copy, and no limit of 2 GB
         return np.frombuffer(data, numpy_dtype(kind)).reshape(dims)
     if data is not None:
-        tensor = onnx.TensorProto(data_type=kind, dims=dims, raw_data=data)
+        tensor = onnx.TensorProto(data_type=kind, dims=dims, raw_data=data.tobytes())
     if kind >= tensor.UINT4 and math.prod(dims) > 4 * tensor.ByteSize():  # some versions pad it
         raise ValueError(f"it does not fill the shape {dims}")
     return numpy_helper.to_array(tensor)
 
 
-def _read_external(tensor: onnx.TensorProto, origin: Path) -> bytes:
+def _read_external(tensor: onnx.TensorProto, origin: Path) -> np.ndarray:
     """Read a tensor's external data. What ``onnx`` would refuse depends on its version."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     path = (origin.parent / entries["location"]).resolve()
@@ -149,8 +150,16 @@ def _read_external(tensor: onnx.TensorProto, origin: Path) -> bytes:
     if not 0 <= offset <= offset + length <= size:
         raise ValueError(f"'{path}' has {size} bytes, and not {length} from byte {offset} on.")
     with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(length)
+        return read_bytes(file, offset, length)
+
+
+def read_bytes(file: BufferedReader, offset: int, length: int) -> np.ndarray:
+    """Read into an array, for which NumPy asks for huge pages. Those are quicker to fill."""
+    data = np.empty(length, np.uint8)
+    file.seek(offset)
+    if file.readinto(data.data) < length:
+        raise ValueError(f"'{file.name}' was cut short while it was read.")
+    return data
 
 
 def could_hold(holder: Holder, array: np.ndarray, copies: int) -> bool:

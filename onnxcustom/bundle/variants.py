@@ -18,6 +18,7 @@ from onnx import helper
 
 from onnxcustom.bundle import folders, hub, storage
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.duplicates import Duplicates
 from onnxcustom.bundle.loading import locate
 from onnxcustom.bundle.protos import drop_unneeded, rename
 from onnxcustom.messages import few
@@ -32,8 +33,9 @@ _NAME = re.compile(
 
 def load_files(given: str | os.PathLike[str]) -> Iterator[Bundle]:
     """Load each flat graph of the encoder-decoder in a folder, or of the one that a file is of."""
+    earlier = Duplicates()
     for file in find_files(given):
-        yield from _halves(Bundle.load(file))
+        yield from _halves(Bundle.load(file, earlier=earlier))
 
 
 def find_files(given: str | os.PathLike[str]) -> list[Path]:
