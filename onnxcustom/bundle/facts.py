@@ -13,6 +13,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 import onnx
 
+from onnxcustom.graph.builder import uncollected
 from onnxcustom.messages import brief
 
 T = TypeVar("T")
@@ -152,7 +153,8 @@ def _parse_entry(text: str) -> Any:
 
 def _parse(file: str, data: bytes) -> Any:
     if file.endswith(".json"):
-        return json.loads(data or b"{}")
+        with uncollected():  # a vocabulary is many small lists
+            return json.loads(data or b"{}")
     return data.decode("utf-8-sig").replace("\r\n", "\n")
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from onnxcustom.bundle.config import Config
 from onnxcustom.exceptions import UnsupportedModelError
+from onnxcustom.graph.builder import uncollected
 from onnxcustom.messages import brief
 from onnxcustom.processors.text.families import with_settings
 
@@ -36,6 +37,7 @@ class Tokenizer:
     def __init__(self, file: bytes, config: Config | None = None) -> None:
         self._load, config = library().Tokenizer.from_str, config or Config({}, "", b"")
         self._loaded: dict[tuple[bool, int | None], Any] = {}
+        self._file = file
         self._as_text = config.tokenizer_settings.get("split_special_tokens", True)
         side = config.truncation_side
         with _reading():
@@ -43,18 +45,30 @@ class Tokenizer:
             self._side = (
                 side or (content.get("truncation") or {}).get("direction", "right")
             ).title()
-            self._file = json.dumps(content)  # far smaller than its objects
             self._names = _secret_names(content)
+            self._rest = {key: part for key, part in content.items() if key != "model"}
+            self._parts = {self._is_renamed: _parts(content, self._names if self._as_text else {})}
             self._unknown = content["model"].get("unk_token"), content["model"].get("unk_id")
+            del content  # before the garbage collector would go through it
+
+    @property
+    def _is_renamed(self) -> bool:
+        """Whether the backend that reads a user's texts has other names for special tokens."""
+        return bool(self._as_text and self._names)
 
     def _backend(self, as_text: bool, limit: int | None = None) -> Any:
         """Load the library's tokenizer. With `as_text`, no text spells a special token of it."""
-        if (key := (as_text and bool(self._names), limit)) not in self._loaded:
+        as_text = as_text and bool(self._names)
+        if (key := (as_text, limit)) not in self._loaded:
             cut = {"max_length": limit, "strategy": "LongestFirst", "direction": self._side}
             with _reading():
-                content = _renamed(json.loads(self._file), self._names if as_text else {})
-                content |= {"padding": None, "truncation": cut | {"stride": 0} if limit else None}
-                loaded = self._load(json.dumps(content))
+                if as_text not in self._parts:
+                    content = self._rest | {"model": json.loads(self._file)["model"]}
+                    self._parts[as_text] = _parts(content, self._names if as_text else {})
+                    del content
+                rest, model = self._parts[as_text]
+                rest = rest | {"padding": None, "truncation": cut | {"stride": 0} if limit else None}
+                loaded = self._load(f'{json.dumps(rest)[:-1]}, "model": {model}}}')
                 self._loaded[key] = loaded.compile() if hasattr(loaded, "compile") else loaded
         return self._loaded[key]
 
@@ -72,7 +86,7 @@ class Tokenizer:
 
     def trusted(self, text: str) -> str:
         """Spell a text of the model's own so that `encodings` finds its special tokens."""
-        if not (self._as_text and self._names and text):
+        if not (self._is_renamed and text):
             return text
         pattern = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
         return re.sub(pattern, lambda found: self._names[found[0]], text)
@@ -112,17 +126,18 @@ class Tokenizer:
         return {number for number in found if number is not None}
 
     def id_of(self, token: str) -> int | None:
-        found: int | None = self._backend(False).token_to_id(token)
+        own = self._names.get(token, token) if self._is_renamed else token
+        found: int | None = self._backend(self._as_text).token_to_id(own)
         return found
 
     def token_of(self, number: int) -> str | None:
-        found: str | None = self._backend(False).id_to_token(number)
-        return found
+        found: str | None = self._backend(self._as_text).id_to_token(number)
+        return next((text for text, name in self._names.items() if name == found), found)
 
     @cached_property
     def aliases(self) -> dict[str, str]:
         """How each special token is spelled, for ``ids(as_text=True)`` to take it as that token."""
-        added = json.loads(self._file).get("added_tokens") or []
+        added = self._rest["added_tokens"]
         texts = [token["content"] for token in added if token.get("special")]
         return {text: self._names.get(text, text) for text in texts}
 
@@ -134,7 +149,8 @@ class Tokenizer:
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
-        yield
+        with uncollected():  # a vocabulary is many small lists
+            yield
     except UnsupportedModelError:
         raise
     except Exception as error:  # the library has no class of its own
@@ -150,6 +166,12 @@ def _secret_names(file: Mapping[str, Any]) -> dict[str, str]:
         for number, text in enumerate(specials)
         if not (text in vocabulary and (len(text) == 1 or text.isalpha()))
     }
+
+
+def _parts(file: dict[str, Any], names: Mapping[str, str]) -> tuple[dict[str, Any], str]:
+    """Rename tokens, and set the model apart as JSON, which is far smaller than its objects."""
+    rest = dict(_renamed(file, names))
+    return rest, json.dumps(rest.pop("model"), check_circular=False)
 
 
 def _renamed(file: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
