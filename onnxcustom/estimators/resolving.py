@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
 from functools import cache, partial
 from typing import Any
 
+from onnxcustom.configurable import Configurable
 from onnxcustom.data.batches import Stream
 from onnxcustom.data.rows import Rows
 from onnxcustom.estimators import conflicts
@@ -18,6 +19,7 @@ from onnxcustom.fitting.run import Choices
 from onnxcustom.models import MLP
 from onnxcustom.step.parameters import STAND_INS, is_auto
 from onnxcustom.step.settings import Settings
+from onnxcustom.tasks.base import Task
 
 _FIT = "fit"
 
@@ -78,12 +80,26 @@ def resolve(
     trainer.chosen = chosen_settings(params, choices)
     if trainer.resolved_for is None or values != trainer.run.choices.values:
         settings = Settings.of(whole := params | trainer.chosen)
-        route.task = route.task.configured(whole)
+        if not _is_same(task := route.task.configured(whole), route.task):
+            route.task = task  # else the objective that the job was measured on still serves
         if route.task.compares_rows:  # the loop takes one large batch, which the task runs in parts
             size = settings.batch_size * settings.accumulate
             settings = settings.replace(batch_size=size, accumulate=1)
         trainer.settings = settings
     trainer.run = replace(trainer.run, task=route.task, choices=choices)
+
+
+def _is_same(task: Task, other: Task) -> bool:
+    """Tell whether two tasks differ in nothing but which copy of a component they hold."""
+
+    def is_same(a: Any, b: Any) -> bool:
+        is_copy = isinstance(a, Configurable) and type(a) is type(b)
+        return a is b or (is_copy and vars(a).keys() == vars(b).keys() and have_same(a, b, vars(a)))
+
+    def have_same(a: Any, b: Any, names: Iterable[str]) -> bool:
+        return all(is_same(getattr(a, name), getattr(b, name)) for name in names)
+
+    return type(task) is type(other) and have_same(task, other, (f.name for f in fields(task)))
 
 
 def chosen_settings(params: Mapping[str, Any], choices: Choices) -> dict[str, Any]:
