@@ -21,8 +21,16 @@ MODES = ("auto", "merged", "branch", "inputs")
 Arrays = Mapping[str, np.ndarray]
 
 
-def to_onnx(bundle: Bundle, weights: Arrays, adapters: str = "auto") -> onnx.ModelProto:
-    """Make the whole model with these weights, and its adapters in one of the `MODES`."""
+def to_onnx(
+    bundle: Bundle,
+    weights: Arrays,
+    adapters: str = "auto",
+    external: dict[str, np.ndarray] | None = None,
+) -> onnx.ModelProto:
+    """Make the whole model with these weights, and its adapters in one of the `MODES`.
+
+    `external` is that of `Bundle.to_onnx`.
+    """
     if not isinstance(adapters, str) or adapters not in MODES:
         raise ValueError(f"adapters must be in {list(MODES)}, not {adapters!r}.")
     if adapters == "merged" and (kept := [n for n in bundle.adapted if n not in bundle.mergeable]):
@@ -33,11 +41,11 @@ def to_onnx(bundle: Bundle, weights: Arrays, adapters: str = "auto") -> onnx.Mod
         )
     weights = rounded_back(bundle, weights)
     if adapters in ("auto", "merged"):
-        model = bundle.to_onnx(weights)
+        model = bundle.to_onnx(weights, external=external)
         tie_again(model, bundle, {*weights, *(bundle.place_of(n)[0] for n in bundle.mergeable)})
         return model
     bundle = _with_all_branches(bundle, adapters)
-    model = bundle.to_onnx(weights, merge=False)
+    model = bundle.to_onnx(weights, merge=False, external=external)
     tie_again(model, bundle, weights)
     if adapters == "inputs":
         arrays = _collect_swappable(bundle, weights)

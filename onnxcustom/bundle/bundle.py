@@ -234,17 +234,30 @@ class Bundle:
         }
 
     def to_onnx(
-        self, weights: Mapping[str, np.ndarray], *, merge: bool = True, path: str | None = None
+        self,
+        weights: Mapping[str, np.ndarray],
+        *,
+        merge: bool = True,
+        path: str | None = None,
+        external: dict[str, np.ndarray] | None = None,
     ) -> onnx.ModelProto:
-        """Make a whole graph, by default the first, with these arrays in place of its own."""
+        """Make a whole graph, by default the first, with these arrays in place of its own.
+
+        If `external` is given, large initializers go into it and the graph only declares them.
+        """
         proto, weights = self.structure(path), self.as_stored(weights, merge=merge)
-        for tensor, holder in storage.holders(proto).items():
+        for position, (tensor, holder) in enumerate(storage.holders(proto).items()):
             name, is_transposed = self.find_array(tensor, path)
             array = weights.get(name, self.arrays[name])
             if name in self.mirrored:
                 array = np.concatenate([-array, array], self.mirrored[name])
-            if name in weights or _is_detached(holder, array):
-                storage.write(holder, array.T if is_transposed else array)
+            array = array.T if is_transposed else array
+            is_outermost = position < len(proto.graph.initializer)
+            if external is not None and is_outermost and storage.can_lend(holder):
+                storage.lend(outer := proto.graph.initializer[position])
+                external[outer.name] = array.reshape(outer.dims)
+            elif name in weights or _is_detached(holder, array):
+                storage.write(holder, array)
         return proto
 
 

@@ -17,6 +17,8 @@ from onnxcustom.graph.types import numpy_dtype
 Holder = onnx.TensorProto | onnx.AttributeProto
 Scope = onnx.GraphProto | onnx.FunctionProto
 LINEAR_MODELS = ("LinearClassifier", "LinearRegressor")
+_WORTH_LENDING = 1 << 16
+"""Elements."""
 _DATA_FIELDS = (
     *("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"),
     *("external_data", "data_location"),
@@ -173,6 +175,20 @@ def could_hold(holder: Holder, array: np.ndarray, copies: int) -> bool:
 def clear(tensor: onnx.TensorProto) -> None:
     for field in _DATA_FIELDS:
         tensor.ClearField(field)
+
+
+def can_lend(holder: Holder) -> bool:
+    """Tell whether a tensor is worth giving to a session as an array, and NumPy has its type."""
+    if not isinstance(holder, onnx.TensorProto) or holder.data_type == holder.STRING:
+        return False
+    return holder.data_type <= holder.UINT64 and math.prod(holder.dims) >= _WORTH_LENDING
+
+
+def lend(tensor: onnx.TensorProto) -> None:
+    """Drop a tensor's data, and declare that its session will be given that."""
+    clear(tensor)
+    tensor.data_location = tensor.EXTERNAL
+    tensor.external_data.add(key="location", value="memory")
 
 
 def write(holder: Holder, array: np.ndarray) -> None:

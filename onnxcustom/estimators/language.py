@@ -133,11 +133,13 @@ class OnnxLanguageModel(OnnxEstimator):
                 f"answer: the model takes {limit}."
             )
         run, target = model.run, model.target
-        generator = self._trainer.sessions.generator(
-            run,
-            target,
-            lambda: Generator([run.to_onnx()], run.task.output, run.task.head_size, target),
-        )
+
+        def build() -> Generator:
+            lent: dict[str, np.ndarray] = {}
+            served = run.to_onnx(external=lent), lent
+            return Generator([served], run.task.output, run.task.head_size, target)
+
+        generator = self._trainer.sessions.generator(run, target, build)
         # Each row has a seed of its own, so that its draws do not depend on its batch.
         seeds = check_random_state(self.random_state).randint(2**31 - 1, size=len(rows))
         drafts = [

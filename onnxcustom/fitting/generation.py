@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -24,8 +25,6 @@ from onnxcustom.runtime import Session, available_threads
 
 MOST_ROWS, MOST_TOKENS = 16, 1024
 """Of a batch, and of the prompts that it reads at once. Each of those tokens has its logits."""
-_LARGE = 1 << 20
-"""Bytes. Larger tensors are lent to the session, so that a model over 2 GB can be run."""
 _SHARED_SCALES = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 """Operators that round all the rows of a batch by one scale."""
 
@@ -45,13 +44,15 @@ class Draft:
 class _Decoder:
     """One graph, loaded."""
 
-    def __init__(self, model: onnx.ModelProto, logits: str, target: Target) -> None:
+    def __init__(self, model: onnx.ModelProto, lent: Arrays, logits: str, target: Target) -> None:
         simplify_attention(model)
         read = {name for node in model.graph.node for name in list_inputs(node)}
         remove(model.graph.input, lambda info: info.name not in read)
         if logits not in (info.name for info in model.graph.output):
             model.graph.output.add(name=logits)
         self.types = declared_inputs(model)
+        read |= {info.name for info in model.graph.output}
+        remove(model.graph.initializer, lambda tensor: tensor.name not in read)
         self.gives = {cache_name(info.name): info.name for info in model.graph.output}
         kinds = {node.op_type for scope in storage.scopes(model) for node in scope.node}
         is_fixed = any(
@@ -59,21 +60,22 @@ class _Decoder:
             for t in self.types.values()
         )
         self.takes_one_row = is_fixed or not kinds.isdisjoint(_SHARED_SCALES)
-        self.run = (_as_exported if target.device.is_host else _compiled)(model, target)
+        self.run = (_as_exported if target.device.is_host else _compiled)(model, lent, target)
 
 
 class Generator:
     """Runs a decoder on batches of prompts. With a cache, each step reads only the last tokens.
 
-    Of two `models`, the first reads the prompts and the second each later token. No row is padded,
+    Each of the `models` comes with the arrays of the initializers that it only declares.
+    Of two, the first reads the prompts and the second each later token. No row is padded,
     since not every model hides that: a batch starts with its shortest prompt's tokens, and the
     longer ones are fed the rest of theirs while the others write.
     """
 
     def __init__(
-        self, models: Sequence[onnx.ModelProto], logits: str, head_size: int, target: Target
+        self, models: Sequence[tuple[onnx.ModelProto, Arrays]], logits: str, head_size: int, target: Target
     ) -> None:
-        self._decoders = [_Decoder(model, logits, target) for model in models]
+        self._decoders = [_Decoder(*model, logits, target) for model in models]
         self._logits, self._head_size = logits, head_size
         self.takes_one_row = any(decoder.takes_one_row for decoder in self._decoders)
 
@@ -171,14 +173,22 @@ class Generator:
         return np.zeros((*dims, last if isinstance(last, int) else self._head_size), known.dtype)
 
 
-def _as_exported(model: onnx.ModelProto, target: Target) -> Callable[[Arrays], Arrays]:
-    """Load the model as it is, which keeps the runtime's fused kernels for a cache."""
-    external, threads = _lent(model), target.n_threads or available_threads()
-    return Session(model.SerializeToString(), target.device, threads, external).run
+def _as_exported(
+    model: onnx.ModelProto, lent: Arrays, target: Target
+) -> Callable[[Arrays], Arrays]:
+    """Load the model as it is, which keeps the runtime's fused kernels for a cache.
+
+    That waits for its first run: detecting a language needs just one of two decoders.
+    """
+    external, threads = _take_out(model, lent), target.n_threads or available_threads()
+    session = cache(partial(Session, model.SerializeToString(), target.device, threads, external))
+    return lambda feeds: session().run(feeds)
 
 
-def _compiled(model: onnx.ModelProto, target: Target) -> Callable[[Arrays], Arrays]:
+def _compiled(model: onnx.ModelProto, lent: Arrays, target: Target) -> Callable[[Arrays], Arrays]:
     """Compile the model as ``predict`` does, whose passes go round a GPU's faulty kernels."""
+    for tensor in filter(storage.is_external, model.graph.initializer):
+        storage.write(tensor, lent[tensor.name])
     # Sizes that a file names alike may differ here, as those of the mask and the last token do.
     inputs = {
         name: Value(Type.from_proto(known.to_proto(), symbols={}))
@@ -188,16 +198,13 @@ def _compiled(model: onnx.ModelProto, target: Target) -> Callable[[Arrays], Arra
     return Program(run_passes(Stage.FORWARD, function, target), target)
 
 
-def _lent(model: onnx.ModelProto) -> Arrays:
-    """Take the data out of the large tensors, and return it as arrays."""
+def _take_out(model: onnx.ModelProto, lent: Arrays) -> Arrays:
+    """Collect the large tensors, leaving no data in them, so that a model over 2 GB can be run."""
     arrays = {}
-    for tensor in model.graph.initializer:
-        is_plain = tensor.data_type <= onnx.TensorProto.UINT64  # NumPy has no narrower types
-        if is_plain and len(tensor.raw_data) > _LARGE:
-            arrays[tensor.name] = storage.read(tensor.name, tensor, None)
-            storage.clear(tensor)
-            tensor.data_location = tensor.EXTERNAL
-            tensor.external_data.add(key="location", value="memory")
+    for tensor in filter(storage.can_lend, model.graph.initializer):
+        name = tensor.name
+        arrays[name] = lent[name] if name in lent else storage.read(name, tensor, None)
+        storage.lend(tensor)
     return arrays
 
 

@@ -153,7 +153,7 @@ class Run:
             best_epoch=patience.best_epoch if best else None,
         )
 
-    def to_onnx(self, adapters: str = "auto") -> onnx.ModelProto:
-        model = to_onnx(self.bundle, self.learned, adapters)
+    def to_onnx(self, adapters: str = "auto", external: Arrays | None = None) -> onnx.ModelProto:
+        model = to_onnx(self.bundle, self.learned, adapters, external)
         switch_to_inference(model)
         return model

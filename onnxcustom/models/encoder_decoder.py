@@ -223,9 +223,12 @@ def _check_copies(bundle: Bundle, trained: Iterable[str]) -> None:
 
 
 def make_served(
-    bundle: Bundle, weights: Mapping[str, np.ndarray], paths: Iterable[str], adapters: str = "auto"
+    bundle: Bundle, weights: Mapping[str, np.ndarray], paths: Iterable[str], adapters: str = "auto", external: Mapping[str, dict[str, np.ndarray]] | None = None,
 ) -> dict[str, onnx.ModelProto]:
-    """Make these of a bundle's graphs with the learned weights, and the adapters that they have."""
+    """Make these of a bundle's graphs with the learned weights, and the adapters that they have.
+
+    `external` has, for each path, that of `Bundle.to_onnx`.
+    """
     if adapters not in ("auto", "merged"):
         raise ValueError(f"an encoder-decoder takes adapters='auto' or 'merged', not {adapters!r}.")
     branches = [name for name in bundle.adapted if name not in bundle.mergeable]
@@ -234,7 +237,6 @@ def make_served(
     check_served(bundle, weights)
     weights, models = rounded_back(bundle, weights), {}
     for path in paths:
-        models[path] = model = bundle.to_onnx(weights, path=path)
         names = {key: name for name, (key, _) in bundle.aliases[path].items()}
         adapted, parts, arrays = {}, {}, dict[str, np.ndarray]()
         for name in branches:
@@ -242,10 +244,13 @@ def make_served(
             if matrix in names:
                 adapted[name], parts[name] = bundle.adapted[name], (names[matrix], first)
                 arrays |= {k: weights.get(k, bundle.arrays[k]) for k in factors(name)}
+        own = external[path] if external else None
         if adapted:
-            alone = Bundle.load(model)
+            alone = Bundle.load(bundle.to_onnx(weights, path=path))
             alone = replace(alone, arrays={**alone.arrays, **arrays}, adapted=adapted, parts=parts)
-            models[path] = with_branches(alone, adapted).to_onnx({})
+            models[path] = with_branches(alone, adapted).to_onnx({}, external=own)
+        else:
+            models[path] = bundle.to_onnx(weights, path=path, external=own)
     return models
 
 

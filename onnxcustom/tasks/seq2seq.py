@@ -152,9 +152,9 @@ def _list_buffers(bundle: Bundle) -> list[str]:
 
 def _generator_of(run: Run, sessions: SessionCache, target: Target) -> Generator:
     def build() -> Generator:
-        paths = encoder_decoder.list_decoders(run.bundle)
-        models = encoder_decoder.make_served(run.bundle, run.learned, paths)
-        return Generator(list(models.values()), LOGITS, 0, target)
+        lent: dict[str, Arrays] = {path: {} for path in encoder_decoder.list_decoders(run.bundle)}
+        models = encoder_decoder.make_served(run.bundle, run.learned, lent, external=lent)
+        return Generator([(model, lent[path]) for path, model in models.items()], LOGITS, 0, target)
 
     return sessions.generator(run, target, build)
 
