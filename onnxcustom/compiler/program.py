@@ -37,7 +37,8 @@ def compiled(function: Function, device: Device, n_threads: int = 1, **options: 
     external: dict[str, np.ndarray] = {}
     nodes: dict[str, Node] = {}
     model = exported(function, external, device, nodes).SerializeToString()
-    session = Session(model, device, n_threads, external, **options)
+    op_types = {node.op_type for node in nodes.values()}
+    session = Session(model, device, n_threads, external, op_types=op_types, **options)
     log_fallbacks(session, nodes)
     return session
 

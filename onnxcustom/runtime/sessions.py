@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from onnxcustom.exceptions import ProviderError, UnsupportedModelError
 from onnxcustom.messages import brief
 from onnxcustom.runtime.buffers import share
 from onnxcustom.runtime.memory import out_of_memory
+from onnxcustom.runtime.optimizers import find_idle_optimizers
 from onnxcustom.runtime.plugins import WEBGPU
 from onnxcustom.runtime.providers import Device, with_options
 
@@ -53,6 +54,7 @@ class Session:
     are not copied. With `plan_memory`, the runtime lays out all tensors in one block after the
     first run. That saves a little time for each node, and can double their memory. With
     `float_products`, it does not round the input of a dequantized matrix to 8 bits, as it else may.
+    Loading is quicker if all of the model's `op_types` are given.
     """
 
     def __init__(
@@ -65,9 +67,11 @@ class Session:
         optimize: bool = True,
         plan_memory: bool = False,
         float_products: bool = False,
+        op_types: Iterable[str] | None = None,
     ) -> None:
         self.model, self.device, self.n_threads, self.optimize = model, device, n_threads, optimize
         self.plan_memory, self.float_products = plan_memory, float_products
+        self._idle = find_idle_optimizers(op_types) if op_types and device.is_host else []
         self._external = {name: share(array, Device()) for name, array in (external or {}).items()}
         self._native: ort.InferenceSession | None = self._compile()
         self.input_names = [item.name for item in self._native.get_inputs()]
@@ -130,7 +134,7 @@ class Session:
             if is_webgpu := self.device.provider == WEBGPU:
                 _free_dead_constants(self.device)
             # WebGPU's Conv may overlook padding, so the compiler keeps some in a Pad.
-            native = _load(self.model, options, providers, *["Pad_Fusion"] * is_webgpu)
+            native = _load(self.model, options, providers, *self._idle, *["Pad_Fusion"] * is_webgpu)
         except RUNTIME_ERRORS as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 raise failure(error) from error
