@@ -17,15 +17,17 @@ _DENSE = (*MATRIX_PRODUCTS, *RECURRENT, "MatMulInteger", "Einsum", "LayerNormali
 def float_tensors(graph: Graph, chosen: str | Sequence[str] | None = None) -> list[str]:
     """The names of the tensors that the user chose, or else of the float outputs."""
     if chosen is None:
-        return [k for k, v in graph.outputs.items() if v.type.is_float and not _is_label(v, graph)]
+        floats = {k: v for k, v in graph.outputs.items() if v.type.is_float}
+        decides = any(node.kind == "ArgMax" for node in nodes_of(floats.values()))
+        return [k for k, v in floats.items() if not (decides and _is_label(v, graph))]
     names = [chosen] if isinstance(chosen, str) else list(chosen)
     for name in names:
         if name not in graph.tensors:
             raise ValueError(f"the model has no tensor {name!r}. {hint(name, graph.tensors)}")
         if not (known := graph.tensors[name].type).is_float:
-            floats = float_tensors(graph)
+            others = float_tensors(graph)
             raise ValueError(
-                f"{name!r} is {known}; train on a float tensor, such as {few(floats)}."
+                f"{name!r} is {known}; train on a float tensor, such as {few(others)}."
             )
     return names
 

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-_SAMPLE, _TILE = 16, 256
+_SAMPLE, _TILE = 16, 512
 
 
 class Duplicates:

@@ -61,11 +61,13 @@ class _Pool:
         self.arrays: dict[str, np.ndarray] = {}
         self._names: dict[Hashable, str] = {}
         self._seen = Duplicates()
-        self._transposes: dict[Hashable, Hashable] = {}
+        self._keys: dict[tuple[int, bool], tuple[int, np.ndarray]] = {}
 
-    def _identify(self, array: np.ndarray) -> Hashable:
-        """Make a key that only equal arrays share."""
-        return id(self._seen.first(array))
+    def _identify(self, array: np.ndarray, *, transposed: bool = False) -> Hashable:
+        """Make a key that only equal arrays share. Each is kept, so that no other gets its id."""
+        if (question := (id(array), transposed)) not in self._keys:
+            self._keys[question] = id(self._seen.first(array.T if transposed else array)), array
+        return self._keys[question][0]
 
     def add(self, bundle: Bundle) -> Aliases:
         """Take in a graph's arrays, and return those that are not known by their own names."""
@@ -80,9 +82,7 @@ class _Pool:
             number = counts[scopes[name], key]
             known, is_transposed = self._names.get((*key, number)), False
             if known is None and array.ndim == 2 and surroundings is None:
-                if key not in self._transposes:
-                    self._transposes[key] = self._identify(array.T)
-                known = self._names.get((self._transposes[key], None, number))
+                known = self._names.get((self._identify(array, transposed=True), None, number))
                 is_transposed = known is not None
             if known is None:
                 known = f"{bundle.path}:{name}" if name in self.arrays else name

@@ -54,9 +54,7 @@ def read_without_weights(file: BinaryIO) -> tuple[bytes, dict[int, Span]]:
     return data, {position: span for position, span in enumerate(spans) if span}
 
 
-def _edited(
-    file: BinaryIO, message: Span, tag: int, edit: Callable[[Span], bytes | None]
-) -> bytes:
+def _edited(file: BinaryIO, message: Span, tag: int, edit: Callable[[Span], bytes | None]) -> bytes:
     """Read a message in which each field with this tag has other content, or is left out."""
     parts, position = [], message.start
     for start, content in _find_fields(file, message, tag):

@@ -31,7 +31,7 @@ from onnxcustom.passes import (
 from onnxcustom.passes.compressed import with_late_dequantization
 from onnxcustom.passes.cubic import with_cubic_layout
 from onnxcustom.passes.images import channels_last, depthwise, normalization, patches, winograd
-from onnxcustom.passes.images.choice import keeps_one_layout
+from onnxcustom.passes.images.choice import is_for_images
 from onnxcustom.passes.memory import attention, recomputation, unpacking
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Device, block_size
@@ -133,7 +133,7 @@ def _for_images(name: str, rewrite: Any, *given: Callable[[Target], Any]) -> Pas
         return [fact(target) for fact in given]
 
     def run(function: Function, *facts: Any) -> Function:
-        is_suited = keeps_one_layout([*function.outputs.values()], block_size)
+        is_suited = is_for_images([*function.outputs.values()], block_size)
         return _on_outputs(rewrite)(function, *facts) if is_suited else function
 
     return Pass(Stage.LAYERS, name, run, _on_cpu, arguments)

@@ -88,7 +88,9 @@ def find_trunk(function: Function, rows: Rows, target: Target) -> Trunk | None:
     fixed = dependents(results, columns) - dependents(results, changing)
     text = [value for value in columns if value.dtype == object]
     heavy = [v for node in nodes if _is_heavy(node) for v in node.outputs]
-    worthwhile = dependents(results, [*text, *fixed.intersection(heavy)]) & fixed
+    if not (sources := [*text, *fixed.intersection(heavy)]):
+        return None
+    worthwhile = dependents(results, sources) & fixed
     analysis = RowAnalysis(columns)
     cuts = {v for v in worthwhile if _is_column(v) and analysis[v] == Along()}
     is_by_token = _feeds_a_decoder(rows)

@@ -73,7 +73,11 @@ class Generator:
     """
 
     def __init__(
-        self, models: Sequence[tuple[onnx.ModelProto, Arrays]], logits: str, head_size: int, target: Target
+        self,
+        models: Sequence[tuple[onnx.ModelProto, Arrays]],
+        logits: str,
+        head_size: int,
+        target: Target,
     ) -> None:
         self._decoders = [_Decoder(*model, logits, target) for model in models]
         self._logits, self._head_size = logits, head_size

@@ -145,7 +145,6 @@ class Node:
     born: int = field(default_factory=_clock.__next__)
 
     def __post_init__(self) -> None:
-        # Every pass builds every node again, so the usual node takes the short way.
         operands: Any = self.operands
         self.op_type, self.bodies, self.captures = self.operator.op_type, (), ()
         self.kind = kind_of(self.op_type, self.operator.domain)
@@ -166,6 +165,21 @@ class Node:
     def optional(self, position: int) -> Value | None:
         """The operand at a position, or None if it is left out."""
         return self.operands[position] if position < len(self.operands) else None
+
+    def twin(self, operands: tuple[Any, ...]) -> tuple[Value, ...]:
+        """Copy a node without bodies, to read like operands. This is most of the time of a pass."""
+        new = object.__new__(Node)
+        new.operator, new.attributes, new.name = self.operator, self.attributes, self.name
+        new.op_type, new.kind, new.bodies, new.captures = self.op_type, self.kind, (), ()
+        new.operands = new.inputs = operands
+        if self.inputs is not self.operands:
+            new.inputs = tuple([x for x in operands if x is not None])
+        new.born, old = next(_clock), self.outputs
+        if len(old) == 1:
+            new.outputs = (Value(old[0].type, new, None, next(_clock)),)
+        else:
+            new.outputs = tuple([Value(y.type, new) for y in old])
+        return new.outputs
 
     def with_operands(
         self, change: Callable[[Value], Value], outputs: Sequence[Type] | None = None
@@ -255,12 +269,8 @@ def apply(
         outputs = infer(operator, types, constants, attributes, outputs)
     if len(outputs) == 1 and is_constant(known := outputs[0]):
         return (constant(np.reshape(known.content, known.shape), known.dtype),)  # type: ignore[arg-type]
-    return with_outputs(Node(operator, values, attributes, name), outputs)
-
-
-def with_outputs(node: Node, types: Iterable[Type]) -> tuple[Value, ...]:
-    """Give a new node its outputs."""
-    node.outputs = tuple([Value(known, node) for known in types])
+    node = Node(operator, values, attributes, name)
+    node.outputs = tuple([Value(known, node) for known in outputs])
     return node.outputs
 
 
@@ -268,10 +278,11 @@ def _as_values(operator: Operator, operands: Sequence[Any]) -> tuple[Value | Non
     operands = list(operands)
     while operands and operands[-1] is None:
         operands.pop()
-    return tuple(
-        v if v is None or isinstance(v, Value) else constant(v, _dtype_at(operator, operands, i))
-        for i, v in enumerate(operands)
-    )
+    values = operands.copy()
+    for i, v in enumerate(operands):
+        if v is not None and not isinstance(v, Value):
+            values[i] = constant(v, _dtype_at(operator, operands, i))
+    return tuple(values)
 
 
 def _dtype_at(operator: Operator, operands: Sequence[Any], position: int) -> Any:
@@ -304,8 +315,14 @@ def values_of(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Val
 
 def nodes_of(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Node]:
     """The nodes that compute the outputs from `stop` and the graph's inputs, in order."""
-    values = values_of(outputs, stop)
-    return list({v.node: None for v in values if v.node is not None and v not in stop})
+    found = list({v.node: None for v in outputs if v.node is not None and v not in stop})
+    seen: set[Node | None] = {None, *found}
+    for node in found:
+        for value in node.inputs:
+            if value.node not in seen and value not in stop:
+                seen.add(value.node)
+                found.append(value.node)  # type: ignore[arg-type]
+    return sorted(found, key=attrgetter("born"))
 
 
 def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:

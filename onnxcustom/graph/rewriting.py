@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from onnxcustom.graph.builder import Body, Node, Value, apply, nodes_of, with_bodies, with_outputs
+from onnxcustom.graph.builder import Body, Node, Value, apply, nodes_of, with_bodies
 from onnxcustom.graph.types import Type
 
 Retype = Callable[[Type], Type]
@@ -29,13 +29,20 @@ def rewrite(
     """
     outputs = list(outputs)
     new = dict(known or {})
+    current: Any = new.get
     for node in nodes_of(outputs, stop=set(new)):
-        results = rebuild(node, new, function, copy=copy, retype=retype)
+        results: Sequence[Value]
+        if retype or node.bodies:
+            results = rebuild(node, new, function, copy=copy, retype=retype)
+        else:  # as `rebuild` would, but without a call for each node of each pass
+            operands = tuple(map(current, node.operands, node.operands))
+            results = node.twin(operands) if copy or operands != node.operands else node.outputs
         rebuilt = results[0].node
         if function and rebuilt is not None and (replaced := function(rebuilt)) is not None:
             results = [replaced] if isinstance(replaced, Value) else replaced
-        for old, result in zip(node.outputs, results):
-            new.setdefault(old, result)
+        if results is not node.outputs:
+            for old, result in zip(node.outputs, results):
+                new.setdefault(old, result)
     return [new.get(value, value) for value in outputs]
 
 
@@ -86,12 +93,23 @@ def rebuild(
     operands = tuple(map(current, node.operands, node.operands))
     has_changed = operands != node.operands
     if node.bodies:
-        has_changed |= bool(function) or any(current(x, x) is not x for x in node.captures)
+        captures = tuple(map(current, node.captures, node.captures))
+        has_changed |= bool(function) or captures != node.captures
     if not (has_changed or copy):
         return node.outputs
     if retype is None and not node.bodies:
-        twin = Node(node.operator, operands, node.attributes, node.name)
-        return with_outputs(twin, [value.type for value in node.outputs])
+        return node.twin(operands)
+    return _retyped(node, operands, new, function, retype)
+
+
+def _retyped(
+    node: Node,
+    operands: Sequence[Value | None],
+    new: Mapping[Value, Value],
+    function: Rewrite | None,
+    retype: Retype | None,
+) -> Sequence[Value]:
+    """Build a node again with its bodies. Apart from `rebuild`, whose closures would slow it."""
 
     def types(values: Iterable[Value]) -> list[Type]:
         return [value.type if retype is None else retype(value.type) for value in values]
@@ -125,6 +143,9 @@ def consumers(outputs: Iterable[Value]) -> dict[Value, list[Node]]:
     """The nodes that read each value behind the outputs."""
     readers: dict[Value, list[Node]] = {}
     for node in nodes_of(outputs):
-        for value in dict.fromkeys(node.inputs):
-            readers.setdefault(value, []).append(node)
+        for value in node.inputs:
+            if value not in readers:
+                readers[value] = [node]
+            elif readers[value][-1] is not node:
+                readers[value].append(node)
     return readers

@@ -55,10 +55,13 @@ Shape = tuple[Dim, ...]
 
 
 def product(dims: Sequence[Dim]) -> Dim:
-    total: Dim = 1
+    coefficient, factors = 1, list[str]()
     for dim in dims:
-        total = total * dim
-    return total
+        if isinstance(dim, Symbol):
+            factors += dim.factors
+            dim = dim.coefficient
+        coefficient *= dim
+    return Symbol(tuple(sorted(factors)), coefficient) if factors and coefficient else coefficient
 
 
 def symbols_in(dims: Iterable[Any] | None) -> set[str]:

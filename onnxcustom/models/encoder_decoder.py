@@ -223,7 +223,11 @@ def _check_copies(bundle: Bundle, trained: Iterable[str]) -> None:
 
 
 def make_served(
-    bundle: Bundle, weights: Mapping[str, np.ndarray], paths: Iterable[str], adapters: str = "auto", external: Mapping[str, dict[str, np.ndarray]] | None = None,
+    bundle: Bundle,
+    weights: Mapping[str, np.ndarray],
+    paths: Iterable[str],
+    adapters: str = "auto",
+    external: Mapping[str, dict[str, np.ndarray]] | None = None,
 ) -> dict[str, onnx.ModelProto]:
     """Make these of a bundle's graphs with the learned weights, and the adapters that they have.
 

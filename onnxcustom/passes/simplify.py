@@ -13,6 +13,22 @@ from onnxcustom.graph.rewriting import rebuild, rewrite
 from onnxcustom.graph.tensors import assume, unwrapped
 from onnxcustom.graph.traits import PRIMITIVES, may_be_random
 
+_SMALL = 8
+"""Elements. Larger constants are not compared."""
+_SHORTENED = PRIMITIVES | {
+    "Reshape",
+    "Expand",
+    "Cast",
+    "Mul",
+    "Add",
+    "Div",
+    "QuantizeLinear",
+    "Clip",
+    "Neg",
+    "ReduceSum",
+    "Transpose",
+}
+
 
 def simplify(outputs: Iterable[Value]) -> list[Value]:
     """Drop the nodes that do nothing, and compute each repeated one once."""
@@ -20,12 +36,12 @@ def simplify(outputs: Iterable[Value]) -> list[Value]:
 
 
 def _shortcut(node: Node) -> Value | None:
-    if not node.inputs or node.output.type.shape is None:
+    if node.kind not in _SHORTENED or not node.inputs or node.outputs[0].type.shape is None:
         return None
-    x, y = node.input, node.output
-    same = [v for v in node.inputs if v.type.shape == y.shape]
+    x, y = node.inputs[0], node.outputs[0]
     if node.kind in PRIMITIVES and (moved := _before_expanding(node)) is not None:
         return moved
+    same = [v for v in node.inputs if v.type.shape == y.type.shape]
     match node.kind:
         case "Reshape" | "Expand" if x in same:
             return x
@@ -66,7 +82,10 @@ def _stored_codes(node: Node) -> Value | None:
 
 def _before_expanding(node: Node) -> Value | None:
     """An elementwise node on what its inputs were expanded from, since it broadcasts anyway."""
-    expansions = {x: inner for x in node.inputs if (inner := unwrapped(x).made_by("Expand"))}
+    expansions = {}
+    for x in node.inputs:
+        if x.node is not None and x.node.kind in ("Expand", "Identity"):
+            expansions |= {x: inner} if (inner := unwrapped(x).made_by("Expand")) else {}
     if (
         not expansions
         or node.kind in ("Identity", "PRelu")
@@ -84,25 +103,33 @@ def _merge_repeats(outputs: Sequence[Value]) -> list[Value]:
     """Common subexpressions. Bodies are left alone: their values belong to another scope."""
     new: dict[Value, Value] = {}
     seen: dict[Hashable, Any] = {}
+    current: Any = new.get
     for node in nodes_of(outputs):
         for value in node.operands:
-            if value is not None and value not in new and _is_small_constant(value):
-                new[value] = seen.setdefault(_key(value.const), value)
-        if may_be_random(node.kind) or node.bodies:
-            key: Hashable = node
+            if value is not None and value.const is not None and value not in new:
+                is_small = value.const.size <= _SMALL
+                new[value] = seen.setdefault(_key(value.const), value) if is_small else value
+        if node.bodies or may_be_random(node.kind):
+            results = rebuild(node, new)
         else:
-            operands = tuple([None if v is None else new.get(v, v) for v in node.operands])
-            attributes = tuple([(name, _key(v)) for name, v in sorted(node.attributes.items())])
-            shape = node.output.type.shape if node.kind == "Identity" else None
-            key = node.operator, operands, attributes, len(node.outputs), shape
-        if (results := seen.get(key)) is None:
-            results = seen[key] = rebuild(node, new)
-        new.update(zip(node.outputs, results))
+            operands = tuple(map(current, node.operands, node.operands))
+            key = _operation(node), operands
+            if (results := seen.get(key)) is None:
+                is_changed = operands != node.operands
+                results = seen[key] = node.twin(operands) if is_changed else node.outputs
+        if results is not node.outputs:
+            new.update(zip(node.outputs, results))
     return [new.get(value, value) for value in outputs]
 
 
-def _is_small_constant(value: Value) -> bool:
-    return value.const is not None and value.const.size <= 8
+def _operation(node: Node) -> Hashable:
+    """All that decides a node's results, but for its operands."""
+    if node.kind == "Identity":
+        return node.operator, node.output.type.shape
+    if not node.attributes:
+        return node.operator, len(node.outputs)
+    attributes = [(name, _key(v)) for name, v in sorted(node.attributes.items())]
+    return node.operator, len(node.outputs), *attributes
 
 
 def _key(attribute: Any) -> Hashable:

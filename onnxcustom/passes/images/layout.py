@@ -24,7 +24,8 @@ PIXELS_FIRST: Order = (2, 3, 0, 1)
 Current = Callable[[Value], Value]
 """Gives what has become of a value so far in a pass."""
 Replace = Callable[[Node, Current], Value | Mapping[Value, Value] | None]
-_RESTORED = "channels first"
+RESTORED = "channels first"
+"""Names the Transpose that gives an image its usual order again."""
 _SPAN = 2048
 """In elements: long enough for the runtime's broadcasting, and short enough for the cache."""
 
@@ -71,7 +72,7 @@ def dimensions(x: Value) -> list[int]:
 def order_of(x: Value) -> Order | None:
     """The order that `x` was computed in, if that had the channels last."""
     node = unwrapped(x).made_by("Transpose")
-    return _inverse(node["perm"]) if node and node.name == _RESTORED else None
+    return _inverse(node["perm"]) if node and node.name == RESTORED else None
 
 
 def arranged(x: Value, order: Order) -> Value:
@@ -87,7 +88,7 @@ def restored(y: Value, order: Order, like: Value) -> Value:
     shape = tuple(like.shape[axis] for axis in order)
     if y.shape != shape:
         y = assume(reshape(y, *(n if isinstance(n, int) else -1 for n in shape)), shape)
-    return apply(earliest("Transpose"), [y], {"perm": _inverse(order)}, [like.type], _RESTORED)[0]
+    return apply(earliest("Transpose"), [y], {"perm": _inverse(order)}, [like.type], RESTORED)[0]
 
 
 def _inverse(order: Order) -> Order:

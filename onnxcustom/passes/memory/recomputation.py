@@ -52,8 +52,8 @@ def _computing_again(step: Function, *, only_cheap: bool) -> Function:
     results = list(step.outputs.values())
     forward, readers = _latest_order(step.outputs[LOSS]), consumers(results)
     made = {y: node for node in forward for y in node.outputs}
-    ahead = set(forward)
-    kept = {y for y in made if y in results or not ahead.issuperset(readers.get(y, ()))}
+    ahead, given = set(forward), set(results)
+    kept = {y for y in made if y in given or not ahead.issuperset(readers.get(y, ()))}
     block_of = _blocks(forward, kept)
     last = max(block_of.values(), default=0)
     dropped: dict[Value, int] = {}
@@ -69,7 +69,7 @@ def _computing_again(step: Function, *, only_cheap: bool) -> Function:
                 is_local = all(block_of.get(user, block) == block for user in readers.get(y, ()))
                 # The gradients of all blocks may read indices, such as those of packed tokens.
                 is_index = y in kept and not y.type.is_float
-                if is_local and _size(y) and not is_index and y not in results:
+                if is_local and _size(y) and not is_index and y not in given:
                     dropped[y] = block
     backward = [node for node in nodes_of(results) if node not in ahead]
     new = _with_copies(backward, dropped, step.outputs[LOSS])

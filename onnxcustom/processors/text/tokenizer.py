@@ -67,7 +67,10 @@ class Tokenizer:
                     self._parts[as_text] = _parts(content, self._names if as_text else {})
                     del content
                 rest, model = self._parts[as_text]
-                rest = rest | {"padding": None, "truncation": cut | {"stride": 0} if limit else None}
+                rest = rest | {
+                    "padding": None,
+                    "truncation": cut | {"stride": 0} if limit else None,
+                }
                 loaded = self._load(f'{json.dumps(rest)[:-1]}, "model": {model}}}')
                 self._loaded[key] = loaded.compile() if hasattr(loaded, "compile") else loaded
         return self._loaded[key]
