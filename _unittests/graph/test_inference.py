@@ -11,6 +11,8 @@ from onnxcustom.graph.tensors import size, vector
 
 from support import normal, run
 
+MATRICES = [(3,), (2, 3), (3, 3), (1, 3, 2), (4, 3, 3), (5, 3, 3)]
+
 
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
 def test_slice_beside_a_symbolic_bound(step):
@@ -52,3 +54,28 @@ def test_table_cut_to_the_length_adds_no_new_size():
     rows = op.Slice(normal(12, 2), [0], size(x, 1), [0])
     assert rows.shape[0] != x.shape[1]
     assert (x + rows).shape == x.shape
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shapes", "rest", "attributes"),
+    [
+        *[("MatMul", [a, b], [], {}) for a, b in itertools.product(MATRICES, repeat=2)],
+        *[("Transpose", [(2, 3, 4)], [], {"perm": p}) for p in ([2, 0, 1], [0, 0, 1], [1, 2, 3])],
+        *[("Reshape", [(2, 3, 4)], [to], {}) for to in ([-1, 4], [0, -1], [-1, 5], [-2, -12])],
+    ],
+)
+def test_shapes_that_are_told_without_onnx_are_numpys(op_type, shapes, rest, attributes):
+    arrays = [np.zeros(shape) for shape in shapes]
+    by_numpy = {
+        "MatMul": lambda: np.matmul(*arrays),
+        "Transpose": lambda: arrays[0].transpose(attributes["perm"]),
+        "Reshape": lambda: arrays[0].reshape([size or 2 for size in rest[0]]),
+    }[op_type]
+    operands = [*(placeholder(np.float32, shape) for shape in shapes), *rest]
+    try:
+        expected = by_numpy().shape
+    except ValueError:
+        with pytest.raises(TypeError, match="cannot take"):
+            getattr(op, op_type)(*operands, **attributes)
+    else:
+        assert getattr(op, op_type)(*operands, **attributes).shape == expected

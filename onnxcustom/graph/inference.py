@@ -82,7 +82,7 @@ def _inferred(
     if operator.schema is None or any(t.dtype is None and not t.container for t in present):
         return [Type()] * n_outputs
     op_type = operator.op_type
-    if n_outputs == 1 and not attributes and (evident := _evident(operator, inputs)):
+    if n_outputs == 1 and (evident := _evident(operator, inputs, attributes)):
         return [evident]
     if op_type in _READS_FLOAT_CONSTANTS:
         inputs = [
@@ -110,10 +110,16 @@ def _inferred(
     return [result if content is None else replace(result, content=content)]
 
 
-def _evident(operator: Operator, inputs: Sequence[Type | None]) -> Type | None:
-    """The type of plain float arithmetic: most of a training step, and slow to ask onnx about."""
+def _evident(
+    operator: Operator, inputs: Sequence[Type | None], attributes: Mapping[str, Any]
+) -> Type | None:
+    """The type of a plain node on floats: most of a training step, and slow to ask onnx about."""
     first = inputs[0] if inputs else None
     if operator.domain or first is None or not first.is_float:
+        return None
+    if (shape := _evident_shape(operator.op_type, inputs, attributes)) is not None:
+        return first.with_shape(shape)
+    if attributes:
         return None
     if operator.op_type in FUNCTIONS and len(inputs) == 1:
         return first
@@ -121,6 +127,29 @@ def _evident(operator: Operator, inputs: Sequence[Type | None]) -> Type | None:
     is_arithmetic = operator.op_type in ARITHMETIC or operator.op_type in EXTREMA
     if is_arithmetic and len(shapes) == len(inputs) == 2:
         return Type(first.dtype, broadcast(*shapes))
+    return None
+
+
+def _evident_shape(
+    op_type: str, inputs: Sequence[Type | None], attributes: Mapping[str, Any]
+) -> Sequence[Dim | None] | None:
+    """The shape that a node gives, if it is plainly sound. onnx judges all others."""
+    match op_type, inputs, list(attributes):
+        case "Transpose", [Type(shape=tuple(shape))], ["perm"]:
+            perm = attributes["perm"]
+            if isinstance(perm, list | tuple) and sorted(perm) == list(range(len(shape))):
+                return [shape[axis] for axis in perm]
+        case "Reshape", [
+            Type(shape=tuple(shape)),
+            Type(shape=(_,), content=tuple(target)) as t,
+        ], []:
+            is_plain = t.dtype == np.int64 and None not in target and target.count(-1) < 2
+            if is_plain and all(isinstance(d, Symbol) or d == -1 or d > 0 for d in target):
+                dims: Any = _reshaped(shape, target, allow_zero=False)
+                return dims if None not in dims and product(dims) == product(shape) else None
+        case "MatMul", [Type(shape=(*batch, m, k)) as a, Type(shape=(*own, depth, n)) as b], []:
+            if k == depth and own in ([], batch) and b.is_float and a.dtype == b.dtype:
+                return [*batch, m, n]
     return None
 
 
