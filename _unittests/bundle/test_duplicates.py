@@ -11,6 +11,7 @@ from support import normal
 @pytest.mark.parametrize("order", "CF")
 def test_one_element_tells_two_matrices_apart(order):
     seen, matrix = Duplicates(), normal(300, 520)
-    assert seen.first(matrix) is seen.first(twin := np.array(matrix, order=order)) is matrix
+    twin = np.array(matrix, order=order)
+    assert seen.first(matrix) is seen.first(twin) is matrix
     twin[-1, -2] += 1
     assert seen.first(twin) is twin

@@ -140,8 +140,8 @@ def _is_mirrored(line: np.ndarray) -> bool:
     for part in (line, line[1:]):
         left, right = part[: len(part) // 2], part[::-1][: len(part) // 2]
         gap = min(abs(left - right).max(), abs(left + right).max())
-        varied = np.count_nonzero(abs(left - np.median(left)) > 0.01 * np.ptp(left))
-        if gap < 3 * _TOLERANCE * np.ptp(left) and varied >= 3:
+        is_close = gap < 3 * _TOLERANCE * (spread := np.ptp(left))
+        if is_close and np.count_nonzero(abs(left - np.median(left)) > 0.01 * spread) >= 3:
             return True
     return False
 

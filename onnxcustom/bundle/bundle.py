@@ -78,6 +78,7 @@ class Bundle:
             exported: Bundle = model._as_bundle()
             return exported
         path, companions = cls.path, dict[str, bytes]()
+        origin: Path | None
         if isinstance(model, str | os.PathLike):
             model, named = locate(model)
             path, companions = folders.read_layout(model, folder or named)

@@ -82,7 +82,7 @@ def _stored_codes(node: Node) -> Value | None:
 
 def _before_expanding(node: Node) -> Value | None:
     """An elementwise node on what its inputs were expanded from, since it broadcasts anyway."""
-    expansions = {}
+    expansions: dict[Value, Node] = {}
     for x in node.inputs:
         if x.node is not None and x.node.kind in ("Expand", "Identity"):
             expansions |= {x: inner} if (inner := unwrapped(x).made_by("Expand")) else {}
@@ -114,7 +114,7 @@ def _merge_repeats(outputs: Sequence[Value]) -> list[Value]:
         else:
             operands = tuple(map(current, node.operands, node.operands))
             key = _operation(node), operands
-            if (results := seen.get(key)) is None:
+            if not (results := seen.get(key, ())):
                 is_changed = operands != node.operands
                 results = seen[key] = node.twin(operands) if is_changed else node.outputs
         if results is not node.outputs:
