@@ -370,6 +370,8 @@ class Config(Files):
         pictures.read_resizing, "metadata:onnxcustom.images", write=lambda old, x: x and asdict(x)
     )
     detector = Fact(_read_settings, "metadata:onnxcustom.detector")
+    # The number that y's boxes or masks had for each class, unless those count up from the first
+    class_numbers = Fact(lambda x: list(map(int, x or ())), "metadata:onnxcustom.class_numbers")
 
     # Sound: how it becomes features, and how the model's convolutions turn a waveform into frames
     feature_extractor = Fact(
@@ -380,6 +382,18 @@ class Config(Files):
         mend="pass the features as an array",
     )
     frames = Fact(_read_frames, "config.json")
+
+    # What the columns of a CTC model write
+    vocabulary = Fact(lambda x: {**(x or {})}, "vocab.json", mend="pass alphabet=")
+    added_vocabulary = Fact(lambda x: {**(x or {})}, "added_tokens.json")
+    vocabulary_language = Fact(_read_text, "tokenizer_config.json:target_lang")
+    vocabulary_size = Fact(_read_length, "config.json:vocab_size")
+    characters = Fact(
+        lambda x: x.splitlines() if x else None,
+        "metadata:character",
+        write=lambda old, x: "\n".join(x),
+    )
+    alphabet = Fact(lambda x: x and list(map(str, x)), "metadata:onnxcustom.alphabet")
 
     # Masks: the label that transformers ignores, and whether it drops 0 and moves the others down
     ignored_label = Fact(_read_id, "config.json:semantic_loss_ignore_index")

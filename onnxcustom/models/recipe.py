@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from onnxcustom.bundle.bundle import Bundle
 from onnxcustom.bundle.loading import ModelLike
 from onnxcustom.bundle.pictures import Preprocessor
+from onnxcustom.bundle.reuse import with_known_arrays
 from onnxcustom.configurable import Configurable
 from onnxcustom.data.moments import Moments
 from onnxcustom.frontend.merged import unmerged
@@ -87,8 +88,8 @@ class Problem:
     """Whether y has a target for each position, where a row has positions along these sizes."""
     moments: Callable[[], tuple[Moments, Moments]] | None = None
     """Those of X, and of y. They have no mass for a y that holds no quantities."""
-    needs_whole_pictures: bool = False
-    """Whether `Images` is to stretch them, where a configuration crops or leaves the size open."""
+    pictures: Literal["as configured", "whole"] = "as configured"
+    """`Images` stretches "whole" ones where a configuration crops, or leaves the size open."""
     restore_classes: Callable[[Bundle, list[Any]], Bundle] | None = None
     """Gives a model the classes that an adapter was saved with, if it is no classifier."""
 
@@ -111,7 +112,9 @@ class Built(Recipe):
 
 
 def bundle_of(model: Recipe | ModelLike, problem: Problem) -> Bundle:
-    return model.build(problem) if isinstance(model, Recipe) else unmerged(Bundle.load(model))
+    if isinstance(model, Recipe):
+        return model.build(problem)
+    return with_known_arrays(unmerged(Bundle.load(model)))
 
 
 def with_innermost(model: Any, wrap: Callable[[Any], Recipe]) -> Recipe:

@@ -16,7 +16,7 @@ from onnxcustom.data.rows import Arrays, Rows
 from onnxcustom.graph import Value
 from onnxcustom.models import MLP
 from onnxcustom.models.recipe import LastLayer, Problem, bundle_of
-from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.step.network import Network
 from onnxcustom.step.objective import Term
 from onnxcustom.step.parameters import is_auto
@@ -72,9 +72,7 @@ class Task:
     gives_features: ClassVar[bool] = False
     """Whether servers are to read a new head's results in place of the features under it."""
     moves_targets: ClassVar[bool] = False
-    """Whether its losses follow the `MOVES` of augmented pictures."""
-    job: ClassVar[str | None] = None
-    """Its name in the tables of defaults, if it has rows of its own there."""
+    """Whether its losses follow augmented pictures to where they are moved."""
     on_demand: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
@@ -95,6 +93,11 @@ class Task:
         return False
 
     # From the first rows.
+
+    @property
+    def job(self) -> str | None:
+        """Its name in the tables of defaults, if it has rows of its own there."""
+        return None
 
     def read_target(self, X: Any, y: Any) -> Any:
         """Check y as far as that is possible without the model. Other methods get the result."""
@@ -184,6 +187,10 @@ class Task:
         return dict(predictions)
 
     # Once fitted.
+
+    def revised(self, processors: Processors) -> Bundle:
+        """Return the processors' model, with a configuration that suits the y of a call."""
+        return processors.bundle
 
     @property
     def plain(self) -> Any:

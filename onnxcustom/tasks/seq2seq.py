@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -26,7 +27,7 @@ from onnxcustom.models import encoder_decoder
 from onnxcustom.models.encoder_decoder import CONTEXT, LOGITS, TOKENS, Joined
 from onnxcustom.models.images import Images
 from onnxcustom.models.recipe import Built, Problem, bundle_of, with_innermost
-from onnxcustom.processors.reader import Reader
+from onnxcustom.processors.reader import Processors, Reader
 from onnxcustom.processors.sound.reader import SoundProcessor
 from onnxcustom.processors.text.tokenizing import with_tokenizer
 from onnxcustom.step.network import Network
@@ -43,12 +44,17 @@ _LENGTH = "targets"
 
 @dataclass(frozen=True, eq=False)
 class Seq2Seq(Task):
+    family: str = ""
+    """The kind of model, as its configuration calls it."""
     language: str | None = field(default=None, metadata=NOT_STORED)
     tokenizer: Any = field(default=None, metadata=NOT_STORED)
 
     default_loss = "log_loss"
     is_generative = True
-    job = "seq2seq"
+
+    @property
+    def job(self) -> str:
+        return "speech" if self.family == "whisper" else "T5" if "t5" in self.family else "seq2seq"
 
     def configured(self, params: Mapping[str, Any]) -> Self:
         if not isinstance(params["language"], str | None):
@@ -66,12 +72,23 @@ class Seq2Seq(Task):
             bundle = Images(Built(bundle)).build(problem)
         encoder_decoder.check_served(bundle)
         bundle = replace(bundle, frozen=(*bundle.frozen, *_list_buffers(bundle)))
-        return Targets(with_tokenizer(bundle, self.tokenizer)).allowing(y, self.language)
+        targets = Targets(with_tokenizer(bundle, self.tokenizer))
+        targets.language_token(self.language)  # which checks it
+        with warnings.catch_warnings(action="ignore"):  # `read` gives them
+            targets.allow(targets.encode(y or []))
+        return targets.revised()
+
+    def revised(self, processors: Processors) -> Bundle:
+        made = [x for x in processors.made.values() if type(x) is Targets]
+        return made[-1].revised() if made else processors.bundle
+
+    def in_full(self, bundle: Bundle, params: Mapping[str, Any]) -> Bundle:
+        return Targets(bundle).with_language(params["language"])
 
     def fitted(self, network: Network, y: Any, classes: Any) -> Self:
         if self.output not in (None, LOGITS):
             raise ValueError(f"an encoder-decoder is trained on its {LOGITS!r}. Leave out output.")
-        return replace(self, output=LOGITS)
+        return replace(self, output=LOGITS, family=_family_of(network.bundle))
 
     def read(self, reader: Reader, X: Any, y: Any = None) -> Rows:
         """Read X, and beside it the decoder's tokens, which are y's one step later."""
@@ -90,6 +107,7 @@ class Seq2Seq(Task):
             )
         }
         if y is not None:
+            targets.allow(texts)
             columns[target_key()] = Padded([row[1:] for row in ids], _LENGTH, IGNORED)
         return rows | columns
 
@@ -141,11 +159,15 @@ class Seq2Seq(Task):
         return character_accuracy(partial(self.write, model), batches)
 
 
+def _family_of(bundle: Bundle) -> str:
+    return bundle.config.model_type or bundle.config.genai_type or ""
+
+
 def _list_buffers(bundle: Bundle) -> list[str]:
     """Name what only looks like a weight: BART's bias of one row, and Whisper's sinusoids."""
     last = next(node for node in bundle.structure().graph.node if LOGITS in node.output)
     names = [k for k in last.input if k in bundle.arrays and bundle.arrays[k].shape[:-1] == (1,)]
-    if "whisper" in (bundle.config.model_type, bundle.config.genai_type):
+    if _family_of(bundle) == "whisper":
         names += bundle.arrays.keys() & {"encoder.embed_positions.weight"}
     return names
 

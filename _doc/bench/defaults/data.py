@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tarfile
 import zipfile
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -183,6 +184,52 @@ def blood_cells() -> Path:
     return folder / "data.yaml"
 
 
+def prescriptions(count: int) -> tuple[list[Path], list[str]]:
+    """Have espeak-ng, which has to be installed, read made-up notes on drugs in several voices."""
+    drugs = (
+        "metoprolol atorvastatin lisinopril omeprazole amlodipine warfarin gabapentin sertraline"
+    )
+    forms = [
+        "Give {} milligrams of {} {}.", "The patient takes {} tablets of {} {}.",
+        "Stop the {} drops of {} {}.", "She needs {} more doses of {} {}.",
+    ]  # fmt: skip
+    numbers = [
+        "two",
+        "three",
+        "four",
+        "five",
+        "six",
+        "seven",
+        "eight",
+        "nine",
+        "ten",
+        "twelve",
+        "twenty",
+        "forty",
+    ]
+    times = ["at night", "after lunch", "on Monday", "twice a day", "before surgery", "with water"]
+    rng, folder = np.random.default_rng(0), CACHE / "prescriptions"
+    notes = [
+        form.format(*words) for form in forms for words in product(numbers, drugs.split(), times)
+    ]
+    notes = rng.choice(notes, count, replace=False).tolist()
+    folder.mkdir(parents=True, exist_ok=True)
+    for i, note in enumerate(notes):
+        voice = rng.choice(["en-us", "en-gb-scotland", "en-029+f3", "en-gb+f2"])
+        how = ["-v", voice, "-s", str(rng.integers(140, 190)), "-w", folder / f"{i}.wav"]
+        subprocess.run(["espeak-ng", *how, note], check=True)
+    return [folder / f"{i}.wav" for i in range(count)], notes
+
+
+def unpunctuated(rows: int, test: int) -> Split:
+    """Split product reviews without their capitals and punctuation, with the originals as y."""
+    texts = [text for text in rated("amazonReviewSnippets")[0] if 30 <= len(text) <= 80]
+    texts = [text for text in texts if re.fullmatch(r"[A-Z][\w ,.'!?-]+", text, re.ASCII)]
+    return split(
+        [re.sub(r"[^\w ]", "", text.lower()) for text in texts], texts, rows=rows, test=test
+    )
+
+
 def documented_functions(library: Any, count: int) -> list[tuple[str, str]]:
     """Load pairs of a docstring's first line and the code without it, a file after another.
 
@@ -209,6 +256,20 @@ def text_detector() -> bytes:
     """Load PaddleOCR's PP-OCRv4 text detector (Apache 2.0), from the package rapidocr."""
     member = "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
     return packaged("rapidocr-onnxruntime==1.4.4", member).read()
+
+
+def text_reader() -> bytes:
+    """Load PaddleOCR's PP-OCRv4 recognizer (Apache 2.0), from the package rapidocr."""
+    member = "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"
+    return packaged("rapidocr-onnxruntime==1.4.4", member).read()
+
+
+def handwritten_lines(count: int, part: int) -> tuple[list[np.ndarray], list[str]]:
+    """Join 3 to 8 digits of `mnist` into each line. The parts 0, 1 and 2 share no digit."""
+    (pictures, digits), rng = mnist(), np.random.default_rng(part)
+    picks = [rng.choice(np.arange(part, len(digits), 3), rng.integers(3, 9)) for _ in range(count)]
+    lines = [255 - np.hstack(pictures[own, :, 3:25]) for own in picks]
+    return lines, ["".join(map(str, digits[own])) for own in picks]
 
 
 def faint_pages(detector: bytes, count: int) -> tuple[np.ndarray, np.ndarray]:

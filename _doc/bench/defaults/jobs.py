@@ -24,11 +24,13 @@ from onnxcustom import (
     Images,
     LoRA,
     OnnxClassifier,
+    OnnxCTC,
     OnnxDetector,
     OnnxEmbedder,
     OnnxLanguageModel,
     OnnxRegressor,
     OnnxSegmenter,
+    OnnxSeq2Seq,
     from_sklearn,
 )
 from onnxcustom.datasets import load_yolo
@@ -212,6 +214,22 @@ def smollm2_int4_lora() -> Setup:
     return Setup(OnnxLanguageModel(LoRA(models.smollm2_int4())), rows)
 
 
+# Encoder-decoders
+
+
+@job(DEVELOPMENT, "1 - CER", adam([1e-5, 3e-5, 1e-4], epochs=3, batch=4), has_start=True)
+def whisper() -> Setup:
+    """Teach Whisper the names of drugs, and numbers as words, from synthesized speech."""
+    rows = data.split(*data.prescriptions(72), rows=24, test=48)
+    return Setup(OnnxSeq2Seq(models.by_optimum("openai/whisper-tiny"), language="en"), rows)
+
+
+@job(DEVELOPMENT, "1 - CER", adam([1e-4, 3e-4, 1e-3], epochs=3, batch=8), has_start=True)
+def t5() -> Setup:
+    """Teach T5 to put capitals and punctuation back."""
+    return Setup(OnnxSeq2Seq(models.by_optimum("google-t5/t5-small")), data.unpunctuated(160, 100))
+
+
 # Pictures
 
 
@@ -244,3 +262,10 @@ def segmentation() -> Setup:
     detector = data.text_detector()
     rows = data.split(*data.faint_pages(detector, 160), rows=96, test=64)
     return Setup(OnnxSegmenter(Images(detector, mean=0.5, std=0.5)), rows)
+
+
+@job(DEVELOPMENT, "1 - CER", adam([3e-5, 1e-4, 3e-4], epochs=4, batch=8), has_start=True)
+def line_reading() -> Setup:
+    """Teach handwritten digits to PaddleOCR's reader of print."""
+    (X, y), (X_test, y_test) = data.handwritten_lines(128, 0), data.handwritten_lines(300, 2)
+    return Setup(OnnxCTC(data.text_reader()), data.Split(X, X_test, y, y_test))
