@@ -100,6 +100,8 @@ def test_every_class_is_followed_or_its_setting_is_refused(name, tmp_path):
         theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
         assert_same_tensors(ours, theirs, TEXTS)
         assert_same_tensors(ours, theirs, PAIRS)
+        for token, number in () if changes else theirs.get_vocab().items():
+            assert (ours.tokenizer.id_of(token), ours.tokenizer.token_of(number)) == (number, token)
 
 
 @pytest.mark.parametrize("name", ["BertTokenizer", "RobertaTokenizer", "T5Tokenizer"])

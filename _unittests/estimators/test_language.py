@@ -18,6 +18,7 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
 from onnxcustom import Head, LoRA, OnnxLanguageModel
+from onnxcustom.bundle import storage
 from onnxcustom.estimators.prediction import Predictor
 from onnxcustom.processors.text.examples import ChatProcessor
 from onnxcustom.processors.text.tokenizer import Tokenizer
@@ -156,6 +157,15 @@ def test_with_a_cache_each_step_reads_one_token(folders, kind, lengths, monkeypa
     monkeypatch.setattr(Session, "run", watched)
     assert ours.generate([PROMPTS[3]], 3) == [greedy(llama(), ids(PROMPTS[3]), 3)]
     assert seen == lengths
+
+
+@pytest.mark.parametrize("kind", ["merged", "int4"])
+def test_large_weights_reach_the_generator_without_a_proto(folders, kind, monkeypatch):
+    ours = OnnxLanguageModel(LoRA(folders(kind)), max_iter=2, learning_rate=0.03).fit(PROMPTS)
+    expected = pickle.loads(pickle.dumps(ours)).generate(PROMPTS, 4)
+    monkeypatch.setattr(storage, "_WORTH_LENDING", 64)
+    monkeypatch.delattr(storage, "read")
+    assert ours.generate(PROMPTS, 4) == expected
 
 
 def test_a_long_conversation_is_tokenized_a_few_times_and_only_up_to_the_limit(

@@ -12,7 +12,7 @@ from sklearn.model_selection import GridSearchCV
 
 import onnxcustom as oc
 from onnxcustom import training as t
-from onnxcustom.fitting import defaults
+from onnxcustom.fitting import defaults, sessions
 
 from support import normal, parse
 from support.twins import assert_close, network
@@ -53,6 +53,13 @@ def test_passing_the_settings_back_repeats_the_fit(name):
     assert_close(again.weights_, first.weights_, atol=0)
     assert repr(pickle.loads(pickle.dumps(first)).settings_) == repr(first.settings_)
     assert not hasattr(clone(first), "settings_")
+
+
+def test_the_weights_are_judged_once_for_the_defaults_and_the_step(monkeypatch):
+    calls, choose = [], sessions.choose
+    monkeypatch.setattr(sessions, "choose", lambda *given: calls.append(0) or choose(*given))
+    fitted("adapters")
+    assert len(calls) == 1
 
 
 def test_each_role_has_its_rate_which_rises_and_falls():
