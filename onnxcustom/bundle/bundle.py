@@ -14,8 +14,9 @@ import onnx
 
 from onnxcustom.bundle import classifiers, folders, storage
 from onnxcustom.bundle.config import Config
+from onnxcustom.bundle.duplicates import Duplicates
 from onnxcustom.bundle.half_floats import round_to_stored
-from onnxcustom.bundle.loading import ModelLike, load, locate
+from onnxcustom.bundle.loading import ModelLike, load, load_apart, locate
 from onnxcustom.bundle.validation import reading
 from onnxcustom.configurable import is_learner
 from onnxcustom.graph.types import Type, widened
@@ -66,19 +67,30 @@ class Bundle:
     """Those of the `widened` weights that have yet to learn some of y's classes."""
 
     @classmethod
-    def load(cls, model: ModelLike, folder: Path | None = None) -> Bundle:
-        """Load one graph. `folder` is the root of a model whose file is given, if it is known."""
+    def load(
+        cls, model: ModelLike, folder: Path | None = None, earlier: Duplicates | None = None
+    ) -> Bundle:
+        """Load one graph. `folder` is the root of a model whose file is given, if it is known.
+
+        A weight that a file has in common with `earlier` ones takes no memory of its own.
+        """
         if is_learner(model):
             exported: Bundle = model._as_bundle()
             return exported
         path, companions = cls.path, dict[str, bytes]()
+        origin: Path | None
         if isinstance(model, str | os.PathLike):
             model, named = locate(model)
             path, companions = folders.read_layout(model, folder or named)
-        proto, origin = load(model)
+            (proto, large), origin = load_apart(model, earlier), model
+        else:
+            (proto, origin), large = load(model), {}
         data_path = _choose_data_path(path, storage.list_external_files(proto))
         holders = storage.holders(proto)
-        arrays = {name: storage.read(name, holder, origin) for name, holder in holders.items()}
+        arrays = {  # the main graph's initializers come first
+            name: large[i] if i in large else storage.read(name, holder, origin)
+            for i, (name, holder) in enumerate(holders.items())
+        }
         for name, holder in holders.items():
             if _is_detached(holder, arrays[name]):
                 storage.clear(holder)
@@ -223,17 +235,30 @@ class Bundle:
         }
 
     def to_onnx(
-        self, weights: Mapping[str, np.ndarray], *, merge: bool = True, path: str | None = None
+        self,
+        weights: Mapping[str, np.ndarray],
+        *,
+        merge: bool = True,
+        path: str | None = None,
+        external: dict[str, np.ndarray] | None = None,
     ) -> onnx.ModelProto:
-        """Make a whole graph, by default the first, with these arrays in place of its own."""
+        """Make a whole graph, by default the first, with these arrays in place of its own.
+
+        If `external` is given, large initializers go into it and the graph only declares them.
+        """
         proto, weights = self.structure(path), self.as_stored(weights, merge=merge)
-        for tensor, holder in storage.holders(proto).items():
+        for position, (tensor, holder) in enumerate(storage.holders(proto).items()):
             name, is_transposed = self.find_array(tensor, path)
             array = weights.get(name, self.arrays[name])
             if name in self.mirrored:
                 array = np.concatenate([-array, array], self.mirrored[name])
-            if name in weights or _is_detached(holder, array):
-                storage.write(holder, array.T if is_transposed else array)
+            array = array.T if is_transposed else array
+            is_outermost = position < len(proto.graph.initializer)
+            if external is not None and is_outermost and storage.can_lend(holder):
+                storage.lend(outer := proto.graph.initializer[position])
+                external[outer.name] = array.reshape(outer.dims)
+            elif name in weights or _is_detached(holder, array):
+                storage.write(holder, array)
         return proto
 
 

@@ -18,12 +18,12 @@ import onnx
 
 from onnxcustom.bundle import folders, storage
 from onnxcustom.bundle.bundle import Bundle
+from onnxcustom.bundle.duplicates import Duplicates, sample
 from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.graph.types import Type
 
 Aliases = dict[str, tuple[str, bool]]
 Names = frozenset[str]
-_SAMPLE = 16
 
 
 def load_graphs(folder: Path, paths: Sequence[str] = ()) -> Iterator[Bundle]:
@@ -60,16 +60,14 @@ class _Pool:
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self._names: dict[Hashable, str] = {}
-        self._seen: dict[Hashable, list[np.ndarray]] = {}
+        self._seen = Duplicates()
+        self._keys: dict[tuple[int, bool], tuple[int, np.ndarray]] = {}
 
-    def _identify(self, array: np.ndarray) -> Hashable:
-        """Make a key that only equal arrays share. Comparing is far quicker than hashing."""
-        sample = array.flat[:: max(array.size // _SAMPLE, 1)].tolist()
-        alike = self._seen.setdefault(key := (array.dtype, array.shape, *sample), [])
-        equal = (i for i, other in enumerate(alike) if other is array or (other == array).all())
-        if (number := next(equal, len(alike))) == len(alike):
-            alike.append(array)
-        return key, number
+    def _identify(self, array: np.ndarray, *, transposed: bool = False) -> Hashable:
+        """Make a key that only equal arrays share. Each is kept, so that no other gets its id."""
+        if (question := (id(array), transposed)) not in self._keys:
+            self._keys[question] = id(self._seen.first(array.T if transposed else array)), array
+        return self._keys[question][0]
 
     def add(self, bundle: Bundle) -> Aliases:
         """Take in a graph's arrays, and return those that are not known by their own names."""
@@ -86,7 +84,7 @@ class _Pool:
             # Quantized copies have grids of their own, so they are no longer one weight.
             is_matrix = array.ndim == 2 and not bundle.is_quantized(name)
             if known is None and is_matrix and surroundings is None:
-                known = self._names.get((self._identify(array.T), None, number))
+                known = self._names.get((self._identify(array, transposed=True), None, number))
                 is_transposed = known is not None
             if known is None:
                 known = f"{bundle.path}:{name}" if name in self.arrays else name
@@ -108,7 +106,7 @@ def is_distinctive(array: np.ndarray) -> bool:
     is_weight = Type(array.dtype).is_float or (array.ndim > 1 and array.itemsize <= 2)
     if not is_weight or array.size < 3:
         return False
-    views = (array.flat[:: max(array.size // _SAMPLE, 1)], array)  # a sample mostly tells
+    views = (sample(array), array)  # a sample mostly tells
     return any(((x != x.min()) & (x != x.max())).any() for x in views)
 
 
