@@ -160,6 +160,11 @@ def test_merges_into_the_attributes_of_a_linear_classifier(classes):
     assert not np.allclose(fitted.predict_proba(X), old.predict_proba(X), atol=1e-2)
 
 
+def test_a_model_with_no_dense_layer_has_its_convolutions_adapted():
+    weights = classifier(LoRA(layer("convolution"))).fit(X, Y).weights_
+    assert [*weights] == ["w.lora_left", "w.lora_right"]
+
+
 @pytest.mark.parametrize(
     ("lora", "message"),
     [
@@ -168,7 +173,6 @@ def test_merges_into_the_attributes_of_a_linear_classifier(classes):
         (LoRA(layer(), alpha=float("nan")), "alpha must be a positive number"),
         (LoRA(layer(), targets="ww"), "no matrix matches the target 'ww'.*'w'"),
         (LoRA(layer("gemm"), targets="b"), "no matrix matches"),
-        (LoRA(layer("convolution")), r"targets= from \['w'\]"),
     ],
 )
 def test_errors_name_the_cause(lora, message):

@@ -23,7 +23,7 @@ def _is_of_objects(X: Any) -> bool:
     """Tell whether X is a collection of rows that may be something other than numbers."""
     if isinstance(X, list | tuple):
         return True
-    if not hasattr(X, "__array__") or hasattr(X, "__dask_graph__"):
+    if not (hasattr(X, "__array__") and hasattr(X, "__getitem__")) or hasattr(X, "__dask_graph__"):
         return False
     if column_names(X) is not None or not isinstance(getattr(X, "dtype", None), np.dtype):
         return to_array(X[:1]).dtype.kind in "OUT" or _is_column(X)
