@@ -32,7 +32,7 @@ bench: .venv-bench/ready .venv-bench-ort-training/ready
 ifndef CASES
 	.venv-bench/bin/python _doc/bench/search.py
 	bash .ci/servers --collect-only  # which installs optimum and Ultralytics
-	.venv-bench/bin/python _doc/bench/seq2seq.py
+	.venv-bench/bin/python _doc/bench/transcripts.py
 	.venv-servers/bin/python _doc/bench/detection.py
 endif
 

@@ -109,7 +109,7 @@ def mnist_as_imagenet(side: int, rows: int, test: int) -> Split:
 
 
 def rated(kind: str) -> tuple[list[str], np.ndarray]:
-    """Load "tweets" or "amazonReviewSnippets", with their raters' mean sentiment from -4 to 4.
+    """Load one set of texts, such as "tweets", with their raters' mean sentiment from -4 to 4.
 
     By Hutto and Gilbert (2014), from the package vaderSentiment (MIT).
     """
@@ -193,24 +193,13 @@ def prescriptions(count: int) -> tuple[list[Path], list[str]]:
         "Give {} milligrams of {} {}.", "The patient takes {} tablets of {} {}.",
         "Stop the {} drops of {} {}.", "She needs {} more doses of {} {}.",
     ]  # fmt: skip
-    numbers = [
-        "two",
-        "three",
-        "four",
-        "five",
-        "six",
-        "seven",
-        "eight",
-        "nine",
-        "ten",
-        "twelve",
-        "twenty",
-        "forty",
-    ]
+    numbers = "two three four five six seven eight nine ten twelve twenty forty"
     times = ["at night", "after lunch", "on Monday", "twice a day", "before surgery", "with water"]
     rng, folder = np.random.default_rng(0), CACHE / "prescriptions"
     notes = [
-        form.format(*words) for form in forms for words in product(numbers, drugs.split(), times)
+        form.format(*words)
+        for form in forms
+        for words in product(numbers.split(), drugs.split(), times)
     ]
     notes = rng.choice(notes, count, replace=False).tolist()
     folder.mkdir(parents=True, exist_ok=True)
@@ -221,9 +210,16 @@ def prescriptions(count: int) -> tuple[list[Path], list[str]]:
     return [folder / f"{i}.wav" for i in range(count)], notes
 
 
+def dictation(*, in_capitals: bool = False) -> Split:
+    """Split some `prescriptions`. In capitals they have no full stop, as wav2vec2 writes."""
+    clips, notes = prescriptions(72)
+    notes = [note.upper().rstrip(".") for note in notes] if in_capitals else notes
+    return split(clips, notes, rows=24, test=48)
+
+
 def unpunctuated(rows: int, test: int) -> Split:
-    """Split product reviews without their capitals and punctuation, with the originals as y."""
-    texts = [text for text in rated("amazonReviewSnippets")[0] if 30 <= len(text) <= 80]
+    """Split sentences of editorials without capitals and punctuation, with the originals as y."""
+    texts = [text for text in rated("nytEditorialSnippets")[0] if 30 <= len(text) <= 80]
     texts = [text for text in texts if re.fullmatch(r"[A-Z][\w ,.'!?-]+", text, re.ASCII)]
     return split(
         [re.sub(r"[^\w ]", "", text.lower()) for text in texts], texts, rows=rows, test=test

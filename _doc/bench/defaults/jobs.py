@@ -220,8 +220,15 @@ def smollm2_int4_lora() -> Setup:
 @job(DEVELOPMENT, "1 - CER", adam([1e-5, 3e-5, 1e-4], epochs=3, batch=4), has_start=True)
 def whisper() -> Setup:
     """Teach Whisper the names of drugs, and numbers as words, from synthesized speech."""
-    rows = data.split(*data.prescriptions(72), rows=24, test=48)
-    return Setup(OnnxSeq2Seq(models.by_optimum("openai/whisper-tiny"), language="en"), rows)
+    folder = models.by_optimum("openai/whisper-tiny")
+    return Setup(OnnxSeq2Seq(folder, language="en"), data.dictation())
+
+
+@job(DEVELOPMENT, "1 - CER", adam([1e-5, 3e-5, 1e-4], epochs=3, batch=4), has_start=True)
+def wav2vec2() -> Setup:
+    """Teach the same to wav2vec2."""
+    folder = models.by_optimum("facebook/wav2vec2-base-960h")
+    return Setup(OnnxCTC(folder), data.dictation(in_capitals=True))
 
 
 @job(DEVELOPMENT, "1 - CER", adam([1e-4, 3e-4, 1e-3], epochs=3, batch=8), has_start=True)
