@@ -48,7 +48,8 @@ def fitted(estimator, X=X, y=Y):
 
 def product(x, w):
     rows = placeholder(np.float32, ["rows", len(w)])
-    y = RowCodes.of(rows, len(w)).times(MatrixCodes.of(w))
+    matrix = MatrixCodes.of(w)
+    y = RowCodes.of(rows, len(w), matrix.gains).times(matrix)
     return Program(Function({"x": rows}, {"y": y}), Target(n_threads=1))({"x": x})["y"]
 
 
@@ -96,6 +97,14 @@ def test_both_passes_are_rounded_and_learn_nearly_as_in_pytorch(form):
     ours = learner(model)
     assert fitted(ours) == [2]
     assert 1e-4 < error(ours.weights_["first"] - FIRST, first.detach().numpy() - FIRST) < 0.02
+
+
+@pytest.mark.parametrize("share", [0, 1e-3, 1e3])
+def test_a_channel_is_rounded_by_what_it_adds_to_the_product(share):
+    """A file's column of zeros has the scale 1, which makes such a channel in the gradient."""
+    x, w = normal(8, K), FROZEN.copy()
+    x[:, :4], w[:4] = x[:, :4] / (share or 1e-3), w[:4] * share
+    assert error(product(x, w), x @ w) < 0.02
 
 
 def test_like_layers_keep_their_own_numbers(monkeypatch):

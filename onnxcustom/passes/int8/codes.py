@@ -3,6 +3,9 @@
 A transformer's activations have a few channels that are far larger than the rest, which would leave
 the rest no bits. So both factors are first turned by an orthogonal matrix, which spreads each
 channel over all of them and does not change the product.
+
+Turning spreads the rounding error too. A large channel that meets a small row of the matrix would
+bring its error to the large rows, so rows of very unlike norms first hand those to their channels.
 """
 
 from __future__ import annotations
@@ -22,6 +25,8 @@ from onnxcustom.passes.memory.control_dependency import make_control_token, wait
 _LIMIT = 127
 _IN_CACHE = 1 << 17
 """Elements. So many of a matrix are prepared at a time."""
+_UNEVEN = 4
+"""A row so many times below the root mean square of all may raise the error by that factor."""
 _MIDDLE = constant(128, np.uint8)
 _KERNEL = Operator("MatMulIntegerToFloat", MICROSOFT, 1)
 
@@ -56,11 +61,13 @@ class MatrixCodes(NamedTuple):
 
     codes: Value
     scales: Value
+    gains: Value | None
+    """What each input has to be multiplied by, if the rows were brought to one norm."""
 
     @classmethod
     def of(cls, w: np.ndarray) -> MatrixCodes:
         """Round a matrix of finite numbers, with rows of zeros to fill its last block."""
-        (depth, width), turn = w.shape, _turn(len(w))
+        (depth, width), turn, (w, gains) = w.shape, _turn(len(w)), _with_even_rows(w)
         within, across = np.asarray(turn.within.const).T, np.asarray(turn.across.const)
         w = np.pad(w, [(0, turn.filling), (0, 0)]) if turn.filling else w
         codes, scales = np.empty(w.shape, np.int8), np.empty(width, np.float32)
@@ -75,7 +82,16 @@ class MatrixCodes(NamedTuple):
             scales[part] = np.maximum(largest / _LIMIT, np.finfo(np.float32).tiny)
             turned *= 1 / scales[part]
             codes[:, part] = np.rint(turned, out=turned)
-        return cls(constant(codes), constant(scales))
+        return cls(constant(codes), constant(scales), gains)
+
+
+def _with_even_rows(w: np.ndarray) -> tuple[np.ndarray, Value | None]:
+    unit = w / max(w.max(), -w.min())  # whose squares cannot overflow
+    squares = np.einsum("ij,ij->i", unit, unit)
+    if _UNEVEN**2 * squares.min() >= squares.mean():
+        return w, None
+    gains = np.sqrt(squares / squares.mean())
+    return w / np.where(gains > 0, gains, np.inf)[:, None], constant(gains)
 
 
 class RowCodes(NamedTuple):
@@ -86,9 +102,10 @@ class RowCodes(NamedTuple):
     token: Value
 
     @classmethod
-    def of(cls, x: Value, depth: int) -> RowCodes:
+    def of(cls, x: Value, depth: int, gains: Value | None) -> RowCodes:
         """Round the vectors along the last axis of `x`, which have `depth` elements."""
         within, across, filling = _turn(depth)
+        x = x if gains is None else x * gains
         x = op.Pad(x, [0, filling], None, [-1]) if filling else x
         blocks = reshape(x, -1, size(across, 0), size(within, 0))
         turned = reshape(across @ (blocks @ within), -1, depth + filling)

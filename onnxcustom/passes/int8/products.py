@@ -59,8 +59,8 @@ def with_integer_products(outputs: Iterable[Value], load: Load) -> list[Value]:
     def replace(node: Node) -> Value | None:
         if (factor := factor_of(node)) is None or factor not in codes:
             return None
-        depth, width = factor.shape
-        return _as_output(node, rows_of(node.input, depth).times(codes[factor]), width)
+        (depth, width), matrix = factor.shape, codes[factor]
+        return _as_output(node, rows_of(node.input, depth, matrix.gains).times(matrix), width)
 
     return rewrite(outputs, replace)
 
