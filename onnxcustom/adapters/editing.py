@@ -51,7 +51,8 @@ class Place:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {attribute.name: read_attribute(attribute) for attribute in self.node.attribute}
+        """Its settings. A tensor is left out, since the bundle may hold its data instead."""
+        return {x.name: read_attribute(x) for x in self.node.attribute if not x.HasField("t")}
 
 
 def _list_places(graph: onnx.GraphProto, outer: MutableMapping[str, Place]) -> Iterator[Place]:
