@@ -91,6 +91,24 @@ def test_a_step_equals_pytorchs(ending, blank, fixed, params):
     check_step(fitted, twin, losses @ torch.tensor(masses / masses.sum(), dtype=torch.float32))
 
 
+@pytest.mark.parametrize("width", ["W", 6])
+@pytest.mark.parametrize("classes_first", [True, False])
+def test_as_many_frames_as_columns_are_told_apart(width, classes_first):
+    layer = "z = Conv(x, w)  y = Squeeze(z, two)"
+    if not classes_first:
+        layer = "s = Squeeze(x, two)  t = Transpose <perm = [0, 2, 1]> (s)  y = MatMul(t, w)"
+    w, X = normal(4, 6), normal(3, 4, 1, 6)
+    model = parse(
+        f"g (float[N,4,1,{width}] x) => (float[N,A,B] y) {{ {layer} }}",
+        w=w.T[..., None, None] if classes_first else w,
+        two=[2],
+    )
+    fitted = OnnxCTC(model, alphabet=SYMBOLS, **UNTRAINED).fit(X)
+    assert fitted.predict(X) == [greedy(row[:, 0].T @ w, SYMBOLS) for row in X]
+    with pytest.raises(ValueError, match=r"no prediction called 'y'.*'text'"):
+        fitted.outputs(X, "y")
+
+
 def test_floats_are_taken_as_they_are_and_a_text_may_fill_its_frames():
     X, y = normal(2, 3, HEIGHT, 10), ["abba", "abcda"]
     fitted = OnnxCTC(reader(), alphabet=SYMBOLS, **PLAIN | {"max_iter": 1}).fit(X, y)
@@ -284,3 +302,5 @@ def test_paddleocrs_own_reader_reads_print():
     path = published.MODELS["text detector"].path.replace("_det_", "_rec_")
     found = OnnxCTC(path, **UNTRAINED).fit(X).predict(X)
     assert [x.replace(" ", "") for x in found] == [x.replace(" ", "") for x in texts]
+    # Its weights lie in Constant nodes, whose data an adapter's search must not read.
+    assert OnnxCTC(LoRA(path), **UNTRAINED).fit(X).predict(X) == found

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxcustom.data.rows import Arrays
 from onnxcustom.estimators.base import OnnxEstimator
+from onnxcustom.estimators.prediction import only
 from onnxcustom.step.parameters import with_parameters
 from onnxcustom.tasks.ctc.task import CTC, TEXT
 
@@ -51,8 +52,7 @@ class OnnxCTC(OnnxEstimator):
 
     def outputs(self, X: Any, name: str | None = None) -> Arrays:
         """Compute the ``"text"`` of `predict`, as an array."""
-        found = super().outputs(X)
-        return found if name is None else {name: found[name]}
+        return only(super().outputs(X), name)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Compute one minus the character error rate of `predict`, over all the rows."""

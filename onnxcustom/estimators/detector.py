@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxcustom.data.rows import Arrays
 from onnxcustom.estimators.base import OnnxEstimator, arguments
-from onnxcustom.estimators.prediction import Predictor
+from onnxcustom.estimators.prediction import Predictor, only
 from onnxcustom.messages import few
 from onnxcustom.step.parameters import with_parameters
 from onnxcustom.tasks.detection.task import DETECTIONS, Detection
@@ -120,8 +120,7 @@ class OnnxDetector(OnnxEstimator):
         """Compute the ``"detections"`` of `predict` and the pictures' ``"sizes"``; or just one."""
         predictor = Predictor(self)
         predictor.task = predictor.task.configured(predictor.params)
-        found = predictor.outputs(X)
-        return found if name is None else {name: found[name]}
+        return only(predictor.outputs(X), name)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Compute COCO's mAP at IoUs from 0.5 to 0.95, of the boxes with a score over 0.001."""

@@ -21,6 +21,13 @@ from onnxcustom.runtime.memory import memory_advice
 from onnxcustom.step.settings import target_of
 
 
+def only(found: Arrays, name: str | None) -> Arrays:
+    """Keep the prediction with this name, or all of them."""
+    if name is not None and name not in found:
+        raise ValueError(f"there is no prediction called {name!r}. Choose from {list(found)}.")
+    return found if name is None else {name: found[name]}
+
+
 class Predictor:
     """One call of ``predict``, ``transform`` or ``score``."""
 
@@ -42,7 +49,7 @@ class Predictor:
         def run(rows: Rows) -> Arrays:
             self.trainer.check_imputed(self.reader)
             found: Arrays = self.trainer.sessions.predict(self.run, rows, name, target)
-            return found if name is None else {name: found[name]}
+            return only(found, name)
 
         def predict(X: Any) -> Arrays:
             with memory_advice():

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcustom.analysis.last_layer import last_layer
 from onnxcustom.analysis.logits import find_scores
 from onnxcustom.analysis.outputs import float_tensors, only_output
 from onnxcustom.bundle.bundle import Bundle
@@ -17,7 +18,7 @@ from onnxcustom.exceptions import UnsupportedModelError
 from onnxcustom.frontend.tracing import Graph, declared_inputs, trace
 from onnxcustom.graph.builder import Value, nodes_of, values_of
 from onnxcustom.graph.traits import MATRIX_PRODUCTS
-from onnxcustom.graph.types import Type
+from onnxcustom.graph.types import Shape, Type
 from onnxcustom.messages import few, warn
 from onnxcustom.models.add_classes import with_columns
 from onnxcustom.models.images import Images, Slot, with_images
@@ -71,15 +72,38 @@ def _nested(model: Any) -> Iterator[Any]:
         yield from _nested(model.model)
 
 
+def _list_shapes(bundle: Bundle, graph: Graph, output: str) -> list[Shape | None]:
+    """List the shape of the logits for any input, and then the one that the output declares."""
+    declared = (x.type for x in bundle.structure().graph.output if x.name == output)
+    logits = find_scores(graph.tensors[output]).logits
+    return [logits.type.shape, *(Type.from_proto(known).shape for known in declared)]
+
+
+def has_classes_last(bundle: Bundle, output: str) -> bool:
+    """Tell the classes from as many frames, in an output that no Softmax leads to."""
+    assert bundle.classes is not None
+    graph, count = trace(bundle), len(bundle.classes)
+    for shape in _list_shapes(bundle, graph, output):
+        # The blank may not have its place among the classes yet.
+        fits = [n in (count, count + 1) for n in shape or () if n != 1]
+        if sum(fits) == 1:
+            return fits[-1]
+    if (layer := last_layer(graph, output)) is not None:
+        after = nodes_of([graph.tensors[output]], stop=set(layer.outputs))
+        if all(node.kind != "Transpose" for node in after):
+            return "Conv" not in layer.op_type
+    raise UnsupportedModelError(
+        f"{output!r} has as many frames as characters, and does not show which axis is which. "
+        "Export the model with a LogSoftmax over its characters."
+    )
+
+
 def _read_symbols(
     bundle: Bundle, graph: Graph, output: str, given: Any
 ) -> tuple[list[str], list[str]]:
     """List the symbols of the columns, and the tokenizer's further ones, which have no column."""
     scores, config = find_scores(graph.tensors[output]), bundle.config
-    declared = (
-        Type.from_proto(x.type) for x in bundle.structure().graph.output if x.name == output
-    )
-    shapes = [scores.logits.type.shape, *(known.shape for known in declared)]
+    shapes = _list_shapes(bundle, graph, output)
     if shapes[0] is not None and len(shapes[0]) < 3:
         raise UnsupportedModelError(
             f"{output!r} is {scores.logits.type}, not a score for each row, frame and character."

@@ -34,7 +34,7 @@ from onnxcustom.tasks.ctc import vocabulary
 from onnxcustom.tasks.ctc.alphabet import BLANK, Alphabet, find_case, normalize, recase
 from onnxcustom.tasks.ctc.frames import IRREGULAR, Frames, Probe
 from onnxcustom.tasks.ctc.loss import PADDING, ctc_loss
-from onnxcustom.tasks.ctc.model import build_model, is_paddle
+from onnxcustom.tasks.ctc.model import build_model, has_classes_last, is_paddle
 from onnxcustom.tasks.error_rate import character_accuracy
 
 TEXT = "text"
@@ -156,6 +156,8 @@ class CTC(Task):
                 f"{self.output!r} is {z.type}, not a score for each row, frame and character."
             )
         is_last = scores.axis in (None, -1, output.rank - 1) and z.shape[2] == width
+        if scores.axis is None and z.shape[1] == z.shape[2] == width:
+            is_last = has_classes_last(network.bundle, self.output)
         z = swap_axes(z) if z.shape[1] == width and not is_last else z
         if z.shape[2] != width:
             raise ValueError(f"the alphabet is for {width} columns, but the model gives {z.type}.")
