@@ -177,6 +177,9 @@ def test_pools_with_ties(pool, relu):
         lambda y: op.Clip(y, None, 0.3),
         lambda y: op.Concat(y, op.Tanh(y), axis=-3),
         lambda y: op.Concat(y, y, axis=2),
+        lambda y: op.Mul(*op.Split.many(2, y, axis=-3, num_outputs=2)),
+        lambda y: op.Tanh(op.Split.many(3, y, axis=2, num_outputs=3)[2]),
+        lambda y: op.Split.many(2, y, [1, 2], axis=0)[1],
         lambda y: op.Where(y > 0, y, mean(y, [-1, -2], keepdims=True)),
         lambda y: total(y, [2, 3]),
         lambda y: total(y, [1]),
@@ -198,6 +201,19 @@ def test_a_residual_network_keeps_one_layout(training):
     inner = op.Relu(net.normalised(net.conv(y, 10, pads=[1] * 4), training))
     _, left = net.check(op.GlobalAveragePool(op.Relu(inner + y)))
     assert not left["Conv"] and not left["BatchNormalization"]
+
+
+def test_an_image_with_two_readers_has_its_gradients_added_in_its_own_layout():
+    net = Net(8, 8, 8)
+    y = op.Relu(net.conv(net.x, 8, pads=[1] * 4))
+    a, b = op.Split.many(2, y, axis=1, num_outputs=2)
+    z = net.conv(y, 8, (1, 1), strides=[2, 2]) + net.conv(
+        op.Concat(b, a, axis=1), 8, (2, 2), strides=[2, 2]
+    )
+    quick = run_passes(Stage.LAYERS, Function(net.inputs, {"z": z}), Target(batch_size=64))
+    moves = [n for n in nodes_of([quick.outputs["z"]]) if n.kind == "Transpose"]
+    assert sum(n.output.rank == 4 for n in moves) == 2  # on the way in, and on the way out
+    net.check(z)
 
 
 def test_a_convolution_whose_result_is_read_twice_is_not_folded():

@@ -10,6 +10,7 @@ from onnxcustom.graph.rewriting import consumers
 from onnxcustom.graph.tensors import reshape, reshape_like
 from onnxcustom.graph.traits import ACTIVATIONS, PRIMITIVES
 from onnxcustom.passes.images.layout import (
+    RESTORED,
     Current,
     Order,
     Strips,
@@ -46,6 +47,11 @@ def with_channels_last(outputs: Iterable[Value]) -> list[Value]:
                 parts = (arranged(current(x), order) for x in node.inputs)
                 y = op.Concat(*parts, axis=order.index(node["axis"] % 4))
                 return restored(y, order, node.output)
+            case "Split" if node["axis"] % 4 and all(map(is_image, node.outputs)):
+                return _split(node, order, current)
+            case "Transpose" if node["perm"] and node.name != RESTORED:
+                # Left as a pair, they would have the gradients of several readers added in between.
+                return arranged(current(node.input), tuple(node["perm"]))
             case "Size":
                 return op.Size(arranged(current(node.input), order))
             case "Shape":
@@ -70,6 +76,13 @@ def with_late_relu(outputs: Iterable[Value]) -> list[Value]:
         return op.Relu(node.rebuilt(current(relu.input))[0])
 
     return rewrite_layers(outputs, replace)
+
+
+def _split(node: Node, order: Order, current: Current) -> dict[Value, Value]:
+    axis, parts = node["axis"] % 4, node.outputs
+    whole, lengths = arranged(current(node.input), order), [y.shape[axis] for y in parts]
+    found = op.Split.many(len(parts), whole, lengths, axis=order.index(axis))
+    return {y: restored(part, order, y) for y, part in zip(parts, found)}
 
 
 def _over_pixels(node: Node, order: Order, current: Current) -> Value | None:
