@@ -13,7 +13,7 @@ from onnxcustom.graph import Value, Values, op, placeholder
 from onnxcustom.graph.tensors import reshape
 from onnxcustom.step.state import Key, State
 
-_SMALL, _SHARED = 1 << 13, 1 << 15
+_SMALL, _SHARED = 1 << 14, 1 << 17
 """In elements: the largest weight that shares a buffer, and the largest shared buffer."""
 
 
