@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from onnxcustom.graph import Value, constant, op, placeholder
-from onnxcustom.graph.builder import nodes_of
+from onnxcustom.graph.builder import nodes_of, values_of
 from onnxcustom.graph.export import to_model
 from onnxcustom.graph.tensors import cast, mask, mean, total, zeros_like
 from onnxcustom.passes.hoisting import hoisted_scan
 from onnxcustom.passes.kernels import with_quick_kernels
+from onnxcustom.passes.memory import masks
+from onnxcustom.passes.memory.control_dependency import make_control_token, wait_for
 from onnxcustom.passes.recognition import recognise_layers
 from onnxcustom.passes.simplify import simplify
 
@@ -79,6 +81,29 @@ def test_expansions_are_put_off_or_dropped(other):
     (new,) = simplify([y])
     (exp,) = (node for node in nodes_of([new]) if node.op_type == "Exp")
     assert exp.output.shape[1:] == (1, 1)
+
+
+def test_a_chain_of_reshapes_is_shortened_unless_it_waits_or_copies_a_size():
+    x, event = placeholder("f", ["N", 6]), placeholder("f", [2])
+    cube = op.Reshape(x, [-1, 2, 3])
+    waiting = wait_for(x, cast(make_control_token(event), np.int64))
+    back, once = simplify([op.Flatten(cube), op.Reshape(op.Unsqueeze(cube, [0]), [-1, 3])])
+    copied, late = simplify([op.Reshape(cube, [0, 0, 1, 3]), op.Reshape(waiting, [-1, 3])])
+    assert back is x and once.node.input is x
+    assert copied.node.input.shape == cube.shape and event in values_of([late])
+
+
+def test_a_clip_is_compared_before_anything_else_reads_it(monkeypatch):
+    monkeypatch.setattr(masks, "LARGE", 90)
+    x = placeholder("f", [30, 3])
+    y = op.Clip(doubled := 2 * x, -1, 1)
+    plain = [op.Exp(y), mask(op.Equal(y, doubled), y)]
+    later, passed = masks.with_early_masks(plain, 1)
+    assert passed.node.input in values_of([later])
+    feeds = {"x": normal(30, 3)}
+    found = run(to_model({"x": x}, {"later": later, "passed": passed}), feeds)
+    np.testing.assert_allclose(found["later"], np.exp((2 * feeds["x"]).clip(-1, 1)), 1e-6)
+    np.testing.assert_array_equal(found["passed"], abs(feeds["x"]) <= 0.5)
 
 
 def test_simplify_keeps_broadcasts_and_draws():

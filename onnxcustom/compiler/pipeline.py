@@ -33,7 +33,7 @@ from onnxcustom.passes.compressed import with_late_dequantization
 from onnxcustom.passes.cubic import with_cubic_layout
 from onnxcustom.passes.images import channels_last, depthwise, normalization, patches, winograd
 from onnxcustom.passes.images.choice import is_for_images
-from onnxcustom.passes.memory import attention, recomputation, unpacking
+from onnxcustom.passes.memory import attention, masks, recomputation, unpacking
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Device, Session, available_threads, block_size
 
@@ -150,6 +150,10 @@ def _batch(target: Target) -> int:
     return target.batch_size
 
 
+def _batch_alone(target: Target) -> list[int]:
+    return [target.batch_size]
+
+
 def _loader(target: Target) -> list[Any]:
     threads = target.n_threads or available_threads()
     return [lambda model: Session(model, Device(), threads, optimize=False).run]
@@ -179,7 +183,7 @@ PASSES = (
     Pass(Stage.FORWARD, "layers", _on_outputs(recognition.recognise_layers), _in_mode("training")),
     Pass(Stage.FORWARD, "training_mode", modes.for_training, _in_mode("training", "as exported")),
     Pass(Stage.FORWARD, "half_products", _on_outputs(precision.with_half_products), _mixed),
-    Pass(Stage.LAYERS, "packing", packing.for_training, _on_cpu, lambda target: [_batch(target)]),
+    Pass(Stage.LAYERS, "packing", packing.for_training, _on_cpu, _batch_alone),
     _for_images("late_relu", channels_last.with_late_relu),
     _for_images("folded_normalization", normalization.with_folded_normalization, _batch),
     _for_images("winograd", winograd.with_winograd, _batch),
@@ -193,6 +197,7 @@ PASSES = (
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
     Pass(Stage.KERNELS, "batch_last", _on_outputs(batch_last.with_batch_last), _large_batch_on_cpu),
+    Pass(Stage.KERNELS, "early_masks", _on_outputs(masks.with_early_masks), _on_cpu, _batch_alone),
     Pass(Stage.KERNELS, "int8", _on_outputs(int8.with_integer_products), _int8_on_cpu, _loader),
     Pass(Stage.KERNELS, "float_products", _on_outputs(unpacking.with_float_products), _on_cpu),
     Pass(Stage.KERNELS, "quick_unpacking", _on_outputs(unpacking.with_quick_unpacking), _on_cpu),

@@ -11,23 +11,15 @@ from onnxcustom.graph import op
 from onnxcustom.graph.builder import Node, Value, apply, nodes_of
 from onnxcustom.graph.rewriting import rebuild, rewrite
 from onnxcustom.graph.tensors import assume, unwrapped
-from onnxcustom.graph.traits import PRIMITIVES, may_be_random
+from onnxcustom.graph.traits import PRIMITIVES, RESHAPES, may_be_random
 
 _SMALL = 8
 """Elements. Larger constants are not compared."""
+_VIEWS = RESHAPES - {"Identity"}
 _SHORTENED = PRIMITIVES | {
-    "Reshape",
-    "Expand",
-    "Cast",
-    "Mul",
-    "Add",
-    "Div",
-    "QuantizeLinear",
-    "Clip",
-    "Neg",
-    "ReduceSum",
+    *_VIEWS, "Expand", "Cast", "Mul", "Add", "Div", "QuantizeLinear", "Clip", "Neg", "ReduceSum",
     "Transpose",
-}
+}  # fmt: skip
 
 
 def simplify(outputs: Iterable[Value]) -> list[Value]:
@@ -43,7 +35,9 @@ def _shortcut(node: Node) -> Value | None:
         return moved
     same = [v for v in node.inputs if v.type.shape == y.type.shape]
     match node.kind:
-        case "Reshape" | "Expand" if x in same:
+        case kind if kind in _VIEWS:
+            return _reshaped_once(node)
+        case "Expand" if x in same:
             return x
         case "Cast" if x.type.dtype == y.type.dtype:
             return x
@@ -69,6 +63,23 @@ def _shortcut(node: Node) -> Value | None:
             perm = [inner["perm"][axis] for axis in node["perm"]]
             return inner.input if perm == sorted(perm) else op.Transpose(inner.input, perm=perm)
     return None
+
+
+def _reshaped_once(node: Node) -> Value | None:
+    """Shorten a chain of reshapes. One whose shape is computed stays: it may check it, or wait."""
+    x, y = node.input, node.output
+    while x.type.shape != y.shape and (inner := x.made_by(*RESHAPES)) and _is_plain(inner):
+        x = inner.input
+    if x.type.shape == y.shape and (x is node.input or _is_plain(node)):
+        return x
+    shape = node.inputs[1].const if node.kind == "Reshape" else None
+    if shape is None or not shape.all() or x is unwrapped(node.input):  # a 0 copies a size
+        return None
+    return node.twin((x, *node.operands[1:]))[0]
+
+
+def _is_plain(node: Node) -> bool:
+    return all(x.const is not None for x in node.inputs[1:])
 
 
 def _stored_codes(node: Node) -> Value | None:

@@ -18,7 +18,7 @@ from onnxcustom.estimators.route import Route
 from onnxcustom.graph.builder import nodes_of, with_bodies
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.passes.int8 import products
-from onnxcustom.passes.memory import attention, output_layer, unpacking
+from onnxcustom.passes.memory import attention, masks, output_layer, unpacking
 from onnxcustom.passes.simplify import simplify
 from onnxcustom.runtime import Session, block_size
 from onnxcustom.step import batching, buffers, network, stepper, tables
@@ -57,6 +57,7 @@ _THRESHOLDS = [
     (buffers, "_SMALL", 200),
     (indexing, "_SHORT_TABLE", 8),
     (logits, "PIECE", 1 << 10),
+    (masks, "LARGE", 16),
     (output_layer, "WIDE", 40),
     (shared_trunk, "LEAST_MODEL", 1),
     (shared_trunk, "_POSITIONS", 8),
