@@ -6,6 +6,7 @@ runtime cannot bind them.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
@@ -118,7 +119,9 @@ def find_trunk(
         )
     if read.isdisjoint(cuts):
         return None
-    outputs = {f"trunk.{i}": v for i, v in enumerate(v for v in values if v in read & cuts)}
+    # The columns may be the results of a trunk themselves.
+    keys = (key for i in itertools.count() if (key := f"trunk.{i}") not in function.inputs)
+    outputs = dict(zip(keys, (v for v in values if v in read & cuts)))
     passed = [key for key, value in data.items() if value in read]
     if is_by_token and (lengths := rows.lengths()) is not None:
         sizes = {str(BATCH): 1, TOKENS: int(lengths.sum())}
