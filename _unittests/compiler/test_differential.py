@@ -34,6 +34,7 @@ SLICE = {
         ("mobilenet", "float", "head", "fixed"),
         ("efficientnet", "dynamic", "lora", "free"),
         ("unet", "qdq", "whole", "free"),
+        ("unet", "float16", "frozen", "free"),  # a second trunk behind a shared one
         ("recurrent", "qoperator", "whole", "fixed"),
         ("recurrent", "qoperator", "lora", "fixed"),
         ("recurrent", "fused", "head", "fixed"),
@@ -43,7 +44,11 @@ SLICE = {
         *product(["tokens"], range(3), ["free"]),
         *product(networks.KINDS, range(1), ["fixed"]),
     ],
-    "adapted": [("encoder", "dynamic", "free"), ("decoder", "4-bit", "free")],
+    "adapted": [
+        ("encoder", "dynamic", "free"),
+        ("decoder", "4-bit", "free"),
+        ("vit", "qoperator", "fixed"),
+    ],
 }
 
 

@@ -132,7 +132,8 @@ def check_int8(learner, X, y, tolerance):
         for recompute in (False, True):
             found = _fitted(clone(learner).set_params(precision="int8", recompute=recompute), X, y)
             _compare(found, exact, INT8 + 3 * tolerance.passes, f"with {recompute=}")
-            assert not np.array_equal(found.losses, exact.losses), "nothing was rounded"
+            pairs = ((found.gradients[name], g) for name, g in exact.gradients.items())
+            assert not all(np.array_equal(*pair) for pair in pairs), "nothing was rounded"
         full = pickle.loads(pickle.dumps(found.learner)).set_params(precision="full")
         assert np.array_equal(found.prediction, _predicted(full, _first_batch(X)))
 

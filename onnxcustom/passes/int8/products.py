@@ -7,7 +7,7 @@ then a frozen trunk is split off, and validation and the export have their own g
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from onnxcustom.graph import Node, Value, op
 from onnxcustom.graph.builder import UnknownShapeError, nodes_of, with_bodies
 from onnxcustom.graph.rewriting import rewrite
 from onnxcustom.graph.tensors import assume, reshape, unwrapped
-from onnxcustom.graph.traits import MATRIX_PRODUCTS, PACKED_PRODUCTS
+from onnxcustom.graph.traits import MATRIX_PRODUCTS, PACKED_PRODUCTS, QUANTIZERS
 from onnxcustom.passes.int8.codes import MatrixCodes, RowCodes
 from onnxcustom.passes.int8.frozen import FrozenMatrix, Load, MatrixReader
 from onnxcustom.passes.simplify import simplify
@@ -49,7 +49,9 @@ class _Factor(NamedTuple):
 def with_integer_products(outputs: Iterable[Value], load: Load) -> list[Value]:
     """Run the products with large frozen matrices in integers. Each is then off by about 1%."""
     outputs, factor_of = list(outputs), _Factors()
-    factors = filter(None, map(factor_of, with_bodies(nodes_of(outputs))))
+    nodes = list(with_bodies(nodes_of(outputs)))
+    exact = {*map(factor_of, _before_quantizers(nodes))}
+    factors = (factor for factor in map(factor_of, nodes) if factor and factor not in exact)
     codes = _rounded(factors, MatrixReader(load))
     if not codes:
         warnings.warn(_IDLE, stacklevel=2)
@@ -63,6 +65,15 @@ def with_integer_products(outputs: Iterable[Value], load: Load) -> list[Value]:
         return _as_output(node, rows_of(node.input, depth, matrix.gains).times(matrix), width)
 
     return rewrite(outputs, replace)
+
+
+def _before_quantizers(nodes: Sequence[Node]) -> list[Node]:
+    """List what leads to the file's own rounding, whose codes one more would move.
+
+    The walk keeps to floats, since a recomputed node waits for gradients through its shape.
+    """
+    others = {y for node in nodes for y in node.outputs if not y.type.is_float}
+    return nodes_of([node.input for node in nodes if node.kind in QUANTIZERS], stop=others)
 
 
 class _Factors:
