@@ -33,6 +33,7 @@ ifndef CASES
 	.venv-bench/bin/python _doc/bench/search.py
 	bash .ci/servers --collect-only  # which installs optimum and Ultralytics
 	.venv-bench/bin/python _doc/bench/transcripts.py
+	.venv-servers/bin/pip install --quiet pandas  # which the data sets need
 	.venv-servers/bin/python _doc/bench/detection.py
 endif
 
