@@ -88,6 +88,12 @@ def fit_images():
     learner.fit(normal(32, 3, 10, 10), normal(32, 48))
 
 
+def fit_clipped():
+    text = """g (float[N,3] x) => (float[N,16384] y) { h = MatMul(x, w)  y = Clip(h, low, high) }"""
+    model = parse(text, w=normal(3, 16384), low=np.float32(0), high=np.float32(6))
+    OnnxRegressor(model, batch_size=32, max_iter=1, tol=None).fit(Y, normal(32, 16384))
+
+
 def fit_padded():
     text = """g (float[N,5,3] x, float[N,5,1] mask) => (float[N,5,3] y) {
         h = MatMul(x, w)  y = Mul(h, mask) }"""
@@ -119,6 +125,7 @@ CALLS = {
     **dict.fromkeys(("packing", "inference_packing"), fit_padded),
     **dict.fromkeys(("attention", "recomputation"), fit_attention),
     "cheap_recomputation": fit_packed,
+    "early_masks": fit_clipped,
     "int8": fit_int8,
     "late_dequantization": fit_quantized,
     "simplify": fit_sparse,
