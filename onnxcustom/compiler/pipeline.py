@@ -135,10 +135,9 @@ def _unscaled_on_cpu(target: Target) -> bool:
     return _on_cpu(target) and target.mode == "training" and not _mixed(target)
 
 
-def _for_images(name: str, rewrite: Any, *given: Callable[[Target], Any]) -> Pass:
-    def arguments(target: Target) -> list[Any]:
-        return [fact(target) for fact in given]
-
+def _for_images(
+    name: str, rewrite: Any, arguments: Callable[[Target], Sequence[Any]] = lambda target: ()
+) -> Pass:
     def run(function: Function, *facts: Any) -> Function:
         is_suited = is_for_images([*function.outputs.values()], block_size)
         return _on_outputs(rewrite)(function, *facts) if is_suited else function
@@ -146,11 +145,7 @@ def _for_images(name: str, rewrite: Any, *given: Callable[[Target], Any]) -> Pas
     return Pass(Stage.LAYERS, name, run, _on_cpu, arguments)
 
 
-def _batch(target: Target) -> int:
-    return target.batch_size
-
-
-def _batch_alone(target: Target) -> list[int]:
+def _batch(target: Target) -> list[int]:
     return [target.batch_size]
 
 
@@ -183,12 +178,12 @@ PASSES = (
     Pass(Stage.FORWARD, "layers", _on_outputs(recognition.recognise_layers), _in_mode("training")),
     Pass(Stage.FORWARD, "training_mode", modes.for_training, _in_mode("training", "as exported")),
     Pass(Stage.FORWARD, "half_products", _on_outputs(precision.with_half_products), _mixed),
-    Pass(Stage.LAYERS, "packing", packing.for_training, _on_cpu, _batch_alone),
+    Pass(Stage.LAYERS, "packing", packing.for_training, _on_cpu, _batch),
     _for_images("late_relu", channels_last.with_late_relu),
     _for_images("folded_normalization", normalization.with_folded_normalization, _batch),
     _for_images("winograd", winograd.with_winograd, _batch),
     _for_images("patches", patches.with_patch_products, _batch),
-    _for_images("depthwise", depthwise.with_blocked_depthwise, lambda _: block_size),
+    _for_images("depthwise", depthwise.with_blocked_depthwise, lambda _: [block_size]),
     _for_images("channels_last", channels_last.with_channels_last),
     Pass(Stage.LAYERS, "attention", attention.with_attention_in_pieces, _recomputing_on_cpu),
     Pass(Stage.GRADIENT, "recomputation", recomputation.with_blocks_again, _recomputing),
@@ -197,7 +192,7 @@ PASSES = (
     Pass(Stage.WHOLE, "rounding", _on_outputs(precision.with_explicit_rounding), _mixed_on_cpu),
     Pass(Stage.KERNELS, "quick_kernels", _on_outputs(kernels.with_quick_kernels), _on_cpu),
     Pass(Stage.KERNELS, "batch_last", _on_outputs(batch_last.with_batch_last), _large_batch_on_cpu),
-    Pass(Stage.KERNELS, "early_masks", _on_outputs(masks.with_early_masks), _on_cpu, _batch_alone),
+    Pass(Stage.KERNELS, "early_masks", _on_outputs(masks.with_early_masks), _on_cpu, _batch),
     Pass(Stage.KERNELS, "int8", _on_outputs(int8.with_integer_products), _int8_on_cpu, _loader),
     Pass(Stage.KERNELS, "float_products", _on_outputs(unpacking.with_float_products), _on_cpu),
     Pass(Stage.KERNELS, "quick_unpacking", _on_outputs(unpacking.with_quick_unpacking), _on_cpu),
